@@ -1,0 +1,63 @@
+"""The names of causes, code bugs, fixes, inspections and splits."""
+
+HEALTHY = "healthy"
+CODE_BUG = "code_bug"
+
+CAUSES = (
+    "lr_too_high",
+    "lr_too_low",
+    "vanishing_gradients",
+    "data_leakage",
+    "overfitting",
+    "batchnorm_eval_mode",
+    "scheduler_misconfigured",
+    "unnormalized_inputs",
+    "label_mismatch",
+    CODE_BUG,
+    HEALTHY,
+)
+
+CODE_BUGS = (
+    "missing_zero_grad",
+    "detached_graph",
+    "missing_step",
+    "wrong_optimizer_params",
+    "softmax_before_cross_entropy",
+    "loss_broadcasting",
+)
+
+CLIP_FIX = "add_callback"
+CODE_FIX_PREFIX = "fix_code:"
+
+FIXES = (
+    "modify_config:lr_div_10",
+    "modify_config:lr_div_100",
+    "modify_config:lr_times_10",
+    "modify_config:lr_times_100",
+    "modify_config:remove_scheduler",
+    "modify_config:regularize",
+    "modify_config:swap_activation",
+    "patch_data_loader:dedupe_split",
+    "patch_data_loader:normalize_inputs",
+    "patch_data_loader:realign_labels",
+    "patch_data_loader:add_data",
+    CLIP_FIX,
+    "fix_model_mode",
+    "replace_optimizer",
+    *(CODE_FIX_PREFIX + bug for bug in CODE_BUGS),
+)
+
+# Each inspection, and the section of the evidence that it reveals.
+INSPECTIONS = {
+    "inspect_gradients": "gradients",
+    "inspect_data_batch": "data",
+    "inspect_model_modes": "modes",
+    "inspect_model_weights": "weights",
+    "inspect_code": "code",
+}
+
+RESTART = "restart_run"
+DIAGNOSIS_PREFIX = "mark_diagnosed:"
+
+SPLITS = ("train", "validation", "test", "unseen")
+MAX_DIFFICULTY = 5

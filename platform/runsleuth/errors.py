@@ -1,0 +1,25 @@
+"""The two ways in which a command ends badly without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. Commands exit with status 2."""
+
+
+class WorkError(RuntimeError):
+    """The input was fine, but the work failed. Commands exit with status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them all when none is near."""
+    known = list(known)
+    if nearest := get_close_matches(word, known, n=1):
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Known: {', '.join(known)}." if known else "None is known here."
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, fit to quote inside one of our messages."""
+    return " ".join(f"{type(error).__name__}: {error}".split())

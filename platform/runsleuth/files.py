@@ -1,0 +1,57 @@
+"""Writes that are whole or absent, and folders that are checked before work starts."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from runsleuth.errors import InputError, one_line
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except FileExistsError as error:
+        raise InputError(f"cannot write to {folder}: it is a file, not a folder") from error
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def check_format(path: Path, found: object, supported: int) -> None:
+    """Refuse a stored format that this release does not know."""
+    if not isinstance(found, int) or found < 1:
+        raise InputError(f"{path} is damaged: it has no format version")
+    if found > supported:
+        raise InputError(
+            f"{path} has format version {found}, and this release reads up to {supported}. Upgrade runsleuth."
+        )
+
+
+def read_json(path: Path, supported_version: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {one_line(error)}") from error
+    check_format(path, content.get("format_version") if isinstance(content, dict) else None, supported_version)
+    return dict(content)

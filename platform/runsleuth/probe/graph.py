@@ -1,0 +1,51 @@
+"""What the autograd graph of a loss says about the code that built it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+ACTIVATIONS = {"Sigmoid", "Tanh", "Relu", "LeakyRelu", "Gelu", "Elu", "Silu", "PreluKernel", "Softplus", "Mish"}
+# A loss's own squashing step, and the step that is redundant before it.
+SQUASHES = {"LogSoftmax": "Softmax", "Logsumexp": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
+RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Clone", "ToCopy"}
+
+
+@dataclass
+class Graph:
+    reached: set[int] = field(default_factory=set)  # ids of the leaf tensors
+    activations: Counter[str] = field(default_factory=Counter)
+    squashed_twice: bool = False
+
+
+def _operation(node: Node) -> str:
+    return node.name().partition("Backward")[0]
+
+
+def _source(node: Node) -> str | None:
+    """The operation that made this node's first input, reshapes aside."""
+    source = node.next_functions[0][0]
+    while source is not None and _operation(source) in RESHAPES:
+        source = source.next_functions[0][0]
+    return None if source is None else _operation(source)
+
+
+def read_graph(loss: Tensor) -> Graph:
+    graph = Graph()
+    pending = [loss.grad_fn] if loss.grad_fn is not None else []
+    visited = set(pending)
+    while pending:
+        node = pending.pop()
+        operation = _operation(node)
+        if hasattr(node, "variable"):
+            graph.reached.add(id(node.variable))
+        elif operation in ACTIVATIONS:
+            graph.activations[operation.lower()] += 1
+        elif operation in SQUASHES and _source(node) == SQUASHES[operation]:
+            graph.squashed_twice = True
+        for source, _ in node.next_functions:
+            if source is not None and source not in visited:
+                visited.add(source)
+                pending.append(source)
+    return graph
