@@ -1,0 +1,1 @@
+"""Workloads, faults and fixes, and the builder that measures them into a bank."""

@@ -1,0 +1,64 @@
+"""Every use of a private Ray name. A test fails when one of them moves."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._private import ray_constants, utils
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keep a cluster that starts inside this block off the network.
+
+    Ray swaps a requested 127.0.0.1 for the machine's outer address, unless its multi-node switch is off.
+    Child processes read that switch from the environment, and this one read it on import.
+    """
+    variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    before, enabled = os.environ.get(variable), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[variable], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = enabled
+        if before is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = before
+
+
+@contextmanager
+def without_object_store(enabled: bool) -> Iterator[None]:
+    """RLlib calls `ray.put` for remote runners even when it has none, and that call would start a cluster."""
+    if not enabled:
+        yield
+        return
+    put = ray.put
+    ray.put = lambda value, **_: value  # type: ignore[assignment,misc]
+    try:
+        yield
+    finally:
+        ray.put = put
+
+
+class NoLogFolder:
+    """Outside Tune, each algorithm would leave an empty folder in ~/ray_results."""
+
+    def _setup_logdir(self: Any) -> None:
+        if self._storage:
+            super()._setup_logdir()  # type: ignore[misc]
+        else:
+            self._logdir = tempfile.gettempdir()
+
+
+def local_cpus() -> int:
+    """The cores that a Ray started here would have, which respects a container's limit."""
+    return int(utils.get_num_cpus(override_docker_cpu_warning=True))
+
+
+def set_runner_seed(runner: Any, seed: int | None) -> None:
+    """The seed of a stock env runner's first reset."""
+    runner._seed = seed
