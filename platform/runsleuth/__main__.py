@@ -1,0 +1,3 @@
+from runsleuth.cli import main
+
+main()

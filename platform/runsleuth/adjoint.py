@@ -1,0 +1,138 @@
+"""Row-wise clipping of adjoints, and its statistics. Needs torch and nothing else."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+__all__ = ["AdjointStats", "clip_adjoint", "clip_rows"]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Sums and counts, which unlike means can be pooled over learners."""
+
+    rows: int
+    clipped: int
+    nonfinite: int
+    norm_sum: float
+    norm_max: float
+
+
+def pooled_metrics(parts: Iterable[Totals]) -> dict[str, float]:
+    parts = list(parts)
+    rows, nonfinite = sum(part.rows for part in parts), sum(part.nonfinite for part in parts)
+    return {
+        "action_adjoint_preclip_mean_norm": sum(part.norm_sum for part in parts) / max(rows - nonfinite, 1),
+        "action_adjoint_preclip_max_norm": max((part.norm_max for part in parts), default=0.0),
+        "action_adjoint_clipped_fraction": sum(part.clipped for part in parts) / max(rows, 1),
+        "action_adjoint_nonfinite_fraction": nonfinite / max(rows, 1),
+    }
+
+
+class AdjointStats:
+    """Statistics of the rows that were clipped with it. They stay on `device` until `metrics` reads them."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        # Integers, because a float32 counter stops counting at 2**24.
+        self._counts = torch.zeros(3, dtype=torch.int64, device=device)
+        wide = torch.float32 if self._counts.device.type == "mps" else torch.float64
+        self._norm_sum = torch.zeros((), dtype=wide, device=device)
+        self._norm_max = torch.zeros((), dtype=wide, device=device)
+
+    def metrics(self) -> dict[str, float]:
+        """The four statistics of all rows so far. Each is 0 before the first row."""
+        return pooled_metrics([self.totals()])
+
+    def totals(self) -> Totals:
+        rows, clipped, nonfinite = self._counts.tolist()
+        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item())
+
+    def record(self, peak: Tensor, length: Tensor, clipped: Tensor, finite: Tensor, counted: Tensor | None) -> None:
+        flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
+        self._counts += (flags if counted is None else flags & counted).sum(dim=1)
+        norms = peak.to(self._norm_sum.dtype) * length
+        self._norm_sum += norms.sum()
+        torch.maximum(self._norm_max, norms.amax(), out=self._norm_max)
+
+
+def check_limit(max_norm: float) -> None:
+    if math.isnan(max_norm) or max_norm < 0:
+        raise ValueError(f"max_norm must be 0 (off) or more, not {max_norm}")
+
+
+def _check(tensor: Tensor, max_norm: float) -> None:
+    check_limit(max_norm)
+    if tensor.ndim < 2:
+        raise ValueError(f"rows are clipped one by one, so the shape must be [rows, ...], not {list(tensor.shape)}")
+    if not tensor.is_floating_point():
+        raise ValueError(f"only floating-point tensors have adjoints, and this one is {tensor.dtype}")
+
+
+def _clip(
+    gradient: Tensor,
+    max_norm: float,
+    stats: AdjointStats | None,
+    per_sample: Tensor | float = 1.0,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """Rows are judged at `per_sample` times their size. Rows outside `counted` are padding, left out of `stats`."""
+    if not gradient.numel() or (max_norm == 0 and stats is None):
+        return gradient
+    rows = gradient.flatten(1).to(torch.promote_types(gradient.dtype, torch.float32))
+    peak = rows.abs().amax(dim=1)
+    finite = peak.isfinite()  # amax passes NaN on
+    rows, peak = rows.where(finite[:, None], 0), peak.where(finite, 0)
+    # Divide by the largest entry first: squaring 1e30 overflows float32. The norm is peak * length, and is
+    # never formed in this dtype.
+    direction = rows / peak.where(peak > 0, 1)[:, None]
+    length = torch.linalg.vector_norm(direction, dim=1) * per_sample
+    # The limit may itself lie beyond the dtype's range, so it is divided in two halves.
+    root = math.sqrt(max_norm)
+    allowed_peak = max_norm / length if max_norm <= torch.finfo(rows.dtype).max else root / length * root
+    clipped = (peak > allowed_peak) & (max_norm > 0)
+    if stats is not None:
+        stats.record(peak.detach(), length.detach(), clipped, finite, counted)
+    if max_norm == 0:
+        return gradient
+    rows = torch.where(clipped[:, None], direction * allowed_peak[:, None], rows)
+    return rows.to(gradient.dtype).view(gradient.shape)
+
+
+def clip_rows(gradient: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
+    """Limit the L2 norm of each `gradient[i]` to `max_norm`, keeping its direction.
+
+    Rows within the limit are unchanged, and a row with NaN or infinity becomes zeros. A limit of 0 returns
+    `gradient` itself, and `stats` still measures it. Nothing here waits for the device.
+    """
+    _check(gradient, max_norm)
+    return _clip(gradient, max_norm, stats)
+
+
+class _ClipAdjoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *settings: Any) -> Tensor:
+        ctx.settings = settings
+        # A copy, since autograd forbids changing a custom function's view in place.
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return _clip(gradients[0], *ctx.settings), *(None for _ in ctx.settings)
+
+
+def clip_adjoint(tensor: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
+    """The identity on the way forward, and `clip_rows` on the way back."""
+    _check(tensor, max_norm)
+    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats))
+
+
+def clip_sample_adjoints(
+    tensor: Tensor, max_norm: float, stats: AdjointStats, divisor: Tensor | float, valid: Tensor | None = None
+) -> Tensor:
+    """`clip_adjoint` under a loss that is divided by `divisor`, with the limit and the statistics per sample."""
+    _check(tensor, max_norm)
+    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats, divisor, valid))

@@ -1,0 +1,1 @@
+"""Trained policies, baselines, and playing any agent on any env."""

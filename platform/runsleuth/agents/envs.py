@@ -1,0 +1,103 @@
+"""Finds and makes the env that an id names: a Gymnasium id, `module:Class` or `./file.py:Class`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from runsleuth.errors import InputError, one_line, suggest
+
+DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+Env = gymnasium.Env[Any, Any]
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Report a failure in the user's own code as bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{subject}: {one_line(error)}") from error
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def import_source(source: str) -> Any:
+    """A module by its name or by the path of its file."""
+    with blaming(f'cannot import "{source}"'):
+        if not source.endswith(".py"):
+            if (here := str(Path.cwd())) not in sys.path:
+                sys.path.append(here)  # `python` would look here, but an installed command does not
+            return importlib.import_module(source)
+        path = Path(source).expanduser().resolve()
+        name = f"{path.stem}_{_short_hash(str(path))}"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            sys.path.append(str(path.parent))  # for the file's own imports of its neighbours
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    source, _, name = env_id.rpartition(":")
+    module = import_source(source) if source else None
+    if callable(creator := getattr(module, name, None)):
+        registered = f"runsleuth/{name}_{_short_hash(env_id)}"
+        if registered not in gymnasium.registry:
+            gymnasium.register(registered, entry_point=creator)
+        return gymnasium.registry[registered]
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    if name.startswith("TrainingDebugger"):
+        raise InputError(f'unknown env "{env_id}". Did you mean "{DEBUGGER}"?')
+    classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
+    hint = suggest(name, [*classes, *gymnasium.registry])
+    fallback = "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
+    raise InputError(f'unknown env "{env_id}". {hint if hint.startswith("Did") else fallback}')
+
+
+def env_class(env_id: str) -> Any:
+    entry_point = find_spec(env_id).entry_point
+    with blaming(f'cannot load env "{env_id}"'):
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def make_env(env_id: str, settings: Mapping[str, Any]) -> Env:
+    with blaming(f'cannot make env "{env_id}"'):
+        return gymnasium.make(find_spec(env_id).id, disable_env_checker=True, **settings)
+
+
+def is_natively_vectorised(env_id: str) -> bool:
+    spec = find_spec(env_id)
+    return spec.vector_entry_point is not None and not spec.additional_wrappers
+
+
+def make_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+    """The env's own vector form if it has one that resets on the next step, else a loop over single envs."""
+    if is_natively_vectorised(env_id):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*autoreset_mode.*")  # a missing one is handled just below
+            envs = gymnasium.make_vec(find_spec(env_id).id, count, **settings)
+        if envs.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:
+            return envs
+        envs.close()
+    return gymnasium.vector.SyncVectorEnv([lambda: make_env(env_id, settings)] * count, copy=False)

@@ -1,0 +1,63 @@
+"""Plays an agent on an env, and sums up how it did."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Protocol
+
+from runsleuth.agents.envs import Env, env_class
+from runsleuth.env.grader import Grade, grade
+from runsleuth.env.single import TrainingDebugger
+from runsleuth.errors import WorkError
+
+DEFAULT_EPISODES = 20  # on an env that has no fixed set of cases
+# A policy that never explores can walk in circles for ever where nothing truncates the episode.
+MAX_EPISODE_STEPS = 100_000
+
+
+class Agent(Protocol):
+    def act(self, observation: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Episode:
+    episode_return: float
+    steps: int
+    success: bool | None
+    grade: Grade | None
+
+
+def evaluation_settings(env_id: str, training: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Training's settings, then those on which the env says to evaluate, then the experiment's own."""
+    return {**training, **getattr(env_class(env_id), "evaluation_settings", {}), **own}
+
+
+def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Iterator[Episode]:
+    """On the debugger env each case is played at most once, in a fixed order. The agent sees only observations."""
+    debugger = env.unwrapped if isinstance(env.unwrapped, TrainingDebugger) else None
+    available = len(debugger.sessions.pool) if debugger else episodes or DEFAULT_EPISODES
+    for number in range(min(episodes or available, available)):
+        observation, info = env.reset(seed=None if number else seed, options={"case": number} if debugger else None)
+        total, steps, ended = 0.0, 0, False
+        while not ended and steps < MAX_EPISODE_STEPS:
+            action = agent.act(observation)
+            if debugger and not env.action_space.contains(action):
+                raise WorkError(f"the agent chose {action!r}, which is not in {env.action_space}")
+            observation, reward, terminated, truncated, info = env.step(action)
+            total, steps, ended = total + float(reward), steps + 1, terminated or truncated
+        graded = grade(debugger.case(), debugger.log) if debugger else None
+        yield Episode(total, steps, bool(info["is_success"]) if "is_success" in info else None, graded)
+
+
+def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> dict[str, float]:
+    played = list(play(agent, env, episodes, seed))
+    grades = [episode.grade for episode in played if episode.grade]
+    series: dict[str, list[Any]] = {
+        "episode_return": [episode.episode_return for episode in played],
+        "episode_length": [episode.steps for episode in played],
+        "success_rate": [episode.success for episode in played if episode.success is not None],
+        "diagnosis_accuracy": [graded.right for graded in grades],
+        "recovery_rate": [graded.recovered for graded in grades if graded.recovered is not None],
+        "score": [graded.score for graded in grades],
+    }
+    return {"episodes": len(played)} | {name: fmean(values) for name, values in series.items() if values}

@@ -1,0 +1,88 @@
+"""How every command reports its result, or its failure."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from runsleuth.errors import InputError, WorkError, one_line
+
+Result = dict[str, Any]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on stderr.")]
+DEBUG_VARIABLE = "RUNSLEUTH_TRACEBACK"
+SCORE_COLUMNS = {
+    "episodes": "episodes",
+    "episode_return": "return",
+    "diagnosis_accuracy": "accuracy",
+    "recovery_rate": "recovered",
+    "score": "score",
+    "episode_length": "steps",
+}
+
+
+def console() -> Console:
+    """Markup is off, so that a user's text with brackets stays text."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, title in enumerate(heading):
+        table.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row))
+    console().print(table)
+
+
+def print_scores(scores: Mapping[str, Mapping[str, Any]]) -> None:
+    names = [name for name in SCORE_COLUMNS if any(name in own for own in scores.values())]
+    rows = [[agent, *(own.get(name, "") for name in names)] for agent, own in scores.items()]
+    print_table(["", *(SCORE_COLUMNS[name] for name in names)], rows)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By file descriptor, which also catches what a user's env or a C library prints."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, InputError | WorkError):
+        return " ".join(str(error).splitlines())
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{one_line(error)} (at {place.filename}:{place.lineno}; {DEBUG_VARIABLE}=1 shows the traceback)"
+
+
+def run_command(work: Callable[[], Result], show: Callable[[Result], None], as_json: bool) -> None:
+    try:
+        with _stdout_to_stderr() if as_json else nullcontext():
+            result = work()
+            show(result)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            traceback.print_exc()
+        print(f"error: {_describe(error)}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    if as_json:
+        from runsleuth.runs.folder import strict_json
+
+        print(json.dumps(strict_json(result)))

@@ -1,0 +1,78 @@
+"""Tries an experiment's env in this process, so that a mistake shows before Ray starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import spaces
+
+from runsleuth.agents.envs import Env, blaming, is_natively_vectorised, make_env
+from runsleuth.agents.evaluation import evaluation_settings
+from runsleuth.agents.policy import describe_interface, first_difference
+from runsleuth.agents.spaces import MASK, is_masked, unmasked
+from runsleuth.errors import InputError
+from runsleuth.experiment.schema import Experiment
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    interface: dict[str, Any]
+    provenance: dict[str, Any]
+    natively_vectorised: bool
+    stock_reason: str | None  # why the array path cannot serve this env
+
+
+def make_evaluation_env(experiment: Experiment, **changes: Any) -> Env:
+    env = experiment.env
+    return make_env(env.id, evaluation_settings(env.id, env.config, experiment.evaluation.env) | changes)
+
+
+def _check_mask(env_id: str, env: Env) -> None:
+    space, actions = env.observation_space, env.action_space
+    if not isinstance(space, spaces.Dict) or MASK not in space.spaces:
+        return
+    if not is_masked(space):
+        raise InputError(f'env "{env_id}": an observation with "{MASK}" must hold only "observations" beside it')
+    if not isinstance(actions, spaces.Discrete) or space[MASK].shape != (actions.n,):
+        raise InputError(
+            f'env "{env_id}": a mask needs one entry for each Discrete action, and the actions are {actions}'
+        )
+
+
+def _check_phases(experiment: Experiment, env: Env) -> None:
+    if experiment.curriculum is None:
+        return
+    if not env.has_wrapper_attr("set_phase"):
+        raise InputError(f'a curriculum needs set_phase(**settings), and env "{experiment.env.id}" has none')
+    settings: dict[str, Any] = {}
+    for phase in experiment.curriculum.phases:
+        settings |= phase.env
+        with blaming(f'the env refuses phase "{phase.name}"'):
+            env.get_wrapper_attr("set_phase")(**settings)
+
+
+def _stock_reason(env: Env) -> str | None:
+    observations = unmasked(env.observation_space)
+    if not isinstance(observations, spaces.Box):
+        return f"{type(observations).__name__} observations"
+    if not isinstance(env.action_space, spaces.Discrete | spaces.Box):
+        return f"{type(env.action_space).__name__} actions"
+    return None
+
+
+def preflight(experiment: Experiment) -> EnvFacts:
+    env_id = experiment.env.id
+    with make_env(env_id, experiment.env.config) as env, make_evaluation_env(experiment) as evaluation_env:
+        _check_mask(env_id, env)
+        interface, reason = describe_interface(env), _stock_reason(env)
+        if difference := first_difference(interface, describe_interface(evaluation_env)):
+            raise InputError(f"the evaluation env does not match the training env: {difference}")
+        provenance = getattr(env.unwrapped, "provenance", dict)()
+        _check_phases(experiment, env)
+        with blaming(f'env "{env_id}" fails to reset'):
+            _observation, _info = env.reset(seed=experiment.seed)
+        if isinstance(env.action_space, spaces.MultiBinary):
+            raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
+    for key in ("normalize_observations", "normalize_rewards"):
+        if reason and getattr(experiment.training, key):
+            raise InputError(f"training.{key} is not available for an env with {reason}")
+    return EnvFacts(interface, provenance, is_natively_vectorised(env_id), reason)

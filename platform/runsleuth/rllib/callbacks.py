@@ -1,0 +1,138 @@
+"""Callbacks that pool reward components over all runners, and advance a curriculum. They work on any env."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
+
+from runsleuth.errors import InputError
+from runsleuth.rllib.curriculum import Curriculum
+from runsleuth.rllib.tally import COMPONENTS_KEY, EpisodeTally, Totals, pool
+
+TOTALS_KEY = "episode_totals"
+CURRICULUM_STATE_KEY = "curriculum_state"
+
+
+def phase_of(runner: Any) -> int:
+    return int(getattr(runner, "curriculum_phase", 0))
+
+
+def send_totals(runner: Any, totals: Totals) -> None:
+    """Totals travel with the runner's metrics, as items, which RLlib passes on without averaging."""
+    totals.worker = runner.worker_index or 0
+    runner.metrics.log_value(TOTALS_KEY, totals, reduce="item_series")
+
+
+def _received_totals(algorithm: Any, result: dict[str, Any]) -> list[Totals]:
+    """Taken out of the result, which must stay plain data, and kept for whichever callback comes second."""
+    sent = result.get(ENV_RUNNER_RESULTS, {}).pop(TOTALS_KEY, None)
+    if sent is not None:
+        algorithm.episode_totals = sent if isinstance(sent, list) else [sent]
+    return list(getattr(algorithm, "episode_totals", []))
+
+
+class _TallyCallback(RLlibCallback):
+    """Feeds a tally on RLlib's stock runner. Where two of these run, the first does it for both."""
+
+    _tally: EpisodeTally | None = None
+
+    def on_episode_start(self, *, env_runner: Any = None, env_index: int, **kwargs: Any) -> None:
+        if not hasattr(env_runner, "episode_tally"):
+            self._tally = env_runner.episode_tally = EpisodeTally()
+        if self._tally:
+            self._tally.begin(env_index, phase_of(env_runner))
+
+    def on_episode_step(self, *, episode: Any, env_index: int, **kwargs: Any) -> None:
+        if self._tally:
+            self._tally.step(env_index, episode.get_rewards(-1), episode.get_infos(-1), episode.is_done)
+
+    def on_sample_end(self, *, env_runner: Any = None, **kwargs: Any) -> None:
+        if self._tally and not env_runner.config.in_evaluation:
+            send_totals(env_runner, self._tally.take())
+        elif self._tally:
+            self._tally.take()
+
+
+class RewardComponentCallback(_TallyCallback):
+    """Adds to each result, over the episodes that ended in the iteration on any runner:
+
+    `episodes`, `episode_return`, `success_rate`, `reward_components` (each a mean for one episode, with what
+    the env left unexplained as `unattributed`), and `best_worker` (its `index` and its `reward_per_step`).
+    """
+
+    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        by_worker = defaultdict(list)
+        for totals in _received_totals(algorithm, result):
+            by_worker[totals.worker].append(totals)
+        workers = {index: pool(parts) for index, parts in by_worker.items()}
+        everyone = pool(workers.values())
+        result["episodes"] = everyone.episodes
+        if not everyone.episodes:
+            return
+        result["episode_return"] = everyone.returns / everyone.episodes
+        result[COMPONENTS_KEY] = {name: total / everyone.episodes for name, total in everyone.attributed().items()}
+        if everyone.judged:
+            result["success_rate"] = everyone.successes / everyone.judged
+        finishers = [index for index, totals in workers.items() if totals.steps]
+        best = max(finishers, key=lambda index: workers[index].returns / workers[index].steps)
+        per_step = {name: total / workers[best].steps for name, total in workers[best].attributed().items()}
+        result["best_worker"] = {"index": best, "reward_per_step": per_step}
+
+
+def _enter_phase(phase: int, settings: Mapping[str, Any], runner: Any) -> None:
+    runner.curriculum_phase, runner.curriculum_settings = phase, settings
+    if runner.env is None:
+        return
+    envs = runner.env.unwrapped
+    if hasattr(envs, "set_phase"):
+        envs.set_phase(**settings)
+    elif hasattr(envs, "call") and all(envs.call("has_wrapper_attr", "set_phase")):
+        envs.call("set_phase", **settings)
+    else:
+        raise InputError(f'a curriculum needs set_phase(**settings), and env "{runner.config.env}" has none')
+
+
+class CurriculumCallback(_TallyCallback):
+    """Promotes when the latest `window` episodes begun in a phase reach its `promote_at`, and tells every env.
+
+    Give it to RLlib as `functools.partial(CurriculumCallback, phases=[...], window=50)`. It adds to each
+    result the `phase` in which the iteration was sampled. Evaluation runners are left alone.
+    """
+
+    def __init__(self, phases: Sequence[Mapping[str, Any]], window: int = 50) -> None:
+        super().__init__()
+        self._curriculum = Curriculum(phases, window)
+
+    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+        algorithm.curriculum = self._curriculum
+        self._announce(algorithm)
+
+    def on_checkpoint_loaded(self, *, algorithm: Any, **kwargs: Any) -> None:
+        if state := algorithm.metrics.peek(CURRICULUM_STATE_KEY, default=""):
+            self._curriculum.set_state(json.loads(state))
+        self._announce(algorithm)
+
+    def on_env_runners_recreated(self, *, algorithm: Any, is_evaluation: bool, **kwargs: Any) -> None:
+        if not is_evaluation:
+            self._announce(algorithm)
+
+    def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
+        if hasattr(env_runner, "curriculum_settings"):  # the runner has replaced an env that failed
+            _enter_phase(phase_of(env_runner), env_runner.curriculum_settings, env_runner)
+
+    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        curriculum, totals = self._curriculum, pool(_received_totals(algorithm, result))
+        result["phase"] = curriculum.name
+        if curriculum.observe(totals.episodes_by_phase[curriculum.phase], totals.returns_by_phase[curriculum.phase]):
+            self._announce(algorithm)
+        # RLlib's checkpoints hold the algorithm's metrics, and nothing of a callback.
+        result.pop(CURRICULUM_STATE_KEY, None)
+        algorithm.metrics.log_value(CURRICULUM_STATE_KEY, json.dumps(curriculum.get_state()), reduce="item")
+
+    def _announce(self, algorithm: Any) -> None:
+        enter = partial(_enter_phase, self._curriculum.phase, self._curriculum.settings())
+        algorithm.env_runner_group.foreach_env_runner(enter)

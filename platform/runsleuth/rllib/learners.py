@@ -1,0 +1,90 @@
+"""PPO's learners: RLlib's own with the clip, and a lean one for the array path."""
+
+import math
+from typing import Any
+
+import torch
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
+from ray.rllib.core.columns import Columns
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
+from torch import Tensor
+
+from runsleuth import objectives
+from runsleuth.agents.spaces import MASK, OBSERVATIONS
+from runsleuth.objectives import Moments
+from runsleuth.rllib.clip_mixin import AdjointClipMixin
+from runsleuth.rllib.module import ActorCritic
+
+LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
+
+
+class ClippedPPOLearner(AdjointClipMixin, PPOTorchLearner):
+    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
+        parameters = self.get_parameters(self.module[module_id])
+        decay = config.learner_config_dict.get("weight_decay", 0.0)
+        optimizer = torch.optim.AdamW(parameters, weight_decay=decay, fused=True)
+        self.register_optimizer(
+            module_id=module_id, optimizer=optimizer, params=parameters, lr_or_lr_schedule=config.lr
+        )
+
+
+class ArrayPPOLearner(ClippedPPOLearner):
+    """Moves a batch of arrays to its device once, and reads its metrics back once."""
+
+    @property
+    def network(self) -> ActorCritic:
+        network = self.module[DEFAULT_MODULE_ID].unwrapped()
+        assert isinstance(network, ActorCritic)
+        return network
+
+    def update(  # type: ignore[override]
+        self, *, training_data: Any, timesteps: dict[str, Any], moments: dict[str, Moments], **kwargs: Any
+    ) -> Any:
+        """`moments` are the whole batch's, by the name of the normaliser that they feed."""
+        shard = training_data.batch[DEFAULT_MODULE_ID]
+        batch = {name: torch.tensor(column, device=self.device) for name, column in shard.items()}
+        self.before_gradient_based_update(timesteps=timesteps)
+        # Counted from the settings and not from the rows, so that all learners take the same number of steps.
+        minibatches = math.ceil(self.config.train_batch_size_per_learner / self.config.minibatch_size)
+        losses = [
+            self._step({name: column.index_select(0, rows) for name, column in batch.items()})
+            for _ in range(self.config.num_epochs)
+            for rows in torch.randperm(len(shard), device=self.device).tensor_split(minibatches)
+        ]
+        # Only now: the update must see observations scaled as the policy that sampled them did.
+        for name, new in moments.items():
+            getattr(self.network, name).update(new)
+
+        means = torch.stack(losses).mean(dim=0).tolist()
+        self.metrics.log_dict(dict(zip(LOSS_NAMES, means, strict=True)), key=DEFAULT_MODULE_ID, window=1)
+        self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), len(shard), reduce="lifetime_sum")
+        self.after_gradient_based_update(timesteps=timesteps)
+        return self.metrics.reduce()
+
+    def losses(self, batch: dict[str, Tensor]) -> Tensor:
+        """The means named in `LOSS_NAMES`."""
+        config: Any = self.config
+        seen = {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]} if MASK in batch else batch[Columns.OBS]
+        outputs = self.module[DEFAULT_MODULE_ID].forward_train({Columns.OBS: seen})
+        inputs, actions = self.clip_action_adjoints(outputs[Columns.ACTION_DIST_INPUTS]), batch[Columns.ACTIONS]
+        distribution = objectives.gaussian if actions.is_floating_point() else objectives.categorical
+        log_probabilities, entropy = distribution(inputs, actions)
+        policy = objectives.surrogate_loss(
+            log_probabilities, batch[Columns.ACTION_LOGP], batch[Columns.ADVANTAGES], config.clip_param
+        )
+        values = self.network.compute_values(batch, outputs[Columns.EMBEDDINGS])
+        value = objectives.value_loss(values, batch[Columns.VALUE_TARGETS], config.vf_clip_param)
+        entropy_coeff = self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID].get_current_value()
+        total = policy + config.vf_loss_coeff * value - entropy_coeff * entropy
+        return torch.stack([total, policy, value, entropy]).mean(dim=1)
+
+    def _step(self, batch: dict[str, Tensor]) -> Tensor:
+        optimizer = self.get_optimizer()
+        optimizer.zero_grad()
+        losses = self.losses(batch)
+        losses[0].backward()
+        if self.config.grad_clip:
+            torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], self.config.grad_clip, foreach=True)
+        optimizer.step()
+        return losses.detach()

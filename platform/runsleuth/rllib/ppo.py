@@ -1,0 +1,121 @@
+"""PPO on arrays: RLlib's algorithm, with a training step that never builds an episode."""
+
+import functools
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core.columns import Columns
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+from runsleuth.errors import WorkError
+from runsleuth.objectives import Moments, standardized
+from runsleuth.ray_private import NoLogFolder, without_object_store
+from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
+
+NONFINITE_KEY = "nonfinite_sample_fraction"
+MAX_EMPTY_STEPS = 5  # in a row; a lost runner is back well within these
+
+
+class StockPPO(NoLogFolder, PPO):
+    """RLlib's PPO, which needs no Ray cluster when all its work is in this process."""
+
+    config: Any
+
+    def setup(self, config: Any) -> None:
+        with without_object_store(self._is_single_process()):
+            super().setup(config)
+
+    def step(self) -> Any:
+        with without_object_store(self._is_single_process()):
+            return super().step()
+
+    def _is_single_process(self) -> bool:
+        config = self.config
+        return not (
+            ray.is_initialized() or config.num_env_runners or config.num_learners or config.evaluation_num_env_runners
+        )
+
+
+def _sample(weights: Any, shares: dict[int, int], runner: ArrayEnvRunner) -> tuple[Fragment | WorkError, Any]:
+    if weights is not None:
+        runner.set_state({COMPONENT_RL_MODULE: weights})
+    try:
+        return runner.sample(num_timesteps=shares[runner.worker_index]), runner.get_metrics()
+    except WorkError as error:
+        return error, None  # raised here, RLlib would restart the runner and meet the same fault again
+
+
+class ArrayPPO(StockPPO):
+    env_runner_group: Any
+    learner_group: Any
+    _empty_steps = 0
+
+    def training_step(self) -> None:
+        fragments = self._sample()
+        self._empty_steps = 0 if fragments else self._empty_steps + 1
+        if self._empty_steps == MAX_EMPTY_STEPS:
+            raise WorkError(f"no env runner returned a sample in {MAX_EMPTY_STEPS} tries. Their errors are above.")
+        if not fragments:
+            return
+        columns = {name: _joined([part.columns[name] for part in fragments]) for name in fragments[0].columns}
+        rows = len(columns[Columns.ACTIONS])
+        self._account_for_dropped_rows(fragments, rows)
+        if rows < self.config.total_train_batch_size // self.config.minibatch_size + self.config.num_learners:
+            return  # so many runners were lost that a minibatch would be empty
+        columns[Columns.ADVANTAGES] = standardized(torch.tensor(columns[Columns.ADVANTAGES])).numpy()
+        steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
+        results = self.learner_group.update(
+            batch=MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(columns)}, rows),
+            timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: steps},
+            moments=self._moments(fragments, columns[Columns.OBS]),
+        )
+        self.metrics.aggregate(results, key=LEARNER_RESULTS)
+        weights = self.learner_group.get_weights()
+        if not all(np.isfinite(values).all() for values in weights[DEFAULT_MODULE_ID].values()):
+            raise WorkError("the update made the weights non-finite. Lower training.lr, or normalise the observations.")
+        self.env_runner.set_state({COMPONENT_RL_MODULE: weights})
+
+    def _sample(self) -> list[Fragment]:
+        group, total = self.env_runner_group, self.config.total_train_batch_size
+        if self.config.num_env_runners:
+            # Weights go with the request, so that no runner can sample with stale ones.
+            workers, weights = group.healthy_worker_ids(), ray.put(self.learner_group.get_weights())
+        else:
+            workers, weights = [0], None
+        shares = {worker: (total + place) // len(workers) for place, worker in enumerate(workers)}
+        answers = group.foreach_env_runner(
+            functools.partial(_sample, weights, shares), local_env_runner=weights is None
+        )
+        for fragment, _ in answers:
+            if isinstance(fragment, WorkError):
+                raise fragment
+        self.metrics.aggregate([metrics for _, metrics in answers], key=ENV_RUNNER_RESULTS)
+        return [fragment for fragment, _ in answers]
+
+    def _account_for_dropped_rows(self, fragments: list[Fragment], kept: int) -> None:
+        dropped = sum((Counter(fragment.nonfinite) for fragment in fragments), Counter[str]())
+        fraction = dropped.total() / (dropped.total() + kept)
+        self.metrics.log_value(NONFINITE_KEY, fraction, window=1)
+        if fraction > 0.5:
+            [(source, _)] = dropped.most_common(1)
+            raise WorkError(
+                f'{fraction:.0%} of a batch from env "{self.config.env}" was lost to NaN or infinite {source}'
+            )
+
+    def _moments(self, fragments: list[Fragment], observations: np.ndarray) -> dict[str, Moments]:
+        moments = {}
+        if returns := [fragment.return_moments for fragment in fragments if fragment.return_moments]:
+            moments["return_moments"] = functools.reduce(Moments.merged, returns)
+        if self.config.model_config.get("normalize_observations"):
+            moments["observation_moments"] = Moments.of(torch.tensor(observations).reshape(len(observations), -1))
+        return moments
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

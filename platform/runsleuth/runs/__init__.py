@@ -1,0 +1,1 @@
+"""The run folder's format: what was run, its results and its checkpoints."""
