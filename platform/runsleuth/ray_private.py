@@ -1,5 +1,6 @@
 """Every use of a private Ray name. A test fails when one of them moves."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
+from ray._common import deprecation
 from ray._private import ray_constants, utils
 
 
@@ -37,7 +39,7 @@ def without_object_store(enabled: bool) -> Iterator[None]:
         yield
         return
     put = ray.put
-    ray.put = lambda value, **_: value  # type: ignore[assignment,misc]
+    ray.put = lambda value, **_: value
     try:
         yield
     finally:
@@ -46,6 +48,8 @@ def without_object_store(enabled: bool) -> Iterator[None]:
 
 class NoLogFolder:
     """Outside Tune, each algorithm would leave an empty folder in ~/ray_results."""
+
+    _logdir: Any
 
     def _setup_logdir(self: Any) -> None:
         if self._storage:
@@ -62,3 +66,14 @@ def local_cpus() -> int:
 def set_runner_seed(runner: Any, seed: int | None) -> None:
     """The seed of a stock env runner's first reset."""
     runner._seed = seed
+
+
+class _Without(logging.Filter):
+    def filter(self, record: logging.LogRecord) -> bool:
+        return self.name not in record.getMessage()
+
+
+def silence_notices() -> None:
+    """Drop two warnings that RLlib logs about its own defaults and its own calls. No user can act on them."""
+    logging.getLogger("ray.rllib.algorithms.algorithm_config").addFilter(_Without("This is the new default behavior"))
+    deprecation.logger.addFilter(_Without("`RLModule(config=[RLModuleConfig object])`"))

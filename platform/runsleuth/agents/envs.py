@@ -46,7 +46,8 @@ def import_source(source: str) -> Any:
         name = f"{path.stem}_{_short_hash(str(path))}"
         if name not in sys.modules:
             spec = importlib.util.spec_from_file_location(name, path)
-            assert spec and spec.loader
+            assert spec
+            assert spec.loader
             sys.path.append(str(path.parent))  # for the file's own imports of its neighbours
             sys.modules[name] = importlib.util.module_from_spec(spec)
             try:

@@ -1,6 +1,6 @@
 """A trained policy, in numpy alone."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from runsleuth.errors import InputError
 
 Array = NDArray[Any]
 
-ACTIVATIONS = {"tanh": np.tanh, "relu": lambda values: np.maximum(values, 0)}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": np.tanh, "relu": lambda values: np.maximum(values, 0)}
 NORMALIZED_LIMIT = 10.0  # standard deviations
 VARIANCE_FLOOR = 1e-8
 CONVOLUTION_STRIDE = 2

@@ -31,7 +31,7 @@ class Apply(nn.Module):
 
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)
+        return torch.add(input, super().forward(input))
 
 
 class Positions(nn.Module):

@@ -50,7 +50,7 @@ class Layout:
             observations=spaces.Box(-LIMIT, LIMIT, (len(self.feature_names),), np.float32),
         )
 
-    def action_space(self) -> spaces.Discrete:
+    def action_space(self) -> spaces.Discrete[np.int64]:
         return spaces.Discrete(len(self.action_names))
 
 

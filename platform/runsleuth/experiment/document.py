@@ -66,7 +66,7 @@ class Document:
             problem = " ".join(filter(None, (error.context, error.problem)))
             if "'\\t'" in problem:
                 problem = "YAML does not allow a tab here. Use spaces."
-            raise self.error(error.problem_mark and error.problem_mark.line + 1, problem) from error
+            raise self.error(error.problem_mark.line + 1 if error.problem_mark else None, problem) from error
         except yaml.YAMLError as error:
             raise self.error(None, "it is not a text file: " + str(error).splitlines()[0]) from error
         except RecursionError as error:

@@ -83,7 +83,7 @@ class _Training:
         """Each iteration's row, once it is stored, and the share of the run that is done."""
         experiment, start, done = self._experiment, time.monotonic(), 0.0
         while done < 1:
-            row = state.result_row(self._algorithm.train()) | {"seconds": time.monotonic() - start}
+            row: Row = state.result_row(self._algorithm.train()) | {"seconds": time.monotonic() - start}
             done = min(experiment.stop.share_done(row["env_steps"], row["iteration"], row["seconds"]), 1)
             if done == 1 or row["iteration"] % experiment.evaluation.every_iterations == 0:
                 scores = self.score(Policy(self._description, state.weights_of(self._algorithm)))

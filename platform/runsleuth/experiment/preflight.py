@@ -66,10 +66,10 @@ def preflight(experiment: Experiment) -> EnvFacts:
         interface, reason = describe_interface(env), _stock_reason(env)
         if difference := first_difference(interface, describe_interface(evaluation_env)):
             raise InputError(f"the evaluation env does not match the training env: {difference}")
-        provenance = getattr(env.unwrapped, "provenance", dict)()
+        provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
         with blaming(f'env "{env_id}" fails to reset'):
-            _observation, _info = env.reset(seed=experiment.seed)
+            env.reset(seed=experiment.seed)
         if isinstance(env.action_space, spaces.MultiBinary):
             raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
     for key in ("normalize_observations", "normalize_rewards"):

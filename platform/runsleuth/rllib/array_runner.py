@@ -54,6 +54,7 @@ def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
 class ArrayEnvRunner(SingleAgentEnvRunner):
     """Keeps the stock runner's module, state and spaces, and replaces its sampling. No episode callback fires."""
 
+    config: Any
     env: Any
     module: ActorCritic
 
@@ -85,7 +86,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         steps = _Steps()
         self._see(steps)
         while wanted > 0:
-            wanted -= np.count_nonzero(self._live)
+            wanted -= int(np.count_nonzero(self._live))
             self._observation, rewards, terminated, truncated, info = self.env.step(self._act(steps))
             self._live = ~(terminated | truncated)
             steps.rewards.append(rewards.copy())

@@ -32,6 +32,8 @@ class ClippedPPOLearner(AdjointClipMixin, PPOTorchLearner):
 class ArrayPPOLearner(ClippedPPOLearner):
     """Moves a batch of arrays to its device once, and reads its metrics back once."""
 
+    config: Any
+
     @property
     def network(self) -> ActorCritic:
         network = self.module[DEFAULT_MODULE_ID].unwrapped()
@@ -64,7 +66,7 @@ class ArrayPPOLearner(ClippedPPOLearner):
 
     def losses(self, batch: dict[str, Tensor]) -> Tensor:
         """The means named in `LOSS_NAMES`."""
-        config: Any = self.config
+        config = self.config
         seen = {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]} if MASK in batch else batch[Columns.OBS]
         outputs = self.module[DEFAULT_MODULE_ID].forward_train({Columns.OBS: seen})
         inputs, actions = self.clip_action_adjoints(outputs[Columns.ACTION_DIST_INPUTS]), batch[Columns.ACTIONS]

@@ -1,6 +1,7 @@
 """The policy and value networks. `agents.policy` is the same forward pass in numpy."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 from runsleuth.agents.policy import CONVOLUTION_STRIDE, NORMALIZED_LIMIT, VARIANCE_FLOOR
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, channel_axis, is_masked, unmasked
 from runsleuth.objectives import Moments
+from runsleuth.ray_private import silence_notices
+
+silence_notices()  # here, since every process that builds a module imports this file
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 ILLEGAL_LOGIT = -1e9  # finite, so that an illegal action's p * log p is 0 and not NaN
@@ -55,7 +59,7 @@ def _initialized(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
 
 def _dense(widths: list[int], outputs: int, activation: str, last_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in pairwise(widths):
         layers += [_initialized(nn.Linear(before, after), math.sqrt(2)), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers, _initialized(nn.Linear(widths[-1], outputs), last_gain))
 
@@ -77,7 +81,8 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):
 
     def setup(self) -> None:
         config: Any = self.model_config
-        assert self.observation_space is not None and self.action_space is not None
+        assert self.observation_space is not None
+        assert self.action_space is not None
         space = unmasked(self.observation_space)
         self.masked = is_masked(self.observation_space)
         self._shape = tuple(space.shape or ())

@@ -54,6 +54,7 @@ def _sample(weights: Any, shares: dict[int, int], runner: ArrayEnvRunner) -> tup
 class ArrayPPO(StockPPO):
     env_runner_group: Any
     learner_group: Any
+    metrics: Any
     _empty_steps = 0
 
     def training_step(self) -> None:

@@ -35,10 +35,12 @@ def flattened_env(env_id: str, settings: dict[str, Any]) -> Env:
 class StockEnvRunner(SingleAgentEnvRunner):
     """Samples as RLlib does. It only finds the env by our ids, and seeds it apart from other runners'."""
 
+    config: Any
+
     def make_env(self) -> None:
         config = self.config
         if REGISTERED_ID not in gymnasium.registry:
-            gymnasium.register(REGISTERED_ID, flattened_env, disable_env_checker=True)
+            gymnasium.register(REGISTERED_ID, f"{__name__}:flattened_env", disable_env_checker=True)
         settings = {"env_id": config.env, "settings": dict(config.env_config)}
         self.config = config.copy(copy_frozen=False)
         self.config.env, self.config.env_config = REGISTERED_ID, settings
