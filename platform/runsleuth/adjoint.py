@@ -53,10 +53,10 @@ class AdjointStats:
 
     def record(self, peak: Tensor, length: Tensor, clipped: Tensor, finite: Tensor, counted: Tensor | None) -> None:
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
-        self._counts += (flags if counted is None else flags & counted).sum(dim=1)
+        self._counts.add_((flags if counted is None else flags & counted).sum(dim=1))
         norms = peak.to(self._norm_sum.dtype) * length
-        self._norm_sum += norms.sum()
-        torch.maximum(self._norm_max, norms.amax(), out=self._norm_max)
+        self._norm_sum.add_(norms.sum())
+        self._norm_max.copy_(torch.maximum(self._norm_max, norms.amax()))
 
 
 def check_limit(max_norm: float) -> None:

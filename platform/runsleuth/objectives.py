@@ -52,6 +52,17 @@ def gaussian(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return -distance / 2 - log_normaliser, log_normaliser + mean.shape[1] / 2
 
 
+def log_barrier(logits: Tensor, legal: Tensor | None) -> Tensor:
+    """For each row, minus the mean log-probability of its legal actions.
+
+    Entropy's pull on an action fades with that action's probability, so an action that is right only in rare
+    states can die out before it is ever tried there. This pull stays the same however unlikely the action is.
+    """
+    if legal is None:
+        return logits.logsumexp(dim=1) - logits.mean(dim=1)
+    return logits.logsumexp(dim=1) - (logits * legal).sum(dim=1) / legal.sum(dim=1)
+
+
 def surrogate_loss(log_probabilities: Tensor, old_log_probabilities: Tensor, advantages: Tensor, clip: float) -> Tensor:
     """PPO's clipped policy loss for each row."""
     ratio = (log_probabilities - old_log_probabilities).exp()

@@ -25,8 +25,8 @@ def blaming(subject: str) -> Iterator[None]:
     """Report a failure in the user's own code as bad input."""
     try:
         yield
-    except InputError:
-        raise
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
     except Exception as error:
         raise InputError(f"{subject}: {one_line(error)}") from error
 

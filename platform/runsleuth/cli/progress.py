@@ -35,6 +35,8 @@ class TrainingReport:
         say(f"run folder: {shown_path(folder)}")
         if facts.stock_reason:
             say(f"This env has {facts.stock_reason}, so it is sampled by RLlib's stock runner, which is slower.")
+        if experiment.training.overlap_sampling and not workers.env_runners:
+            say("With no remote runner, sampling cannot overlap with learning.")
         if any(experiment.runtime_env.values()) and not (workers.env_runners or workers.learners):
             say("runtime_env applies to remote workers, and this run has none.")
 

@@ -39,6 +39,7 @@ class Layout:
             *(f"restart/{name}" for name in bank.restart_feature_names),
             *(f"inspected/{section}" for section in INSPECTIONS.values()),
             *(f"{section}/{fix}" for section in ("pending", "last_restart", "tried") for fix in bank.fixes),
+            "can_restart/now",  # the mask says so too, but a network does not read the mask
             *(f"left/{budget}" for budget in BUDGET_UNITS),
         )
         sections = np.array([name.partition("/")[0] for name in self.feature_names])

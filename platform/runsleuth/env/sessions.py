@@ -10,6 +10,7 @@ from runsleuth.catalog import CLIP_FIX, CODE_FIX_PREFIX, HEALTHY, INSPECTIONS
 from runsleuth.env.bank import Bank
 from runsleuth.env.layout import BUDGET_UNITS, Kind, Layout
 from runsleuth.env.settings import RewardWeights, Settings
+from runsleuth.errors import InputError, suggest
 from runsleuth.evidence.features import ALWAYS_VISIBLE
 from runsleuth.evidence.scales import LIMIT
 
@@ -57,23 +58,39 @@ class Sessions:
         self.recovered = np.zeros(count, bool)
         self.left = {budget: np.zeros(count, np.int64) for budget in BUDGET_UNITS}
         self._weights = np.zeros((len(WEIGHTS), count))
+        self._evidence = np.zeros((count, len(bank.feature_names)), np.float32)
         self._observations = np.zeros((count, len(self.layout.feature_names)), np.float32)
         self._view = {name: self._observations[:, span] for name, span in self.layout.sections.items()}
         self.mask = np.ones((count, len(self.layout.action_names)), bool)
 
     def configure(self, settings: Settings) -> None:
         """Takes effect for each session at its next reset."""
+        causes, weights = self.bank.causes, settings.cause_weights or {}
+        for cause in weights.keys() - causes:
+            raise InputError(f'unknown cause "{cause}" in cause_weights. {suggest(str(cause), causes)}')
         self.pool = self.bank.select(settings.split, settings.max_difficulty)
+        self._draws = self.pool.repeat(
+            np.array([weights.get(cause, 1) for cause in causes])[self.bank.cause[self.pool]]
+        )
         self.settings = settings
         self._next_weights = np.array(astuple(settings.reward_weights), np.float64)[:, None]
 
     def seed(self, slot: int, rng: np.random.Generator) -> None:
         self.streams[slot] = rng.integers(1 << 64, dtype=np.uint64)
 
+    def _draw(self, slots: Indices, cases: Indices) -> Indices:
+        self.streams[slots] += np.uint64(0x9E3779B97F4A7C15)
+        return cases[_mix(self.streams[slots]) % np.uint64(len(cases))]
+
     def reset(self, slots: Indices, cases: Indices | None = None) -> None:
-        if cases is None:
-            self.streams[slots] += np.uint64(0x9E3779B97F4A7C15)
-            cases = self.pool[_mix(self.streams[slots]) % np.uint64(len(self.pool))]
+        cases = self._draw(slots, self._draws) if cases is None else cases
+        evidence = self.bank.features[cases]
+        if self.settings.evidence_noise:
+            # An agent that knows every training case by heart never learns to check a guess with a restart.
+            # The difference of two other cases blurs the evidence along the lines on which real runs vary.
+            first, second = (self.bank.features[self._draw(slots, self.pool)] for _ in range(2))
+            evidence = (evidence + np.float32(self.settings.evidence_noise) * (first - second)).clip(-LIMIT, LIMIT)
+        self._evidence[slots] = evidence
         self.case[slots] = cases
         self.inspected[slots] = False
         self.pending[slots] = NO_FIX
@@ -92,6 +109,7 @@ class Sessions:
         self.mask[:, actions[Kind.INSPECT]] = self.inspected | (self.left["inspections"] > 0)[:, None]
         self.mask[:, actions[Kind.FIX]] = can_restart & (self.inspected[:, CODE, None] | ~self._is_code_fix)
         self.mask[:, actions[Kind.RESTART]] = (self.pending != NO_FIX)[:, None]
+        self._view["can_restart"][:] = self.mask[:, actions[Kind.RESTART]]
         for column, (budget, unit) in enumerate(BUDGET_UNITS.items()):
             self._view["left"][:, column] = np.minimum(self.left[budget] / unit, LIMIT)
         return {"action_mask": self.mask.astype(np.int8), "observations": self._observations.copy()}
@@ -129,7 +147,7 @@ class Sessions:
         )
 
     def _reveal(self, section: str, slots: Indices) -> None:
-        self._view[section][slots] = self.bank.features[self.case[slots], self.layout.sections[section]]
+        self._view[section][slots] = self._evidence[slots, self.layout.sections[section]]
 
     def _flags(self, slots: Indices) -> Flags:
         flags = np.zeros(len(self._slots), bool)

@@ -12,6 +12,10 @@ from runsleuth.errors import InputError, suggest
 COMPONENTS = ("step", "invalid_action", "investigation", "context_gated", "wrong_code_fix", "diagnosis", "convergence")
 
 
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
 @dataclass(frozen=True)
 class RewardWeights:
     step: float = -0.01
@@ -25,8 +29,13 @@ class RewardWeights:
 
     def __post_init__(self) -> None:
         for name, weight in vars(self).items():
-            if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
+            if not _is_finite(weight):
                 raise InputError(f'reward weight "{name}" must be a finite number, not {weight!r}')
+
+
+def _check_whole(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f'"{name}" must be a whole number from {least} to {most}, not {value!r}')
 
 
 @dataclass(frozen=True)
@@ -37,15 +46,20 @@ class Settings:
     restarts: int = 3
     max_steps: int = 20
     reward_weights: RewardWeights = RewardWeights()
+    cause_weights: Mapping[str, int] | None = None  # how many times as often a cause's cases are drawn
+    evidence_noise: float = 0.0  # for training only: see `Sessions.reset`
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise InputError(f'unknown split "{self.split}". {suggest(str(self.split), SPLITS)}')
         for name, least in (("max_difficulty", 1), ("inspections", 0), ("restarts", 0), ("max_steps", 1)):
-            value = getattr(self, name)
-            most = MAX_DIFFICULTY if name == "max_difficulty" else 1_000_000
-            if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-                raise InputError(f'"{name}" must be a whole number from {least} to {most}, not {value!r}')
+            _check_whole(name, getattr(self, name), least, MAX_DIFFICULTY if name == "max_difficulty" else 1_000_000)
+        if not _is_finite(self.evidence_noise) or self.evidence_noise < 0:
+            raise InputError(f'"evidence_noise" must be a number from 0 up, not {self.evidence_noise!r}')
+        if not isinstance(self.cause_weights, Mapping | None):
+            raise InputError(f'"cause_weights" must map causes to whole numbers, not {self.cause_weights!r}')
+        for cause, weight in (self.cause_weights or {}).items():
+            _check_whole(f"cause_weights.{cause}", weight, 1, 100)
 
     def updated(self, changes: Mapping[str, Any]) -> "Settings":
         """These settings with some changed. Reward weights that are not named take their defaults."""

@@ -36,13 +36,14 @@ class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
     Args:
         bank: a bank's folder, or None for the one that ships with the package.
         render_mode: "ansi" for a debugging log.
-        **settings: `split`, `max_difficulty`, `inspections`, `restarts`, `max_steps`, `reward_weights`.
+        **settings: `split`, `max_difficulty`, `inspections`, `restarts`, `max_steps`, `reward_weights`,
+            and two aids to training, `cause_weights` and `evidence_noise`.
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  (Gymnasium declares it so)
     # For the launcher: the settings that are paths, and those on which to evaluate.
     path_settings = ("bank",)
-    evaluation_settings: ClassVar = {"split": "validation", "max_difficulty": MAX_DIFFICULTY}
+    evaluation_settings: ClassVar = {"split": "validation", "max_difficulty": MAX_DIFFICULTY, "evidence_noise": 0}
 
     def __init__(
         self, bank: str | os.PathLike[str] | None = None, render_mode: str | None = None, **settings: Any

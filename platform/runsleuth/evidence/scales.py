@@ -11,7 +11,7 @@ BLOWN_UP = 1e12  # stands for NaN and infinity, which in training mean that a va
 
 
 def finite(values: Sequence[float]) -> NDArray[np.float64]:
-    return np.nan_to_num(np.asarray(values, dtype=np.float64), nan=BLOWN_UP, posinf=BLOWN_UP, neginf=-BLOWN_UP)
+    return np.nan_to_num(np.asarray(values, dtype=np.float64), nan=BLOWN_UP).clip(-BLOWN_UP, BLOWN_UP)
 
 
 def bounded(value: float) -> float:

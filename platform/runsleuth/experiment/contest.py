@@ -37,7 +37,7 @@ def _own_agent(name: str) -> Agent:
     return agent
 
 
-def _trained_agent(path: Path, env: Env) -> Agent:
+def trained_agent(path: Path, env: Env) -> Agent:
     checkpoints = [path] if (path / STATE_FILE).exists() else checkpoints_in(path)
     if not checkpoints:
         raise InputError(f"the run {path} has no checkpoint yet")
@@ -66,7 +66,7 @@ def evaluate_named(
 
     with make_evaluation_env(experiment, **({"split": split} if split else {})) as env:
         if trained:
-            agent = _trained_agent(path, env)
+            agent = trained_agent(path, env)
         else:
             agent = make_baseline(name, env, seed) if name in BASELINES else _own_agent(name)
         scores = evaluate(agent, env, episodes or experiment.evaluation.episodes, seed)

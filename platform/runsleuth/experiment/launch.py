@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from tensorboardX import SummaryWriter
 
 from runsleuth.agents.baselines import baselines_for, make_baseline
@@ -140,6 +141,10 @@ def train(experiment: Experiment, facts: EnvFacts, folder: Path, address: str | 
         config = algorithm_config(experiment, facts, resources)
         if experiment.workers.env_runners or experiment.workers.learners:
             stack.enter_context(ray_session(address, runtime_env))
+        if experiment.training.overlap_sampling and not joins:
+            # The runners work while the learner does, and threads that wait for a busy core stall all the others.
+            spare = int(resources.cpus) - experiment.workers.env_runners
+            torch.set_num_threads(max(min(spare, torch.get_num_threads()), 1))
 
         run = RunFolder(folder)
         run.create(_record(experiment, facts), dump(experiment.model_dump(exclude_none=True)))

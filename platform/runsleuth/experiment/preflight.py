@@ -12,6 +12,8 @@ from runsleuth.agents.spaces import MASK, is_masked, unmasked
 from runsleuth.errors import InputError
 from runsleuth.experiment.schema import Experiment
 
+ARRAY_PATH_KEYS = ("log_barrier_coeff", "overlap_sampling", "normalize_observations", "normalize_rewards")
+
 
 @dataclass(frozen=True)
 class EnvFacts:
@@ -72,7 +74,9 @@ def preflight(experiment: Experiment) -> EnvFacts:
             env.reset(seed=experiment.seed)
         if isinstance(env.action_space, spaces.MultiBinary):
             raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
-    for key in ("normalize_observations", "normalize_rewards"):
+    for key in ARRAY_PATH_KEYS:
         if reason and getattr(experiment.training, key):
             raise InputError(f"training.{key} is not available for an env with {reason}")
+    if experiment.training.log_barrier_coeff and interface["action"]["kind"] != "discrete":
+        raise InputError("training.log_barrier_coeff needs Discrete actions")
     return EnvFacts(interface, provenance, is_natively_vectorised(env_id), reason)

@@ -20,7 +20,7 @@ from runsleuth.rllib.stock_runner import StockEnvRunner
 
 # The keys of `training` that are not RLlib's own, by the part that reads them.
 MODULE_KEYS = ("normalize_observations", "normalize_rewards")
-LEARNER_KEYS = ("weight_decay",)
+EXTENDED_KEYS = ("weight_decay", "log_barrier_coeff", "overlap_sampling")
 
 
 def _cpus_each(experiment: Experiment, resources: Resources) -> float:
@@ -34,12 +34,13 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
     arrays, workers, cpus = facts.stock_reason is None, experiment.workers, _cpus_each(experiment, resources)
     training = experiment.training.model_dump()
     model = experiment.model.model_dump() | {key: training.pop(key) for key in MODULE_KEYS}
-    learner = {LIMIT_KEY: experiment.adjoint_clip} | {key: training.pop(key) for key in LEARNER_KEYS}
     callbacks: list[Any] = [RewardComponentCallback]
     if experiment.curriculum:
         callbacks.append(partial(CurriculumCallback, **experiment.curriculum.model_dump()))
 
-    config: Any = PPOConfig(ArrayPPO if arrays else StockPPO)
+    config: Any = (ArrayPPO if arrays else StockPPO).get_default_config()
+    for key in EXTENDED_KEYS:
+        setattr(config, key, training.pop(key))
     config.environment(experiment.env.id, env_config=experiment.env.config)
     config.env_runners(
         env_runner_cls=ArrayEnvRunner if arrays else StockEnvRunner,
@@ -55,7 +56,7 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
         num_gpus_per_learner=workers.gpus_per_learner,
         num_cpus_per_learner="auto" if workers.gpus_per_learner else cpus,
         learner_class=ArrayPPOLearner if arrays else ClippedPPOLearner,
-        learner_config_dict=learner,
+        learner_config_dict={LIMIT_KEY: experiment.adjoint_clip},
     )
     config.training(**training, use_kl_loss=False, kl_coeff=0.0, grad_clip_by="global_norm")
     config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=model), model_config=model)

@@ -77,10 +77,12 @@ class PPOTraining(Section):
     num_epochs: Count = 4
     clip_param: Positive = 0.2
     entropy_coeff: Schedule = 0.0
+    log_barrier_coeff: Schedule = 0.0
     vf_loss_coeff: NonNegative = 0.5
     vf_clip_param: Positive = 1e6
     grad_clip: Positive | None = None
     weight_decay: NonNegative = 0.0
+    overlap_sampling: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False
 
@@ -162,7 +164,7 @@ class Experiment(Section):
     algorithm: Literal["ppo"] = "ppo"
     model: Model = Model()
     training: PPOTraining = PPOTraining()
-    adjoint_clip: Annotated[float, Field(ge=0)] = 1.0
+    adjoint_clip: Annotated[float, Field(ge=0)] = 10.0
     workers: Workers = Workers()
     curriculum: Curriculum | None = None
     evaluation: Evaluation = Evaluation()

@@ -49,7 +49,8 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
     batch = experiment.training.train_batch_size_per_learner * max(workers.learners, 1)
     runners, envs = workers.env_runners, workers.envs_per_runner
     if runners == AUTO:
-        runners = max(min(int(resources.cpus) - LEARNER_CPUS - workers.learners, batch // MIN_STEPS_FOR_RUNNER), 0)
+        runners = min(int(resources.cpus) - LEARNER_CPUS - workers.learners, batch // MIN_STEPS_FOR_RUNNER)
+        runners = max(runners, int(experiment.training.overlap_sampling))
     if envs == AUTO:
         most = MAX_NATIVE_ENVS if facts.natively_vectorised and not facts.stock_reason else MAX_LOOPED_ENVS
         envs = min(max(batch // max(runners, 1) // MIN_STEPS_FOR_ENV, 1), most)

@@ -134,7 +134,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         """Divide by the running deviation of the discounted return."""
         if self.module.return_moments is None:
             return rewards, None
-        returns = np.where(np.abs(rewards) <= np.finfo(np.float32).max, rewards, 0.0)
+        returns = np.where(np.abs(rewards) <= np.finfo(np.float32).max, rewards, 0.0)  # NaN fails this too
         for step, playing in zip(returns, live, strict=False):
             step[:] = self._discounted_returns = (self._discounted_returns * self.config.gamma + step) * playing
         moments = Moments.of(torch.from_numpy(returns[live[:-1]]))

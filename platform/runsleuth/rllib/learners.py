@@ -7,7 +7,8 @@ import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEPS_TRAINED_LIFETIME
+from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
 
 from runsleuth import objectives
@@ -22,8 +23,7 @@ LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
 class ClippedPPOLearner(AdjointClipMixin, PPOTorchLearner):
     def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
         parameters = self.get_parameters(self.module[module_id])
-        decay = config.learner_config_dict.get("weight_decay", 0.0)
-        optimizer = torch.optim.AdamW(parameters, weight_decay=decay, fused=True)
+        optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
         self.register_optimizer(
             module_id=module_id, optimizer=optimizer, params=parameters, lr_or_lr_schedule=config.lr
         )
@@ -33,6 +33,14 @@ class ArrayPPOLearner(ClippedPPOLearner):
     """Moves a batch of arrays to its device once, and reads its metrics back once."""
 
     config: Any
+
+    def build(self) -> None:
+        super().build()
+        self._barrier = Scheduler(fixed_value_or_schedule=self.config.log_barrier_coeff)
+
+    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        super().after_gradient_based_update(timesteps=timesteps)
+        self._barrier.update(timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
 
     @property
     def network(self) -> ActorCritic:
@@ -79,6 +87,8 @@ class ArrayPPOLearner(ClippedPPOLearner):
         value = objectives.value_loss(values, batch[Columns.VALUE_TARGETS], config.vf_clip_param)
         entropy_coeff = self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID].get_current_value()
         total = policy + config.vf_loss_coeff * value - entropy_coeff * entropy
+        if barrier_coeff := self._barrier.get_current_value():
+            total = total + barrier_coeff * objectives.log_barrier(inputs, batch.get(MASK))
         return torch.stack([total, policy, value, entropy]).mean(dim=1)
 
     def _step(self, batch: dict[str, Tensor]) -> Tensor:

@@ -2,12 +2,13 @@
 
 import functools
 from collections import Counter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import ray
 import torch
-from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
@@ -19,13 +20,28 @@ from runsleuth.ray_private import NoLogFolder, without_object_store
 from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
 
 NONFINITE_KEY = "nonfinite_sample_fraction"
+SAMPLE_TAG = "sample"
 MAX_EMPTY_STEPS = 5  # in a row; a lost runner is back well within these
+
+
+class ExtendedPPOConfig(PPOConfig):
+    """RLlib's settings, and those of an experiment's `training` that it has no place for."""
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class)
+        self.weight_decay = 0.0
+        self.log_barrier_coeff: Any = 0.0
+        self.overlap_sampling = False
 
 
 class StockPPO(NoLogFolder, PPO):
     """RLlib's PPO, which needs no Ray cluster when all its work is in this process."""
 
     config: Any
+
+    @classmethod
+    def get_default_config(cls) -> ExtendedPPOConfig:
+        return ExtendedPPOConfig(cls)
 
     def setup(self, config: Any) -> None:
         with without_object_store(self._is_single_process()):
@@ -55,7 +71,9 @@ class ArrayPPO(StockPPO):
     env_runner_group: Any
     learner_group: Any
     metrics: Any
+    env_runner: Any
     _empty_steps = 0
+    _requested = False
 
     def training_step(self) -> None:
         fragments = self._sample()
@@ -83,21 +101,28 @@ class ArrayPPO(StockPPO):
         self.env_runner.set_state({COMPONENT_RL_MODULE: weights})
 
     def _sample(self) -> list[Fragment]:
-        group, total = self.env_runner_group, self.config.total_train_batch_size
-        if self.config.num_env_runners:
-            # Weights go with the request, so that no runner can sample with stale ones.
-            workers, weights = group.healthy_worker_ids(), ray.put(self.learner_group.get_weights())
+        if not self.config.num_env_runners:
+            answers = [_sample(None, {0: self.config.total_train_batch_size}, self.env_runner)]
         else:
-            workers, weights = [0], None
-        shares = {worker: (total + place) // len(workers) for place, worker in enumerate(workers)}
-        answers = group.foreach_env_runner(
-            functools.partial(_sample, weights, shares), local_env_runner=weights is None
-        )
+            if not self._requested:
+                self._request_samples()
+            ready = self.env_runner_group.fetch_ready_async_reqs(tags=SAMPLE_TAG, timeout_seconds=None)
+            answers, self._requested = [answer for _, answer in sorted(ready, key=itemgetter(0))], False
+            if self.config.overlap_sampling:
+                self._request_samples()
         for fragment, _ in answers:
             if isinstance(fragment, WorkError):
                 raise fragment
         self.metrics.aggregate([metrics for _, metrics in answers], key=ENV_RUNNER_RESULTS)
-        return [fragment for fragment, _ in answers]
+        return [fragment for fragment, _ in answers if isinstance(fragment, Fragment)]
+
+    def _request_samples(self) -> None:
+        """The healthy runners share the batch. Weights go with the request, so no runner can miss an update."""
+        workers, total = self.env_runner_group.healthy_worker_ids(), self.config.total_train_batch_size
+        shares = {worker: (total + place) // len(workers) for place, worker in enumerate(workers)}
+        request = functools.partial(_sample, ray.put(self.learner_group.get_weights()), shares)
+        self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
+        self._requested = True
 
     def _account_for_dropped_rows(self, fragments: list[Fragment], kept: int) -> None:
         dropped = sum((Counter(fragment.nonfinite) for fragment in fragments), Counter[str]())

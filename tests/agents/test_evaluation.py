@@ -1,0 +1,83 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from commands import DEBUGGER, toy
+from runsleuth.agents.baselines import make_baseline
+from runsleuth.agents.envs import make_env
+from runsleuth.agents.evaluation import evaluate
+from runsleuth.agents.rules import RulesAgent
+from runsleuth.errors import InputError, WorkError
+
+
+def validation(**settings):
+    return gymnasium.make(DEBUGGER, split="validation", **settings)
+
+
+def score(name, **settings):
+    env = validation(**settings)
+    return evaluate(make_baseline(name, env), env)
+
+
+class Always:
+    def __init__(self, action):
+        self.action, self.seen = action, []
+
+    def act(self, observation):
+        self.seen.append(observation)
+        return self.action
+
+
+def test_each_case_is_played_once_in_the_same_order_whatever_the_seed(bank):
+    env = validation()
+    healthy = env.unwrapped.action_names.index("mark_diagnosed:healthy")
+    agents = [Always(healthy), Always(healthy)]
+    results = [evaluate(agent, env, episodes=10**6, seed=seed) for seed, agent in enumerate(agents)]
+    expected = bank.features[bank.split == "validation", :10]
+    for agent in agents:
+        np.testing.assert_array_equal([seen["observations"][:10] for seen in agent.seen], expected)
+    assert results[0]["episodes"] == len(expected)
+    assert results[0]["diagnosis_accuracy"] == pytest.approx(1 / 11)
+    assert results[0]["episode_return"] == pytest.approx(0.49 / 11 - 0.31 * 10 / 11)
+    assert results[0]["recovery_rate"] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "broken", "healthy"),
+    [({}, 1.07, 0.69), ({"inspections": 2}, 0.95, 0.57), ({"restarts": 0}, 0.69, 0.69), ({"max_steps": 4}, 0.91, 0.61)],
+)
+def test_the_oracle_is_perfect_within_any_budget(settings, broken, healthy):
+    result = score("oracle", **settings)
+    assert result["episode_return"] == pytest.approx((10 * broken + healthy) / 11)
+    assert result["diagnosis_accuracy"] == 1
+
+
+def test_rules_are_a_real_effort_that_gains_from_restarts():
+    rules, without_restarts, chance = score("rules"), score("rules", restarts=0), score("random")
+    assert rules["diagnosis_accuracy"] > without_restarts["diagnosis_accuracy"] > 0.8
+    assert rules["recovery_rate"] > 0.85
+    assert chance["diagnosis_accuracy"] < 0.2
+
+
+@pytest.mark.parametrize("settings", [{}, {"inspections": 0}, {"inspections": 2, "restarts": 1}, {"max_steps": 3}])
+def test_rules_and_random_make_only_legal_moves(settings):
+    env = validation(**settings)
+    for agent in (RulesAgent(env.unwrapped.feature_names, env.unwrapped.action_names), make_baseline("random", env)):
+        for case in range(40):
+            (observation, _), over = env.reset(options={"case": case}), [False]
+            while not any(over):
+                observation, _, *over, _ = env.step(agent.act(observation))
+            assert all(entry.legal for entry in env.unwrapped.log)
+
+
+def test_any_env_can_be_played():
+    env = make_env(toy("Ledger"), {"length": 4})
+    expected = {"episodes": 3, "episode_return": 5, "episode_length": 4, "success_rate": 1}
+    assert evaluate(make_baseline("random", env), env, episodes=3) == expected
+    with pytest.raises(InputError, match="only the debugger env"):
+        make_baseline("rules", env)
+
+
+def test_an_agents_impossible_action_is_named():
+    with pytest.raises(WorkError, match="the agent chose 'inspect_code'"):
+        evaluate(Always("inspect_code"), validation())

@@ -1,0 +1,54 @@
+"""The numpy policy against the torch module that it was trained as."""
+
+import numpy as np
+import pytest
+import torch
+from ray.rllib.utils.spaces.space_utils import batch, get_base_struct_from_space, unbatch, unsquash_action
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+from tree import map_structure
+
+from commands import DEBUGGER, running, toy
+from runsleuth.agents.envs import make_env
+from runsleuth.agents.policy import Policy, describe_interface
+from runsleuth.errors import InputError
+from runsleuth.rllib.state import weights_of
+from runsleuth.rllib.stock_runner import flattened_env
+
+
+def shapes(observations, actions):
+    return toy("Shapes"), {"observations": observations, "actions": actions}
+
+
+@pytest.mark.parametrize(
+    ("env_id", "settings", "training"),
+    [
+        (DEBUGGER, {}, {}),
+        (*shapes("vector", "bounded"), {"normalize_observations": True, "normalize_rewards": True}),
+        (*shapes("image", "choice"), {}),
+        (*shapes("frames", "vector"), {"normalize_observations": True}),
+        (*shapes("offset_choice", "choices"), {}),
+        (*shapes("record", "record"), {}),
+    ],
+)
+def test_it_picks_the_actions_that_rllib_would(tmp_path, env_id, settings, training):
+    with running(tmp_path, env_id, settings, training=training | {"lr": 0.01}) as algorithm:
+        algorithm.train()
+        weights, module = weights_of(algorithm), algorithm.get_module()
+    raw, flat = make_env(env_id, settings), flattened_env(env_id, settings)
+    policy = Policy(describe_interface(raw) | {"activation": "tanh"}, weights)
+    for seed in range(20):
+        with torch.no_grad():
+            inputs = module.forward_inference({"obs": convert_to_torch_tensor(batch([flat.reset(seed=seed)[0]]))})
+            chosen = module.get_inference_action_dist_cls().from_logits(inputs["action_dist_inputs"])
+            [action] = unbatch(map_structure(lambda part: part.numpy(), chosen.to_deterministic().sample()))
+        expected = unsquash_action(action, get_base_struct_from_space(raw.action_space))
+        ours = policy.act(raw.reset(seed=seed)[0])
+        assert raw.action_space.contains(ours)
+        map_structure(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, expected)
+
+
+def test_it_refuses_an_env_that_it_does_not_fit():
+    policy = Policy(describe_interface(make_env(*shapes("vector", "choice"))), {})
+    policy.check_fits(make_env(*shapes("vector", "choice")))
+    with pytest.raises(InputError, match="does not fit this env: action is"):
+        policy.check_fits(make_env(*shapes("vector", "offset_choice")))

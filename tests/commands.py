@@ -1,0 +1,57 @@
+"""Ways for tests to run runsleuth: as a command, or as a live algorithm."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import ray
+import yaml
+
+from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.rllib_config import algorithm_config
+from runsleuth.experiment.workers import Resources, resolve_workers
+from runsleuth.ray_private import loopback_only
+
+ROOT = Path(__file__).parents[1]
+DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+
+
+def toy(name):
+    return f"{Path(__file__).with_name('toy_envs.py')}:{name}"
+
+
+def runsleuth(*arguments, **options):
+    command = [sys.executable, "-m", "runsleuth", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def write_experiment(folder, env_id, config=None, **keys):
+    training = {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1} | keys.pop("training", {})
+    defaults = {"model": {"hidden": [16]}, "workers": {"env_runners": 0}, "stop": {"iterations": 2}}
+    path = folder / "trial.yaml"
+    path.write_text(yaml.safe_dump({"env": {"id": env_id, "config": config}, "training": training} | defaults | keys))
+    return path
+
+
+def config_of(path):
+    """As `build_config`, for a machine with one core, so that any number of workers fits on any machine."""
+    experiment, resources = load_experiment(path), Resources(cpus=1, gpus=0, can_grow=False)
+    facts = preflight(experiment)
+    return algorithm_config(resolve_workers(experiment, facts, resources), facts, resources)
+
+
+@contextmanager
+def built(config):
+    with loopback_only():
+        assert ray.is_initialized() or not (config.num_env_runners or config.num_learners), "use the cluster fixture"
+        algorithm = config.build_algo()
+        try:
+            yield algorithm
+        finally:
+            algorithm.stop()
+
+
+def running(folder, env_id, config=None, **keys):
+    return built(config_of(write_experiment(folder, env_id, config, **keys)))

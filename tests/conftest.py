@@ -1,0 +1,44 @@
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_thread():
+    """The networks here are tiny, and Ray's workers need the other cores."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    from runsleuth.cluster import ray_session
+
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def bank():
+    from runsleuth.env.bank import load_bank
+
+    return load_bank()
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory):
+    """A short run of the quickstart, made by the command itself."""
+    from commands import runsleuth
+
+    folder = tmp_path_factory.mktemp("runs") / "short run"
+    settings = [
+        "stop={iterations: 6}",
+        "evaluation={every_iterations: 3, episodes: 40}",
+        "checkpoint.every_iterations=2",
+    ]
+    settings += ["curriculum.phases.0.promote_at=-1", "curriculum.phases.1.promote_at=-1"]
+    done = runsleuth("train", "--out", folder, "--json", *(part for value in settings for part in ("--set", value)))
+    assert done.returncode == 0, done.stderr
+    return folder, done

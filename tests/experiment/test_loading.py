@@ -1,0 +1,246 @@
+import math
+import re
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from commands import DEBUGGER, ROOT, built, toy
+from runsleuth.errors import InputError
+from runsleuth.experiment import build_config
+from runsleuth.experiment.document import Document, dump
+from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.schema import Experiment, PPOTraining
+
+MINIMAL = "env: {id: CartPole-v1}\nstop: {iterations: 1}\n"
+CLEAN = "name: café\n" + MINIMAL + "training:\n  lr: 3e-4\n  num_epochs: 010\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        path = tmp_path / "ppo.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_experiment(path, overrides)
+
+    return load
+
+
+def test_two_keys_are_enough(load):
+    experiment = load(MINIMAL)
+    assert (experiment.name, experiment.algorithm, experiment.workers.env_runners) == ("ppo", "ppo", "auto")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\u00a0"),
+        "---\n# a comment\n" + CLEAN.rstrip() + "  # another",
+        CLEAN.replace("3e-4", "0.0003").replace("010", "1e1") + "workers:\n",
+        CLEAN.replace("  lr: 3e-4", "  <<: {lr: 3.E-4, num_epochs: 2}"),
+    ],
+)
+def test_files_as_people_save_them_read_like_a_clean_one(load, content):
+    clean = load(CLEAN)
+    assert (clean.name, clean.training.lr, clean.training.num_epochs) == ("café", 0.0003, 10)
+    assert load(content) == clean
+
+
+@pytest.mark.parametrize("name", ["no", "007", "1e3", "2026-01-01", "1:30"])
+def test_a_name_stays_text(load, name):
+    assert load(f"name: {name}\n" + MINIMAL).name == load(MINIMAL, f"name={name}").name == name
+
+
+def laughs(levels):
+    lines = ["a0: &a0 [x, x, x, x, x, x, x, x, x]"]
+    return "\n".join(lines + [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, levels)])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (MINIMAL + "adjoint_clp: 1", 'ppo.yaml, line 3: unknown key "adjoint_clp". Did you mean "adjoint_clip"?'),
+        (MINIMAL + "training:\n  gama: 1", 'line 4: unknown key "training.gama". Did you mean "gamma"?'),
+        (MINIMAL + "gamma: 1", 'It belongs under "training".'),
+        ("evn: {id: CartPole-v1}\nstop: {iterations: 1}", 'unknown key "evn". Did you mean "env"?'),
+        (MINIMAL + "seed: 1\nseed: 2", 'line 4: repeated key "seed", first on line 3'),
+        (MINIMAL + "seed: many", "line 3: \"seed\" must be a whole number, not 'many'"),
+        (MINIMAL + "seed: true", '"seed" must be a whole number, not True'),
+        (MINIMAL + "seed:", '"seed" must be a whole number, not empty'),
+        (MINIMAL + "adjoint_clip: -1", '"adjoint_clip" must be greater than or equal to 0'),
+        (MINIMAL + "adjoint_clip: .nan", '"adjoint_clip" must be'),
+        (MINIMAL + "training: 5", '"training" must be a mapping'),
+        (
+            MINIMAL + "training:\n  lr: 0,001",
+            "\"training.lr\" must be a number from 0 up, or a list of [env steps, value] pairs, not '0,001'",
+        ),
+        (MINIMAL + "training: {lr: [[5, 1], [9, 0]]}", "start at 0"),
+        (MINIMAL + "training: {minibatch_size: 9999}", "minibatch_size larger than"),
+        (MINIMAL + "workers: {env_runners: all}", "must be auto or a whole number"),
+        (MINIMAL + "curriculum: {phases: [{name: a}, {name: b}]}", 'no promote_at for phase "a"'),
+        (MINIMAL + "training:\n\tlr: 1", "line 4: YAML does not allow a tab"),
+        (MINIMAL + "name: \u201cmine\u201d", "curly quotes"),
+        (MINIMAL + "seed: !!python/object/apply:os.getpid []", "is not supported"),
+        (MINIMAL + "---\n" + MINIMAL, "single document"),
+        ("env: {id: CartPole-v1}\nstop: {env_steps: 500,000}", "Write 500000"),
+        ("env: {id: CartPole-v1}", 'the key "stop" is required'),
+        ("env: {id: CartPole-v1}\nstop: {}", "needs one of env_steps, iterations or seconds"),
+        (
+            "stop: {iterations: 1}\nenv: {id: CartPol-v1}",
+            'line 2: unknown env "CartPol-v1". Did you mean "CartPole-v1"?',
+        ),
+        ("stop: {iterations: 1}\nenv: {id: TrainingDebugger-v7}", f'Did you mean "{DEBUGGER}"?'),
+        ("stop: {iterations: 1}\nenv: {id: 'nowhere:Env'}", 'cannot import "nowhere"'),
+        ("", "a mapping with at least the keys env and stop"),
+        (CLEAN.encode("latin-1"), "line 1: the text is not UTF-8"),
+        (b"\x00\x01", "not a text file"),
+        pytest.param(MINIMAL + "#" * 1_000_000, "at most 1 MB", id="large"),
+        pytest.param(laughs(30), "expand to more than 1 MB", id="aliases"),
+        pytest.param("a: &a " + "x" * 600_000 + "\nb: *a", "expand to more than 1 MB", id="long alias"),
+        pytest.param("[" * 5000, "nested more than", id="deep"),
+        ("a: &a [*a]", "an alias contains itself"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(load, content, message):
+    with pytest.raises(InputError, match=re.escape(message)) as refusal:
+        load(content)
+    assert "\n" not in str(refusal.value)
+
+
+def test_overrides_reach_any_depth_and_are_read_like_the_file(load):
+    base = MINIMAL + "curriculum: {phases: [{name: a}]}"
+    experiment = load(
+        base, "training.lr=1e-3", "model.hidden=[8, 8]", "curriculum.phases.0.name=b", "env.config.note=a=b"
+    )
+    assert (experiment.training.lr, experiment.model.hidden) == (0.001, [8, 8])
+    assert (experiment.curriculum.phases[0].name, experiment.env.config) == ("b", {"note": "a=b"})
+
+
+def test_an_override_changes_only_the_alias_that_it_names(load):
+    experiment = load(
+        "env: {id: CartPole-v1, config: &c {a: 1}}\nevaluation: {env: *c}\nstop: {iterations: 1}", "env.config.a=2"
+    )
+    assert (experiment.env.config, experiment.evaluation.env) == ({"a": 2}, {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("trainng.lr=1", '--set trainng.lr=1: unknown key "trainng". Did you mean "training"?'),
+        ("seed=x", '--set seed=x: "seed" must be a whole number'),
+        ("seed", "write KEY=VALUE"),
+        ("env.id.x=1", '"env.id" has no part "x"'),
+        ("seed=[", "--set seed=[:"),
+    ],
+)
+def test_a_bad_override_is_blamed_and_not_the_file(load, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(MINIMAL, override)
+
+
+def test_a_small_batch_takes_the_default_minibatch_down_with_it(load):
+    assert load(MINIMAL, "training.train_batch_size_per_learner=100").training.minibatch_size == 100
+
+
+def test_paths_follow_the_file_the_current_folder_or_home(tmp_path, monkeypatch):
+    (tmp_path / "my study").mkdir()
+    (tmp_path / "my study" / "a.yaml").write_text(
+        f"env: {{id: '{DEBUGGER}', config: {{bank: ../my bank}}}}\nstop: {{iterations: 1}}"
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path / "my study")
+
+    def bank(*overrides):
+        return load_experiment("~/my study/a.yaml", overrides).env.config["bank"]
+
+    assert bank() == bank("env.config.bank=~/my bank") == str(tmp_path / "my bank")
+    monkeypatch.chdir("/")
+    assert (bank(), bank("env.config.bank=here")) == (str(tmp_path / "my bank"), "/here")
+
+
+@pytest.mark.parametrize("env_id", ["./mine.py:Ledger", "mine:Ledger"])
+def test_an_env_beside_the_file_is_found_from_anywhere(load, tmp_path, env_id):
+    shutil.copy(toy("").rstrip(":"), tmp_path / "mine.py")
+    assert preflight(load(f"env: {{id: '{env_id}'}}\nstop: {{iterations: 1}}")).stock_reason is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["curriculum={phases: [{name: a}]}"], 'env "CartPole-v1" has none'),
+        (["env.config.gravity=3"], "cannot make env.*gravity"),
+        (
+            [f"env.id={DEBUGGER}", "curriculum={phases: [{name: a, env: {restart: 1}}]}"],
+            'phase "a".*Did you mean "restarts"',
+        ),
+        ([f"env.id={DEBUGGER}", "evaluation.env.split=dev"], 'unknown split "dev"'),
+        (
+            ["env.id=FrozenLake-v1", "training.normalize_rewards=true"],
+            "not available for an env with Discrete observations",
+        ),
+    ],
+)
+def test_what_the_env_cannot_honour_is_refused_before_launch(load, overrides, message):
+    with pytest.raises(InputError, match=message):
+        preflight(load(MINIMAL, *overrides))
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(10**12), 10**12)
+    | st.floats(allow_nan=False)
+    | st.text(max_size=8)
+    | st.sampled_from(["3e-4", "no", "010", "\u201ca"]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text("abc_1", min_size=1, max_size=4), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@given(VALUES)
+def test_what_is_dumped_reads_back_the_same(value):
+    document = Document("dumped")
+    document.parse(dump({"key": value}))
+    assert document.data == {"key": value}
+
+
+@given(st.text("ab:-[]{},&*!|>'\"#%<= \n\t01.e", max_size=30))
+def test_any_text_is_read_or_refused_and_never_crashes(text):
+    document = Document("typed")
+    try:
+        document.parse(text)
+    except InputError as error:
+        refusal = str(error)
+    else:
+        refusal = None
+    assert refusal is None or (refusal.startswith("typed") and "\n" not in refusal)
+
+
+def test_build_config_gives_rllibs_config_with_auto_resolved(load, tmp_path):
+    load(MINIMAL + "adjoint_clip: .inf\ntraining: {lr: 1e-3}")
+    config = build_config(tmp_path / "ppo.yaml")
+    assert (config.lr, config.total_train_batch_size, config.learner_config_dict["adjoint_clip"]) == (
+        0.001,
+        4096,
+        math.inf,
+    )
+    assert isinstance(config.num_env_runners, int)
+
+
+def test_the_docs_name_every_key():
+    docs = (ROOT / "docs" / "experiments.md").read_text()
+    assert [key for key in (*Experiment.model_fields, *PPOTraining.model_fields) if f"`{key}" not in docs] == []
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "experiments").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_experiment_trains(path):
+    with built(build_config(path).env_runners(num_env_runners=0)) as algorithm:
+        assert algorithm.train()["num_env_steps_sampled_lifetime"] > 0

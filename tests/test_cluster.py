@@ -1,0 +1,40 @@
+import ipaddress
+import logging
+import os
+
+import psutil
+import pytest
+import ray
+
+from commands import running, toy
+from runsleuth import ray_private
+from runsleuth.cluster import ray_session
+
+
+def test_a_private_cluster_listens_on_loopback_alone():
+    before = dict(os.environ)
+    with ray_session():
+        assert ray.get(ray.remote(lambda: 7).remote()) == 7
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        listening = [c.laddr.ip for p in processes for c in p.net_connections("tcp") if c.status == psutil.CONN_LISTEN]
+    assert listening
+    assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+    assert os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == before.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+
+
+def test_a_single_process_run_starts_no_cluster_leaves_no_folder_and_logs_no_notice(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(tmp_path / "ray_results"))
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
+    records = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = records.append
+    for name in ("ray", "ray.rllib"):
+        monkeypatch.setattr(logging.getLogger(name), "handlers", [handler])
+    with running(tmp_path, toy("Ledger")) as algorithm:
+        assert algorithm.train()["episodes"] > 0
+    assert not (tmp_path / "ray_results").exists()
+    assert [record.getMessage() for record in records] == []
+
+
+def test_the_core_count_is_this_machines():
+    assert 1 <= ray_private.local_cpus() <= os.cpu_count()

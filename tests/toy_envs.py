@@ -1,0 +1,105 @@
+"""Small envs whose right answers are known."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Ledger(gymnasium.Env):
+    """Each of an episode's `length` steps pays `wage` + 0.25, and `tip` more that no component explains."""
+
+    observation_space = spaces.Box(-1, 1, (2,), np.float32)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=7, wage=1.0, tip=0.0, truncate=False):
+        self.length, self.next_wage, self.tip, self.truncate = length, wage, tip, truncate
+
+    def set_phase(self, wage):
+        self.next_wage = wage
+
+    def observe(self):
+        return np.array([self.time / self.length, self.np_random.uniform(-1, 1)], np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.wage = 0, self.next_wage
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        over = self.time == self.length
+        info = {"reward_components": {"wage": self.wage, "bonus": 0.25}} | ({"is_success": True} if over else {})
+        return self.observe(), self.wage + 0.25 + self.tip, over and not self.truncate, over and self.truncate, info
+
+
+class Spoiled(Ledger):
+    """Every `every`-th step, its reward or its observation is `value`."""
+
+    def __init__(self, what, value, every):
+        super().__init__()
+        self.what, self.value, self.every, self.steps = what, float(value), every, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps % self.every == 0 and self.what == "reward":
+            reward = self.value
+        elif self.steps % self.every == 0:
+            observation[0] = self.value
+        return observation, reward, *rest
+
+
+class Crashes(Ledger):
+    def step(self, action):
+        raise ZeroDivisionError("the simulator fell over")
+
+
+class Masked(gymnasium.Env):
+    """`legal` random actions of `actions` are allowed, and any other is an error."""
+
+    def __init__(self, actions=5, legal=2):
+        self.legal = legal
+        self.action_space = spaces.Discrete(actions)
+        self.observation_space = spaces.Dict(
+            observations=spaces.Box(-1, 1, (3,), np.float32), action_mask=spaces.Box(0, 1, (actions,), np.float32)
+        )
+
+    def observe(self):
+        self.mask = (self.np_random.permutation(self.action_space.n) < self.legal).astype(np.float32)
+        return {"observations": self.np_random.uniform(-1, 1, 3).astype(np.float32), "action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.mask[action], "an illegal action was chosen"
+        return self.observe(), float(action % 2), self.np_random.random() < 0.2, False, {}
+
+
+SPACES = {
+    "vector": lambda: spaces.Box(-5, 5, (4,), np.float64),
+    "bounded": lambda: spaces.Box(np.array([0, -3], np.float32), np.array([10, 1], np.float32)),
+    "image": lambda: spaces.Box(0, 255, (20, 18, 3), np.uint8),
+    "frames": lambda: spaces.Box(0, 1, (2, 12, 12), np.float32),
+    "choice": lambda: spaces.Discrete(3),
+    "offset_choice": lambda: spaces.Discrete(3, start=5),
+    "choices": lambda: spaces.MultiDiscrete([2, 4]),
+    "record": lambda: spaces.Dict(speed=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3)),
+}
+
+
+class Shapes(gymnasium.Env):
+    """Random observations of any space, which refuses actions outside its own."""
+
+    def __init__(self, observations, actions):
+        self.observation_space, self.action_space = SPACES[observations](), SPACES[actions]()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1 << 30)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        return self.observation_space.sample(), self.np_random.normal(), self.np_random.random() < 0.2, False, {}
