@@ -1,5 +1,6 @@
 """Every use of a private Ray name. A test fails when one of them moves."""
 
+import importlib
 import logging
 import os
 import tempfile
@@ -32,18 +33,28 @@ def loopback_only() -> Iterator[None]:
             os.environ[variable] = before
 
 
+class _RayWithoutPut:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ray, name)
+
+    @staticmethod
+    def put(value: Any) -> Any:
+        return value
+
+
 @contextmanager
-def without_object_store(enabled: bool) -> Iterator[None]:
-    """RLlib calls `ray.put` for remote runners even when it has none, and that call would start a cluster."""
-    if not enabled:
-        yield
-        return
-    put = ray.put
-    ray.put = lambda value, **_: value
+def runner_arguments_by_value() -> Iterator[None]:
+    """Keep RLlib's runner group from calling `ray.put`.
+
+    It does so even with no remote runner, which would start a cluster. With one, it puts the runner's config
+    there, and Ray then logs an error that the runner may fail to restart.
+    """
+    group: Any = importlib.import_module("ray.rllib.env.env_runner_group")
+    before, group.ray = group.ray, _RayWithoutPut()
     try:
         yield
     finally:
-        ray.put = put
+        group.ray = before
 
 
 class NoLogFolder:

@@ -34,6 +34,7 @@ def test_train_prints_components_phases_and_the_agent_beside_its_baselines(train
     for text in ('Phase "all"', "an episode: step -0.0", "best worker (", "adjoints clipped", "oracle"):
         assert text in done.stderr
     assert "WARNING" not in done.stderr
+    assert "core_worker" not in done.stderr
 
 
 def test_the_run_folder_holds_all_that_is_needed_to_repeat_it(trained_run, bank):

@@ -80,7 +80,7 @@ class Sessions:
 
     def _draw(self, slots: Indices, cases: Indices) -> Indices:
         self.streams[slots] += np.uint64(0x9E3779B97F4A7C15)
-        return cases[_mix(self.streams[slots]) % np.uint64(len(cases))]
+        return np.take(cases, (_mix(self.streams[slots]) % np.uint64(len(cases))).astype(np.int64))
 
     def reset(self, slots: Indices, cases: Indices | None = None) -> None:
         cases = self._draw(slots, self._draws) if cases is None else cases

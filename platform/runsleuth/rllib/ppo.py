@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV
 
 from runsleuth.errors import WorkError
 from runsleuth.objectives import Moments, standardized
-from runsleuth.ray_private import NoLogFolder, without_object_store
+from runsleuth.ray_private import NoLogFolder, runner_arguments_by_value
 from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
 
 NONFINITE_KEY = "nonfinite_sample_fraction"
@@ -44,18 +45,12 @@ class StockPPO(NoLogFolder, PPO):
         return ExtendedPPOConfig(cls)
 
     def setup(self, config: Any) -> None:
-        with without_object_store(self._is_single_process()):
+        with runner_arguments_by_value():
             super().setup(config)
 
     def step(self) -> Any:
-        with without_object_store(self._is_single_process()):
+        with nullcontext() if ray.is_initialized() else runner_arguments_by_value():
             return super().step()
-
-    def _is_single_process(self) -> bool:
-        config = self.config
-        return not (
-            ray.is_initialized() or config.num_env_runners or config.num_learners or config.evaluation_num_env_runners
-        )
 
 
 def _sample(weights: Any, shares: dict[int, int], runner: ArrayEnvRunner) -> tuple[Fragment | WorkError, Any]:
