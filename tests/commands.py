@@ -29,7 +29,8 @@ def runsleuth(*arguments, **options):
 
 def write_experiment(folder, env_id, config=None, **keys):
     training = {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1} | keys.pop("training", {})
-    defaults = {"model": {"hidden": [16]}, "workers": {"env_runners": 0}, "stop": {"iterations": 2}}
+    workers = {"env_runners": 0, "gpus_per_learner": 0} | keys.pop("workers", {})
+    defaults = {"model": {"hidden": [16]}, "workers": workers, "stop": {"iterations": 2}}
     path = folder / "trial.yaml"
     path.write_text(yaml.safe_dump({"env": {"id": env_id, "config": config}, "training": training} | defaults | keys))
     return path

@@ -49,6 +49,15 @@ class Spoiled(Ledger):
         return observation, reward, *rest
 
 
+class Lottery(Ledger):
+    """Pays a prize of the integer 0 or the float 0.5."""
+
+    def step(self, action):
+        observation, _, *over, _ = super().step(action)
+        prize = [0, 0.5][self.np_random.integers(2)]
+        return observation, prize, *over, {"reward_components": {"prize": prize}}
+
+
 class Crashes(Ledger):
     def step(self, action):
         raise ZeroDivisionError("the simulator fell over")

@@ -23,7 +23,7 @@ def test_following_the_docs_adds_a_fault_whose_bank_survives_an_interruption_and
     build, train, evaluate = (line.split()[1:] for line in commands.splitlines())
     shutil.copytree(ROOT / "platform", tmp_path / "platform")
     faults = tmp_path / "platform" / "runsleuth" / "cases" / "faults.py"
-    faults.write_text(faults.read_text().replace("FAULTS = [\n", "FAULTS = [\n" + definition))
+    faults.write_text(faults.read_text() + definition)
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "platform")}}
     build += ["--cases", "12"]
 

@@ -113,12 +113,12 @@ def test_an_existing_run_is_never_overwritten(trained_run):
 
 
 def test_a_users_env_trains_on_remote_runners_under_a_name_that_stays_text(tmp_path):
-    path = write_experiment(tmp_path, toy("Ledger"), name="../[bold]x", workers={"env_runners": 1})
-    (tmp_path / "runs" / "bold-x").mkdir(parents=True)
-    done = runsleuth("train", path.name, cwd=tmp_path)
+    path = write_experiment(tmp_path, toy("Ledger"), name="../[bold]x\u00e9", workers={"env_runners": 1})
+    (tmp_path / "runs" / "bold-x\u00e9").mkdir(parents=True)
+    done = runsleuth("train", path.name, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0, done.stderr
-    assert "../[bold]x: ppo" in done.stdout
-    assert load(tmp_path / "runs" / "bold-x-2")["reward_components/wage"].tolist() == [7, 7]
+    assert r"../[bold]x\xe9: ppo" in done.stdout
+    assert load(tmp_path / "runs" / "bold-x\u00e9-2")["reward_components/wage"].tolist() == [7, 7]
 
 
 def test_an_env_that_crashes_exits_1_and_leaves_its_traceback_in_the_run(tmp_path):

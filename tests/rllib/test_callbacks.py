@@ -88,6 +88,12 @@ def test_each_component_is_its_episodes_true_sum_and_the_rest_is_unattributed(tm
     assert results[2]["best_worker"]["reward_per_step"] == {"wage": 1, "bonus": 0.25, "unattributed": 0.5}
 
 
+def test_a_component_that_is_sometimes_an_integer_loses_nothing(tmp_path):
+    with running(tmp_path, toy("Lottery")) as algorithm:
+        result = algorithm.train()
+    assert result["reward_components"] == {"prize": result["episode_return"]}
+
+
 def test_a_promotion_reaches_every_env_and_a_replaced_runner_and_old_episodes_do_not_count(tmp_path):
     # After the promotion, episodes begun in "low" still end with high returns. Counted, they would promote again.
     options = {

@@ -124,8 +124,9 @@ def test_two_learners_give_the_update_and_the_statistics_of_one(tmp_path):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.usefixtures("cluster")
 def test_it_learns_on_the_gpu_where_there_is_one(tmp_path):
-    with built(config_of(write_experiment(tmp_path, DEBUGGER))) as algorithm:
+    with built(config_of(write_experiment(tmp_path, DEBUGGER, workers={"gpus_per_learner": "auto"}))) as algorithm:
         assert algorithm.train()["learners"][ALL_MODULES]["action_adjoint_preclip_mean_norm"] > 0
         [device] = algorithm.learner_group.foreach_learner(lambda learner: learner.device)
     assert device.get().type == "cuda"

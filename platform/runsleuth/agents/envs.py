@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from runsleuth.errors import InputError, one_line, suggest
 
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
 Env = gymnasium.Env[Any, Any]
 
 
@@ -92,6 +93,16 @@ def is_natively_vectorised(env_id: str) -> bool:
     return spec.vector_entry_point is not None and not spec.additional_wrappers
 
 
+class _FloatComponents(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """A vector env gives each entry of `info` the type of the first env's, so a 0 there would turn 0.5 into 0."""
+
+    def step(self, action: Any) -> Any:
+        *result, info = self.env.step(action)
+        if COMPONENTS_KEY in info:
+            info = info | {COMPONENTS_KEY: {name: float(value) for name, value in info[COMPONENTS_KEY].items()}}
+        return *result, info
+
+
 def make_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
     """The env's own vector form if it has one that resets on the next step, else a loop over single envs."""
     if is_natively_vectorised(env_id):
@@ -101,4 +112,4 @@ def make_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> gym
         if envs.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:
             return envs
         envs.close()
-    return gymnasium.vector.SyncVectorEnv([lambda: make_env(env_id, settings)] * count, copy=False)
+    return gymnasium.vector.SyncVectorEnv([lambda: _FloatComponents(make_env(env_id, settings))] * count, copy=False)

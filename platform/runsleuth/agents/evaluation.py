@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
-from runsleuth.agents.envs import Env, env_class
+from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class
 from runsleuth.env.grader import Grade, grade
 from runsleuth.env.single import TrainingDebugger
 from runsleuth.errors import WorkError
@@ -46,7 +46,7 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
             observation, reward, terminated, truncated, info = env.step(action)
             total, steps, ended = total + float(reward), steps + 1, terminated or truncated
         graded = grade(debugger.case(), debugger.log) if debugger else None
-        yield Episode(total, steps, bool(info["is_success"]) if "is_success" in info else None, graded)
+        yield Episode(total, steps, bool(info[SUCCESS_KEY]) if SUCCESS_KEY in info else None, graded)
 
 
 def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> dict[str, float]:

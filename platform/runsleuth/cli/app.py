@@ -1,6 +1,8 @@
 """The commands `train` and `evaluate`, and the entry point."""
 
+import io
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -46,16 +48,15 @@ def train(
         from runsleuth.cli.progress import TrainingReport
         from runsleuth.experiment.loading import load_experiment
         from runsleuth.experiment.preflight import preflight
-        from runsleuth.runs.folder import check_unused, unused_folder
+        from runsleuth.runs.folder import claimed, unused_folder
 
         experiment = load_experiment(file, overrides or ())
         facts = preflight(experiment)
         folder = unused_folder(user_path("runs"), experiment.name) if out is None else user_path(out)
-        check_unused(folder)
+        with claimed(folder):
+            from runsleuth.experiment import launch  # Ray and torch take seconds to import, so the checks come first
 
-        from runsleuth.experiment import launch  # Ray and torch take seconds to import, so the checks come first
-
-        return launch.train(experiment, facts, folder, address, TrainingReport())
+            return launch.train(experiment, facts, folder, address, TrainingReport())
 
     def show(result: Result) -> None:
         from runsleuth.cli.progress import shown_path
@@ -92,4 +93,6 @@ def evaluate(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
     app(prog_name="runsleuth")

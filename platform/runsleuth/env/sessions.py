@@ -66,8 +66,8 @@ class Sessions:
     def configure(self, settings: Settings) -> None:
         """Takes effect for each session at its next reset."""
         causes, weights = self.bank.causes, settings.cause_weights or {}
-        for cause in weights.keys() - causes:
-            raise InputError(f'unknown cause "{cause}" in cause_weights. {suggest(str(cause), causes)}')
+        if unknown := [str(cause) for cause in weights if cause not in causes]:
+            raise InputError(f'unknown cause "{unknown[0]}" in cause_weights. {suggest(unknown[0], causes)}')
         self.pool = self.bank.select(settings.split, settings.max_difficulty)
         self._draws = self.pool.repeat(
             np.array([weights.get(cause, 1) for cause in causes])[self.bank.cause[self.pool]]

@@ -100,7 +100,7 @@ class Document:
             if not isinstance(key, str):
                 raise self.error(line, "a key must be a word, not a list or a mapping")
             self._size += len(key)
-            if node.flow_style and key[:1].isdigit() and not value_node.value:
+            if node.flow_style and key[:1].isdigit() and value_node.value == "":
                 raise self.error(line, f'the comma before "{key}" splits a number. Write 500000 or 0.5, with no comma.')
             if key in own:
                 raise self.error(line, f'repeated key "{key}", first on line {self.lines[(*location, key)]}')

@@ -139,11 +139,12 @@ def train(experiment: Experiment, facts: EnvFacts, folder: Path, address: str | 
         resources = available_resources()
         experiment = resolve_workers(experiment, facts, resources)
         config = algorithm_config(experiment, facts, resources)
-        if experiment.workers.env_runners or experiment.workers.learners:
+        workers = experiment.workers
+        if workers.env_runners or workers.learners or workers.gpus_per_learner:  # RLlib asks Ray which GPU is its own
             stack.enter_context(ray_session(address, runtime_env))
         if experiment.training.overlap_sampling and not joins:
             # The runners work while the learner does, and threads that wait for a busy core stall all the others.
-            spare = int(resources.cpus) - experiment.workers.env_runners
+            spare = int(resources.cpus) - workers.env_runners
             torch.set_num_threads(max(min(spare, torch.get_num_threads()), 1))
 
         run = RunFolder(folder)

@@ -9,9 +9,10 @@ from typing import Any
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
+from runsleuth.agents.envs import COMPONENTS_KEY
 from runsleuth.errors import InputError
 from runsleuth.rllib.curriculum import Curriculum
-from runsleuth.rllib.tally import COMPONENTS_KEY, EpisodeTally, Totals, pool
+from runsleuth.rllib.tally import EpisodeTally, Totals, pool
 
 TOTALS_KEY = "episode_totals"
 CURRICULUM_STATE_KEY = "curriculum_state"
@@ -51,10 +52,10 @@ class _TallyCallback(RLlibCallback):
             self._tally.step(env_index, episode.get_rewards(-1), episode.get_infos(-1), episode.is_done)
 
     def on_sample_end(self, *, env_runner: Any = None, **kwargs: Any) -> None:
-        if self._tally and not env_runner.config.in_evaluation:
-            send_totals(env_runner, self._tally.take())
-        elif self._tally:
-            self._tally.take()
+        if self._tally:
+            totals = self._tally.take()
+            if not env_runner.config.in_evaluation:
+                send_totals(env_runner, totals)
 
 
 class RewardComponentCallback(_TallyCallback):

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"
+from runsleuth.agents.envs import COMPONENTS_KEY, SUCCESS_KEY
+
 UNATTRIBUTED = "unattributed"
 ROUNDING = 1e-6  # of a step's reward: what float32 leaves unexplained is not the env's doing
 NOT_BEGUN = -1

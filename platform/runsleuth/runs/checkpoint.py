@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from runsleuth.errors import InputError
 from runsleuth.files import read_json, write_whole
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER
 
 FORMAT_VERSION = 1
-FOLDER = "checkpoints"
 STATE_FILE = "checkpoint.json"
 TENSORS_FILE = "tensors.safetensors"
 GROUPS = ("weights", "optimizer")
@@ -30,12 +30,14 @@ class Checkpoint:
 
 def checkpoints_in(run: Path) -> list[Path]:
     """A run's whole checkpoints, oldest first."""
-    return sorted((path for path in (run / FOLDER).glob("*") if path.name.isdigit()), key=lambda path: int(path.name))
+    return sorted(
+        (path for path in (run / CHECKPOINTS_FOLDER).glob("*") if path.name.isdigit()), key=lambda path: int(path.name)
+    )
 
 
 def save_checkpoint(run: Path, checkpoint: Checkpoint, also_keep: Path | None = None) -> Path:
     """Add a checkpoint, and only once it is whole remove the older ones."""
-    folder = run / FOLDER / f"{checkpoint.progress['iteration']:06d}"
+    folder = run / CHECKPOINTS_FOLDER / f"{checkpoint.progress['iteration']:06d}"
     partial = folder.with_suffix(".partial")
     partial.mkdir(parents=True, exist_ok=True)
     tensors = safetensors.numpy.save(

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ RECORD_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.yaml"
 RESULTS_FILE = "results.jsonl"
 ERROR_FILE = "error.txt"
+CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
 
 
@@ -22,17 +25,24 @@ def unused_folder(parent: Path, name: str) -> Path:
     """`parent/name`, or `name-2` and so on where that is taken."""
     stem = "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in name)[:80].strip("-") or "run"
     candidates = (parent / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(folder for folder in candidates if not folder.exists())
+    return next(folder for folder in candidates if not os.path.exists(folder))
 
 
-def check_unused(folder: Path) -> None:
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Make sure that a run can go into `folder`. If none does, a folder made here is removed again."""
+    existed = os.path.exists(folder)
     make_writable_folder(folder)
     if (folder / RECORD_FILE).exists():
         raise InputError(f"{folder} already holds a run, and a run is never overwritten. Choose another --out.")
-    if taken := [
-        name for name in (EXPERIMENT_FILE, RESULTS_FILE, ERROR_FILE, "checkpoints") if (folder / name).exists()
-    ]:
-        raise InputError(f"{folder} already holds {taken[0]}, which a run would overwrite. Choose another --out.")
+    for name in (EXPERIMENT_FILE, RESULTS_FILE, ERROR_FILE, CHECKPOINTS_FOLDER):
+        if (folder / name).exists():
+            raise InputError(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
+    try:
+        yield
+    finally:
+        if not existed and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 class RunFolder:
