@@ -1,14 +1,16 @@
 import ipaddress
 import logging
 import os
+import socket
 
 import psutil
 import pytest
 import ray
 
-from commands import running, toy
+from commands import running, runsleuth, toy, write_experiment
 from runsleuth import ray_private
 from runsleuth.cluster import ray_session
+from runsleuth.errors import InputError
 
 
 def test_a_private_cluster_listens_on_loopback_alone():
@@ -38,3 +40,19 @@ def test_a_single_process_run_starts_no_cluster_leaves_no_folder_and_logs_no_not
 
 def test_the_core_count_is_this_machines():
     assert 1 <= ray_private.local_cpus() <= os.cpu_count()
+
+
+def test_train_uses_the_cluster_at_an_address(tmp_path):
+    path = write_experiment(tmp_path, toy("Ledger"), workers={"env_runners": 1})
+    with ray_session():
+        done = runsleuth("train", path, "--out", tmp_path / "run", "--address", ray.get_runtime_context().gcs_address)
+        assert done.returncode == 0, done.stderr
+        assert [actor["ActorClassName"] for actor in ray._private.state.actors().values()] == ["ArrayEnvRunner"]
+
+
+def test_a_dead_address_is_refused_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))  # ours, and not listening
+        for address in (f"127.0.0.1:{unused.getsockname()[1]}", "no-port"):
+            with pytest.raises(InputError, match="no Ray cluster at"), ray_session(address):
+                pass

@@ -2,14 +2,29 @@
 
 import logging
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 
-from runsleuth.errors import WorkError, one_line
+from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.ray_private import loopback_only
+
+CONNECT_SECONDS = 10
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would retry a dead address for minutes, and then blame its version."""
+    try:
+        target = urlsplit(address if "://" in address else f"//{address}")
+        if target.scheme.startswith("http") or not (target.hostname and target.port):
+            raise ValueError("give the head node's host:port")
+        socket.create_connection((target.hostname, target.port), timeout=CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise InputError(f'no Ray cluster at "{address}": {error}') from error
 
 
 @contextmanager
@@ -24,6 +39,8 @@ def ray_session(address: str | None = None, runtime_env: dict[str, Any] | None =
     with ExitStack() as stack:
         if address == "local":
             stack.enter_context(loopback_only())
+        elif address != "auto":
+            _check_reachable(address)
         try:
             ray.init(address, runtime_env=runtime_env, include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:

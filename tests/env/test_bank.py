@@ -40,7 +40,7 @@ def test_splits_share_no_workload_and_only_unseen_is_recurrent(frame):
 def test_workload_length_and_missing_evidence_say_little_of_the_cause(frame):
     inputs = pd.get_dummies(frame[["dataset", "architecture", "steps"]].assign(missing=frame.missing.map(",".join)))
     accuracy = cross_val_score(ExtraTreesClassifier(60, min_samples_leaf=5, random_state=0), inputs, frame.cause).mean()
-    assert accuracy < 1.6 / len(catalog.CAUSES)
+    assert accuracy < 1.3 / len(catalog.CAUSES)
 
 
 def test_every_broken_case_was_measured_broken_and_has_a_cure(bank):

@@ -6,6 +6,7 @@ from commands import DEBUGGER, built, config_of, running, toy, write_experiment
 from runsleuth.errors import WorkError
 from runsleuth.rllib.array_runner import runner_seed
 from runsleuth.rllib.state import optimizer_of, result_row, weights_of
+from runsleuth.rllib.stock_runner import StockEnvRunner
 
 
 @pytest.mark.parametrize(
@@ -26,6 +27,14 @@ def test_no_two_envs_of_any_runner_or_nearby_seed_share_a_seed():
         runner_seed(seed, worker, stream=1) + env for seed in range(4) for worker in range(8) for env in range(256)
     ]
     assert len(set(seeds)) == len(seeds)
+
+
+def test_stock_runners_do_not_replay_each_others_episodes(tmp_path):
+    settings = {"observations": "record", "actions": "choice"}
+    config = config_of(write_experiment(tmp_path, toy("Shapes"), settings, workers={"envs_per_runner": 2}))
+    runners = [StockEnvRunner(config=config, worker_index=index) for index in (1, 2)]
+    starts = [episode.get_observations(0) for runner in runners for episode in runner.sample(num_timesteps=2)]
+    assert len(np.unique(starts, axis=0)) == 4
 
 
 def test_it_learns_cartpole(tmp_path):
