@@ -60,14 +60,29 @@ class Lottery(Ledger):
 
 class Crashes(Ledger):
     def step(self, action):
-        raise ZeroDivisionError("the simulator fell over")
+        if self.time == 3:
+            raise ZeroDivisionError("the simulator fell over")
+        return super().step(action)
+
+
+class Careless(Ledger):
+    def __init__(self, mistake):
+        super().__init__()
+        self.mistake = mistake
+
+    def reset(self, **options):
+        return super().reset(**options)[0] if self.mistake == "old reset" else super().reset(**options)
+
+    def step(self, action):
+        result = super().step(action)
+        return result[:4] if self.mistake == "old step" else (*result[:4], {"reward_components": {"wage": "1"}})
 
 
 class Masked(gymnasium.Env):
     """`legal` random actions of `actions` are allowed, and any other is an error."""
 
-    def __init__(self, actions=5, legal=2):
-        self.legal = legal
+    def __init__(self, actions=5, legal=2, empty_after=None):
+        self.legal, self.empty_after, self.steps = legal, empty_after, 0
         self.action_space = spaces.Discrete(actions)
         self.observation_space = spaces.Dict(
             observations=spaces.Box(-1, 1, (3,), np.float32), action_mask=spaces.Box(0, 1, (actions,), np.float32)
@@ -83,6 +98,9 @@ class Masked(gymnasium.Env):
 
     def step(self, action):
         assert self.mask[action], "an illegal action was chosen"
+        self.steps += 1
+        if self.steps == self.empty_after:
+            self.legal = 0
         return self.observe(), float(action % 2), self.np_random.random() < 0.2, False, {}
 
 

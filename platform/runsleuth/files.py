@@ -10,6 +10,8 @@ from runsleuth.errors import InputError, one_line
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
+    if not os.fspath(path):  # an unset shell variable, which would otherwise mean the current folder
+        raise InputError('a path is empty. Write "." for the current folder.')
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 

@@ -78,6 +78,12 @@ def test_any_env_can_be_played():
         make_baseline("rules", env)
 
 
+def test_an_empty_mask_is_an_error_that_names_the_env():
+    env = make_env(toy("Masked"), {"empty_after": 5})
+    with pytest.raises(WorkError, match='env "Masked" gave an action mask with no legal action'):
+        evaluate(make_baseline("random", env), env)
+
+
 def test_an_agents_impossible_action_is_named():
     with pytest.raises(WorkError, match="the agent chose 'inspect_code'"):
         evaluate(Always("inspect_code"), validation())

@@ -50,5 +50,5 @@ def test_it_picks_the_actions_that_rllib_would(tmp_path, env_id, settings, train
 def test_it_refuses_an_env_that_it_does_not_fit():
     policy = Policy(describe_interface(make_env(*shapes("vector", "choice"))), {})
     policy.check_fits(make_env(*shapes("vector", "choice")))
-    with pytest.raises(InputError, match="does not fit this env: action is"):
+    with pytest.raises(InputError, match=r"does not fit this env: action was .* in training"):
         policy.check_fits(make_env(*shapes("vector", "offset_choice")))

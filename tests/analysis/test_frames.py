@@ -38,10 +38,11 @@ def test_it_needs_neither_ray_nor_torch(trained_run):
     )
 
 
-def test_a_run_with_no_results_yet_is_an_empty_frame(trained_run, tmp_path):
+def test_a_run_that_ended_with_no_results_is_an_empty_frame_and_a_warning(trained_run, tmp_path):
     shutil.copy(trained_run[0] / "run.json", tmp_path)
     (tmp_path / "results.jsonl").touch()
-    assert load(tmp_path).episode_return.empty
+    with pytest.warns(UserWarning, match="has no rows"):
+        assert load(tmp_path).episode_return.empty
 
 
 def test_other_folders_and_newer_formats_are_refused(tmp_path):

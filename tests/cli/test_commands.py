@@ -31,7 +31,14 @@ def test_train_prints_components_phases_and_the_agent_beside_its_baselines(train
     result = json.loads(done.stdout)
     assert list(result["evaluation"]) == ["agent", "random", "rules", "oracle"]
     assert (result["iterations"], result["phase"]) == (6, "all")
-    for text in ('Phase "all"', "an episode: step -0.0", "best worker (", "adjoints clipped", "oracle"):
+    for text in (
+        'Phase "all"',
+        "an episode: step -0.0",
+        "best worker (",
+        "adjoints clipped",
+        "validation split",
+        "oracle",
+    ):
         assert text in done.stderr
     assert "WARNING" not in done.stderr
     assert "core_worker" not in done.stderr
@@ -86,6 +93,8 @@ def test_bank_info_counts_the_shipped_bank(bank):
         (["train", "--set", "env.config.bank=damaged"], "is damaged"),
         (["train", "--out", "damaged/cases.parquet/run"], "cannot write to"),
         (["train", "--out", "/proc/runsleuth"], "cannot write to"),
+        (["train", "--out", ""], "a path is empty"),
+        (["evaluate", "ray.py"], "as in ray.py:MyAgent"),
         (["train", "absent.yaml"], "cannot read absent.yaml"),
         (["evaluate", "rule"], 'Did you mean "rules"?'),
         (["evaluate", "damaged"], "not a run folder"),

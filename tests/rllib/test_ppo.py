@@ -95,7 +95,7 @@ def test_any_mask_is_obeyed_with_finite_losses(tmp_path, actions, legal):
 
 def test_an_empty_mask_is_an_error_that_names_the_env(tmp_path):
     with (
-        running(tmp_path, toy("Masked"), {"legal": 0}) as algorithm,
+        running(tmp_path, toy("Masked"), {"empty_after": 5}) as algorithm,
         pytest.raises(WorkError, match=r"Masked.*no legal action"),
     ):
         algorithm.train()

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from runsleuth.errors import InputError, one_line, suggest
+from runsleuth.agents.spaces import MASK, is_masked
+from runsleuth.errors import InputError, WorkError, one_line, suggest
 
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
 COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
@@ -30,6 +32,10 @@ def blaming(subject: str) -> Iterator[None]:
         raise InputError(f"{subject}: {error}") from error
     except Exception as error:
         raise InputError(f"{subject}: {one_line(error)}") from error
+
+
+def empty_mask(env_id: str) -> WorkError:
+    return WorkError(f'env "{env_id}" gave an action mask with no legal action')
 
 
 def _short_hash(text: str) -> str:
@@ -63,7 +69,7 @@ def find_spec(env_id: str) -> EnvSpec:
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
     if callable(creator := getattr(module, name, None)):
-        registered = f"runsleuth/{name}_{_short_hash(env_id)}"
+        registered = f"runsleuth-{_short_hash(env_id)}/{name}"
         if registered not in gymnasium.registry:
             gymnasium.register(registered, entry_point=creator)
         return gymnasium.registry[registered]
@@ -91,6 +97,32 @@ def make_env(env_id: str, settings: Mapping[str, Any]) -> Env:
 def is_natively_vectorised(env_id: str) -> bool:
     spec = find_spec(env_id)
     return spec.vector_entry_point is not None and not spec.additional_wrappers
+
+
+class _RefusingEmptyMasks(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def _checked(self, observation: Any) -> Any:
+        if not np.any(observation[MASK]):
+            raise empty_mask(self.env.spec.name if self.env.spec else str(self.env))
+        return observation
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return self._checked(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return (
+            observation if terminated or truncated else self._checked(observation),
+            reward,
+            terminated,
+            truncated,
+            info,
+        )
+
+
+def refusing_empty_masks(env: Env) -> Env:
+    """With no legal action, whatever an agent chose would be illegal. Only an episode's last mask may be empty."""
+    return _RefusingEmptyMasks(env) if is_masked(env.observation_space) else env
 
 
 class _FloatComponents(gymnasium.Wrapper[Any, Any, Any, Any]):

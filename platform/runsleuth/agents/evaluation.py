@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
-from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class
+from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class, refusing_empty_masks
 from runsleuth.env.grader import Grade, grade
 from runsleuth.env.single import TrainingDebugger
 from runsleuth.errors import WorkError
@@ -35,6 +35,7 @@ def evaluation_settings(env_id: str, training: Mapping[str, Any], own: Mapping[s
 def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Iterator[Episode]:
     """On the debugger env each case is played at most once, in a fixed order. The agent sees only observations."""
     debugger = env.unwrapped if isinstance(env.unwrapped, TrainingDebugger) else None
+    env = refusing_empty_masks(env)
     available = len(debugger.sessions.pool) if debugger else episodes or DEFAULT_EPISODES
     for number in range(min(episodes or available, available)):
         observation, info = env.reset(seed=None if number else seed, options={"case": number} if debugger else None)

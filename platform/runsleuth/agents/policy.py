@@ -38,13 +38,13 @@ def _names(env: Env, attribute: str) -> list[str] | None:
 
 
 def first_difference(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> str | None:
-    """In words, the first way in which two interfaces differ."""
+    """In words, the first way in which an env differs from the one trained on."""
     for key in ("action_names", "feature_names", *offered):
         ours, theirs = trained[key], offered[key]
         if isinstance(ours, list) and isinstance(theirs, list) and (odd := set(ours) ^ set(theirs)):
-            return f'only one has "{min(odd)}" among its {key}'
+            return f'"{min(odd)}" is among the {key} only {"in training" if min(odd) in ours else "here"}'
         if ours != theirs:
-            return f"{key} is {ours!s:.90} for one and {theirs!s:.90} for the other"
+            return f"{key} was {ours!s:.90} in training and {theirs!s:.90} here"
     return None
 
 

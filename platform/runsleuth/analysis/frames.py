@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,10 @@ def _rows(run: Path, trial: str) -> list[dict[str, Any]]:
         for key, value in flattened(record["experiment"], ".", prefix="config/").items()
     }
     constant = {"trial": trial, "status": record.get("status"), "seed": config.get("config/seed", 0)}
-    return [constant | row | config for row in folder.results()]
+    results = folder.results()
+    if not results and constant["status"] != "running":
+        warnings.warn(f"{run} has no rows: it ended ({constant['status']}) before its first iteration", stacklevel=2)
+    return [constant | row | config for row in results]
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> pd.DataFrame:

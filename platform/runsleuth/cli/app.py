@@ -61,7 +61,8 @@ def train(
     def show(result: Result) -> None:
         from runsleuth.cli.progress import shown_path
 
-        console().print("\nOn the evaluation env:", style="bold")
+        where = f"{result['split']} split" if result["split"] else "evaluation env"
+        console().print(f"\nOn the {where}:", style="bold")
         print_scores(result["evaluation"])
         console().print(f"\nTo evaluate it again: runsleuth evaluate {shlex.quote(shown_path(Path(result['run'])))}")
 

@@ -74,8 +74,8 @@ def run_command(work: Callable[[], Result], show: Callable[[Result], None], as_j
         with _stdout_to_stderr() if as_json else nullcontext():
             result = work()
             show(result)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interruption:
+        print(f"Interrupted. {interruption}".rstrip(), file=sys.stderr)
         raise typer.Exit(130) from None
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):

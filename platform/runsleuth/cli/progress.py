@@ -18,6 +18,8 @@ def shown_path(path: Path) -> str:
 
 def _components(row: dict[str, Any], prefix: str, digits: int) -> str:
     values = {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
+    if list(values) == ["unattributed"]:
+        return ""  # the env has no components
     return "  ".join(f"{name} {value:+.{digits}f}" for name, value in values.items() if round(value, digits))
 
 

@@ -27,9 +27,11 @@ def _as_evaluation_key(assignment: str) -> str:
 def _own_agent(name: str) -> Agent:
     source, _, attribute = name.rpartition(":")
     if not source:
-        hint = suggest(name, BASELINES)
+        hint = f"Name its class, as in {name}:MyAgent." if name.endswith(".py") else suggest(name, BASELINES)
         raise InputError(f'"{name}" is not a run folder, a baseline or my_module:MyAgent. {hint}')
     module = import_source(source)
+    if not hasattr(module, attribute):
+        raise InputError(f'{source} has no "{attribute}"')
     with blaming(f'cannot make the agent "{name}"'):
         agent: Agent = getattr(module, attribute)()
     if not callable(getattr(agent, "act", None)):
@@ -40,7 +42,7 @@ def _own_agent(name: str) -> Agent:
 def trained_agent(path: Path, env: Env) -> Agent:
     checkpoints = [path] if (path / STATE_FILE).exists() else checkpoints_in(path)
     if not checkpoints:
-        raise InputError(f"the run {path} has no checkpoint yet")
+        raise InputError(f"the run {path} has no checkpoint")
     checkpoint = load_checkpoint(checkpoints[-1])
     policy = Policy(checkpoint.policy, checkpoint.weights)
     policy.check_fits(env)
@@ -52,7 +54,7 @@ def evaluate_named(
 ) -> dict[str, Any]:
     """A run plays with its latest checkpoint on its own evaluation env, and any other agent on the debugger env."""
     path = user_path(name)
-    trained = name not in BASELINES and path.exists()
+    trained = name not in BASELINES and path.is_dir()
     document = Document("evaluate", {"name": name, "env": {"id": DEBUGGER}, "stop": {"iterations": 1}})
     if trained:
         run = path.parent.parent if (path / STATE_FILE).exists() else path

@@ -18,7 +18,7 @@ from tensorboardX import SummaryWriter
 
 from runsleuth.agents.baselines import baselines_for, make_baseline
 from runsleuth.agents.envs import Env
-from runsleuth.agents.evaluation import Agent, evaluate
+from runsleuth.agents.evaluation import Agent, evaluate, evaluation_settings
 from runsleuth.agents.policy import Policy
 from runsleuth.cluster import ray_session
 from runsleuth.errors import InputError, WorkError, one_line
@@ -95,7 +95,7 @@ class _Training:
                 self._save(row)
             yield row, done
             if interrupted:
-                raise KeyboardInterrupt
+                raise KeyboardInterrupt(f"Iteration {row['iteration']} is saved in {self._run.path}.")
 
 
 def _record(experiment: Experiment, facts: EnvFacts) -> dict[str, Any]:
@@ -167,4 +167,5 @@ def train(experiment: Experiment, facts: EnvFacts, folder: Path, address: str | 
         }
         scores |= {name: training.score(make_baseline(name, env)) for name in baselines_for(env)}
     counts = {"iterations": row["iteration"], "env_steps": row["env_steps"], "seconds": row["seconds"]}
-    return {"run": str(folder), **counts, "phase": row.get("phase"), "evaluation": scores}
+    split = evaluation_settings(experiment.env.id, {}, experiment.evaluation.env).get("split")
+    return {"run": str(folder), **counts, "split": split, "phase": row.get("phase"), "evaluation": scores}

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
-from runsleuth.agents.envs import Env, blaming, is_natively_vectorised, make_env
+from runsleuth.agents.baselines import RandomAgent
+from runsleuth.agents.envs import COMPONENTS_KEY, Env, blaming, is_natively_vectorised, make_env
 from runsleuth.agents.evaluation import evaluation_settings
 from runsleuth.agents.policy import describe_interface, first_difference
 from runsleuth.agents.spaces import MASK, is_masked, unmasked
@@ -52,6 +54,24 @@ def _check_phases(experiment: Experiment, env: Env) -> None:
             env.get_wrapper_attr("set_phase")(**settings)
 
 
+def _try_a_step(env: Env, seed: int) -> None:
+    started = env.reset(seed=seed)
+    if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
+        raise InputError("reset must return (observation, info)")
+    if is_masked(env.observation_space) and not any(started[0][MASK]):
+        raise InputError("its action mask has no legal action")
+    stepped: tuple[Any, ...] = env.step(RandomAgent(env, seed).act(started[0]))
+    if len(stepped) != 5:
+        raise InputError("step must return (observation, reward, terminated, truncated, info)")
+    components = stepped[4].get(COMPONENTS_KEY, {})
+    if not isinstance(components, dict) or not all(map(_is_number, components.values())):
+        raise InputError(f'info["{COMPONENTS_KEY}"] must be a dict of floats, not {components!r:.100}')
+
+
+def _is_number(value: Any) -> bool:
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf"
+
+
 def _stock_reason(env: Env) -> str | None:
     observations = unmasked(env.observation_space)
     if not isinstance(observations, spaces.Box):
@@ -67,11 +87,11 @@ def preflight(experiment: Experiment) -> EnvFacts:
         _check_mask(env_id, env)
         interface, reason = describe_interface(env), _stock_reason(env)
         if difference := first_difference(interface, describe_interface(evaluation_env)):
-            raise InputError(f"the evaluation env does not match the training env: {difference}")
+            raise InputError(f"the evaluation env does not fit: {difference}")
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
-        with blaming(f'env "{env_id}" fails to reset'):
-            env.reset(seed=experiment.seed)
+        with blaming(f'env "{env_id}" fails its first reset and step'):
+            _try_a_step(env, experiment.seed)
         if isinstance(env.action_space, spaces.MultiBinary):
             raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
     for key in ARRAY_PATH_KEYS:

@@ -12,10 +12,9 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
 from runsleuth import objectives
-from runsleuth.agents.envs import make_vector_env
+from runsleuth.agents.envs import empty_mask, make_vector_env
 from runsleuth.agents.policy import VARIANCE_FLOOR
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, describe, scale_action
-from runsleuth.errors import WorkError
 from runsleuth.objectives import Moments
 from runsleuth.rllib.callbacks import phase_of, send_totals
 from runsleuth.rllib.module import ActorCritic
@@ -100,7 +99,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         if self.module.masked:
             mask, observations = observations[MASK] != 0, observations[OBSERVATIONS]
             if not (mask.any(axis=1) | ~self._live).all():
-                raise WorkError(f'env "{self.config.env}" gave an action mask with no legal action')
+                raise empty_mask(self.config.env)
             steps.masks.append(mask)
         # A copy either way: envs may write the next observation into the same array.
         observations = observations.astype(np.uint8 if observations.dtype == np.uint8 else np.float32)

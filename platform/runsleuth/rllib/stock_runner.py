@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from runsleuth.agents.envs import Env, make_env
+from runsleuth.agents.envs import Env, make_env, refusing_empty_masks
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, describe, flatten, is_masked, unmasked
 from runsleuth.ray_private import set_runner_seed
 from runsleuth.rllib.array_runner import runner_seed
@@ -18,7 +18,7 @@ REGISTERED_ID = "runsleuth/Flattened"
 
 def flattened_env(env_id: str, settings: dict[str, Any]) -> Env:
     """The env, with any observation but a Box turned into one."""
-    env = make_env(env_id, settings)
+    env = refusing_empty_masks(make_env(env_id, settings))
     space = unmasked(env.observation_space)
     if isinstance(space, spaces.Box):
         return env
