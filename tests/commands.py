@@ -46,12 +46,14 @@ def config_of(path):
 @contextmanager
 def built(config):
     with loopback_only():
-        assert ray.is_initialized() or not (config.num_env_runners or config.num_learners), "use the cluster fixture"
+        had_cluster = ray.is_initialized()
+        assert had_cluster or not (config.num_env_runners or config.num_learners), "use the cluster fixture"
         algorithm = config.build_algo()
         try:
             yield algorithm
         finally:
             algorithm.stop()
+        assert ray.is_initialized() == had_cluster, "RLlib started a cluster: use the cluster fixture"
 
 
 def running(folder, env_id, config=None, **keys):

@@ -1,9 +1,17 @@
+import signal
+from importlib.util import find_spec
+
 import pytest
 import torch
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # tests/cuda needs only torch and pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+    settings.load_profile("seeded")
+
+# A shell ignores SIGINT in its background jobs, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

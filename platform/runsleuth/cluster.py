@@ -16,6 +16,16 @@ from runsleuth.ray_private import loopback_only
 CONNECT_SECONDS = 10
 
 
+def _listens_on_loopback_alone(address: str) -> bool:
+    """Ray would swap this address for the machine's outer one, where such a cluster never answers."""
+    target = urlsplit(f"//{address}")
+    if target.hostname not in ("127.0.0.1", "localhost"):
+        return False
+    with socket.socket() as other:  # a server on every interface answers at all loopback addresses
+        other.settimeout(1)
+        return other.connect_ex(("127.0.0.2", target.port)) != 0
+
+
 def _check_reachable(address: str) -> None:
     """Ray would retry a dead address for minutes, and then blame its version."""
     try:
@@ -37,10 +47,10 @@ def ray_session(address: str | None = None, runtime_env: dict[str, Any] | None =
     # A bare `ray.init()` would join whichever cluster last ran on this machine, even a dead one.
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
-        if address == "local":
-            stack.enter_context(loopback_only())
-        elif address != "auto":
+        if address not in ("local", "auto"):
             _check_reachable(address)
+        if address == "local" or _listens_on_loopback_alone(address):
+            stack.enter_context(loopback_only())
         try:
             ray.init(address, runtime_env=runtime_env, include_dashboard=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:

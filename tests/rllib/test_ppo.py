@@ -141,6 +141,7 @@ def test_every_training_key_is_honoured(tmp_path, change):
     assert np.abs(trained(change) - trained({})).max() > 1e-6
 
 
+@pytest.mark.usefixtures("cluster")
 def test_rllibs_own_evaluation_and_checkpoints_still_work(tmp_path):
     config = config_of(write_experiment(tmp_path, "CartPole-v1")).evaluation(
         evaluation_interval=1, evaluation_duration=2

@@ -1,0 +1,218 @@
+"""PPO four ways, on the same network, batch and epochs: runsleuth, stock RLlib, Stable-Baselines3, a bare loop.
+
+Each side is a generator. It trains one iteration for each `next`, and yields the env steps so far with a function
+that gives the policy's logits.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runsleuth.agents.envs import DEBUGGER, make_vector_env
+
+BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
+GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3
+Progress = Iterator[tuple[int, Callable[[Tensor], Tensor]]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a side may choose for itself."""
+
+    side: str
+    envs: int
+    threads: int
+    runners: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.envs} envs, {self.threads} threads" + f", {self.runners} remote" * bool(self.runners)
+
+    def train(self, env_id: str, seed: int) -> Progress:
+        torch.set_num_threads(self.threads)
+        torch.distributions.Distribution.set_default_validate_args(False)
+        return SIDES[self.side](self, env_id, seed)
+
+
+def runsleuth_config(env_id: str, seed: int = 0, **changes: Any) -> Any:
+    from runsleuth.experiment import build_config
+    from runsleuth.experiment.document import dump
+
+    training = {"train_batch_size_per_learner": BATCH, "minibatch_size": MINIBATCH, "num_epochs": EPOCHS}
+    training |= {"gamma": GAMMA, "lambda_": LAMBDA, "entropy_coeff": ENTROPY_COEFF, "lr": LR}
+    experiment = {"env": {"id": env_id}, "seed": seed, "model": {"hidden": HIDDEN}, "stop": {"iterations": 1}}
+    experiment["training"] = training | changes.pop("training", {})
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "benchmark.yaml")).write_text(dump(experiment | changes))
+        return build_config(path)
+
+
+def _iterate(config: Any) -> Progress:
+    from runsleuth.cluster import ray_session
+    from runsleuth.rllib.ppo import StockPPO
+
+    with ExitStack() as stack:
+        if config.num_env_runners or not issubclass(config.algo_class, StockPPO):
+            stack.enter_context(ray_session())
+        algorithm = config.build_algo()
+        stack.callback(algorithm.stop)
+        while True:
+            yield int(algorithm.train()["num_env_steps_sampled_lifetime"]), algorithm.get_module().policy
+
+
+def runsleuth(setup: Setup, env_id: str, seed: int) -> Progress:
+    workers = {"env_runners": setup.runners, "envs_per_runner": setup.envs, "gpus_per_learner": 0}
+    return _iterate(runsleuth_config(env_id, seed, workers=workers, training={"overlap_sampling": bool(setup.runners)}))
+
+
+def stock_rllib(setup: Setup, env_id: str, seed: int) -> Progress:
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+    from runsleuth.rllib.module import ActorCritic
+
+    config = PPOConfig().environment(env_id, disable_env_checking=True).debugging(seed=seed, log_sys_usage=False)
+    config.env_runners(
+        num_env_runners=setup.runners, num_envs_per_env_runner=setup.envs, gym_env_vectorize_mode="vector_entry_point"
+    )
+    config.training(train_batch_size_per_learner=BATCH, minibatch_size=MINIBATCH, num_epochs=EPOCHS, lr=LR)
+    config.training(gamma=GAMMA, lambda_=LAMBDA, clip_param=CLIP, use_kl_loss=False, kl_coeff=0.0)
+    config.training(vf_loss_coeff=VALUE_COEFF, vf_clip_param=1e6, entropy_coeff=ENTROPY_COEFF)
+    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": HIDDEN, "activation": "tanh"}))
+    return _iterate(config)
+
+
+class SameStepEnvs:
+    """The same native vector envs, reset within the step that ends an episode, as the next two sides expect."""
+
+    def __init__(self, env_id: str, count: int, seed: int) -> None:
+        self.native, self.masked = make_vector_env(env_id, {}, count), env_id == DEBUGGER
+        self._see(self.native.reset(seed=seed * 10_000)[0])
+
+    def _see(self, seen: Any) -> None:
+        self.observations, self.mask = (seen["observations"], seen["action_mask"] != 0) if self.masked else (seen, None)
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Rewards, which episodes ended, which of those were truncated, and the observations before any reset."""
+        envs: Any = self.native
+        seen, rewards, terminated, truncated, _ = envs.step(actions)
+        self._see(seen)
+        ended, last = terminated | truncated, self.observations
+        if self.masked:
+            envs.sessions.reset(np.flatnonzero(ended))
+            envs._playing[:] = True
+            self._see(envs.sessions.observe())
+        elif ended.any():
+            envs.state[:, ended] = envs.np_random.uniform(envs.low, envs.high, (4, ended.sum()))
+            envs.steps[ended], envs.prev_done[:] = 0, False
+            self._see(envs.state.T.astype(np.float32))
+        return rewards.astype(np.float32), ended, truncated & ~terminated, last
+
+
+def stable_baselines3(setup: Setup, env_id: str, seed: int) -> Progress:
+    from gymnasium import spaces
+    from sb3_contrib import MaskablePPO
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.logger import Logger
+    from stable_baselines3.common.vec_env import VecEnv
+
+    envs = SameStepEnvs(env_id, setup.envs, seed)
+
+    class Adapter(VecEnv):
+        def reset(self) -> np.ndarray:
+            return envs.observations
+
+        def step_async(self, actions: np.ndarray) -> None:
+            self.actions = actions
+
+        def step_wait(self) -> Any:
+            rewards, ended, truncated, last = envs.step(self.actions)
+            infos: list[dict[str, Any]] = [{}] * self.num_envs
+            for index in np.flatnonzero(truncated):
+                infos[index] = {"TimeLimit.truncated": True, "terminal_observation": last[index]}
+            return envs.observations, rewards, ended, infos
+
+        def env_method(self, *_: Any, **__: Any) -> Any:
+            return envs.mask
+
+        def get_attr(self, *_: Any, **__: Any) -> list[None]:
+            return [None] * self.num_envs
+
+        close = set_attr = env_is_wrapped = get_attr
+
+    observations = spaces.Box(-np.inf, np.inf, envs.observations.shape[1:], np.float32)
+    model = (MaskablePPO if envs.masked else PPO)(
+        "MlpPolicy",
+        Adapter(setup.envs, observations, envs.native.single_action_space),
+        n_steps=BATCH // setup.envs,
+        batch_size=MINIBATCH,
+        n_epochs=EPOCHS,
+        learning_rate=LR,
+        gamma=GAMMA,
+        gae_lambda=LAMBDA,
+        clip_range=CLIP,
+        vf_coef=VALUE_COEFF,
+        ent_coef=ENTROPY_COEFF,
+        policy_kwargs={"net_arch": {"pi": HIDDEN, "vf": HIDDEN}, "optimizer_kwargs": {"fused": True}},
+        seed=seed,
+        device="cpu",
+    )
+    model.set_logger(Logger(None, []))
+    policy = nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
+    while True:
+        yield model.learn(BATCH, reset_num_timesteps=False).num_timesteps, policy
+
+
+def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
+    """The textbook loop, with no metrics, checks or clip."""
+    torch.manual_seed(seed)
+    envs = SameStepEnvs(env_id, setup.envs, seed)
+    width, (first, second) = envs.observations.shape[1], HIDDEN
+    policy, value = (
+        nn.Sequential(nn.Linear(width, first), nn.Tanh(), nn.Linear(first, second), nn.Tanh(), nn.Linear(second, size))
+        for size in (int(envs.native.single_action_space.n), 1)
+    )
+    optimizer = torch.optim.Adam([*policy.parameters(), *value.parameters()], LR, fused=True)
+    no_mask, steps = torch.ones(setup.envs, 1, dtype=torch.bool), 0
+
+    def log_probabilities(seen: Tensor, mask: Tensor) -> Tensor:
+        return (policy(seen).masked_fill(~mask, -1e9) if envs.masked else policy(seen)).log_softmax(1)
+
+    while True:
+        with torch.no_grad():
+            rows = []
+            for _ in range(BATCH // setup.envs):
+                seen, mask = torch.tensor(envs.observations), torch.tensor(envs.mask) if envs.masked else no_mask
+                chances = log_probabilities(seen, mask)
+                actions = torch.multinomial(chances.exp(), 1)
+                rewards, ended, *_ = envs.step(actions[:, 0].numpy())
+                outcome = torch.tensor(rewards), torch.tensor(~ended)
+                rows.append((seen, mask, actions, chances.gather(1, actions)[:, 0], value(seen)[:, 0], *outcome))
+            seen, mask, actions, old, values, rewards, going = map(torch.stack, zip(*rows, strict=True))
+            advantages, later, later_value = torch.empty_like(values), 0, value(torch.tensor(envs.observations))[:, 0]
+            for time in reversed(range(len(values))):
+                later = rewards[time] + GAMMA * going[time] * (later_value + LAMBDA * later) - values[time]
+                advantages[time], later_value = later, values[time]
+            scaled = (advantages - advantages.mean()) / advantages.std()
+            batch = [column.flatten(0, 1) for column in (seen, mask, actions, old, scaled, advantages + values)]
+        for chosen in torch.cat([torch.randperm(BATCH) for _ in range(EPOCHS)]).split(MINIBATCH):
+            seen, mask, actions, old, scaled, targets = (column[chosen] for column in batch)
+            chances = log_probabilities(seen, mask)
+            ratio = (chances.gather(1, actions)[:, 0] - old).exp()
+            loss = -torch.minimum(ratio * scaled, ratio.clamp(1 - CLIP, 1 + CLIP) * scaled).mean()
+            loss = loss + VALUE_COEFF * (value(seen)[:, 0] - targets).square().mean()
+            optimizer.zero_grad()
+            (loss + ENTROPY_COEFF * (chances.exp() * chances).sum(1).mean()).backward()
+            optimizer.step()
+        steps += BATCH
+        yield steps, policy
+
+
+SIDES = {"runsleuth": runsleuth, "stock RLlib": stock_rllib, "Stable-Baselines3": stable_baselines3}
+SIDES["bare torch loop"] = bare_loop
