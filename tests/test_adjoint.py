@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runsleuth.adjoint import AdjointStats, clip_adjoint, clip_rows, pooled_metrics
+import chaotic_cavity
+from benchmarks.update_step import Update
+from runsleuth.adjoint import AdjointStats, clip_adjoint, clip_rows, clip_sample_adjoints, pooled_metrics
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -153,3 +155,28 @@ def test_compiles_into_one_graph():
     loss(tensor).backward()
     torch.testing.assert_close(tensor.grad, torch.full((2, 4), 0.5))
     assert stats.metrics()["action_adjoint_preclip_max_norm"] == pytest.approx(20)
+
+
+@given(gradient=gradients(), limit=st.sampled_from([0, 1e-3, 1.0, 1e3, 1e30, math.inf]))
+def test_the_learners_short_cut_changes_neither_the_gradient_nor_the_statistics(gradient, limit):
+    def clipped(valid):
+        tensor, stats = torch.zeros_like(gradient, requires_grad=True), AdjointStats("cpu")
+        clip_sample_adjoints(tensor, limit, stats, valid).backward(gradient)
+        return tensor.grad, stats.metrics()
+
+    short, full = clipped(None), clipped(torch.ones(len(gradient), dtype=torch.bool))
+    torch.testing.assert_close(short[0], full[0], equal_nan=True)
+    assert short[1] == pytest.approx(full[1], rel=1e-5)
+
+
+def test_a_whole_update_never_reads_a_value_back_from_the_device():
+    update = Update("meta", rows=64, limit=1.0)
+    update.loss().backward()
+    assert all(parameter.grad.is_meta for parameter in update.policy.parameters())
+
+
+def test_in_the_chaotic_rollout_the_row_clip_learns_where_the_adjoints_explode(monkeypatch):
+    monkeypatch.setattr(chaotic_cavity, "UPDATES", 40)
+    distance, metrics = chaotic_cavity.train(seed=0, row_limit=0.1)
+    assert metrics["action_adjoint_preclip_max_norm"] > 1e9
+    assert distance < 0.7 * chaotic_cavity.train(seed=0, global_limit=1.0)[0]

@@ -35,8 +35,9 @@ class Ledger(gymnasium.Env):
 class Spoiled(Ledger):
     """Every `every`-th step, its reward or its observation is `value`."""
 
-    def __init__(self, what, value, every):
+    def __init__(self, what, value, every, stock=False):
         super().__init__()
+        self.action_space = spaces.MultiDiscrete([2, 2]) if stock else self.action_space
         self.what, self.value, self.every, self.steps = what, float(value), every, 0
 
     def step(self, action):

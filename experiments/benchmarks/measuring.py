@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 
 
-def fresh_processes(at_once: int | None = None) -> ProcessPoolExecutor:
-    """Each task gets a process of its own, so none inherits threads, caches or a Ray cluster."""
-    return ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+def all_cores() -> ProcessPoolExecutor:
+    """For single-threaded work that is not timed."""
+    return ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
 
 
 def alone(function: Callable[..., Result], *arguments: Any) -> Result:
-    with fresh_processes(1) as pool:
+    """In a process of its own, which inherits no threads, caches or Ray cluster."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 

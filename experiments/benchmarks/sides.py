@@ -19,6 +19,7 @@ from runsleuth.agents.envs import DEBUGGER, make_vector_env
 
 BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
 GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3
+PLAIN_KERNELS = "runsleuth without oneDNN"
 Progress = Iterator[tuple[int, Callable[[Tensor], Tensor]]]
 
 
@@ -37,6 +38,7 @@ class Setup:
     def train(self, env_id: str, seed: int) -> Progress:
         torch.set_num_threads(self.threads)
         torch.distributions.Distribution.set_default_validate_args(False)
+        torch.backends.mkldnn.enabled = self.side != PLAIN_KERNELS
         return SIDES[self.side](self, env_id, seed)
 
 
@@ -214,5 +216,10 @@ def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
         yield steps, policy
 
 
-SIDES = {"runsleuth": runsleuth, "stock RLlib": stock_rllib, "Stable-Baselines3": stable_baselines3}
-SIDES["bare torch loop"] = bare_loop
+SIDES = {
+    "runsleuth": runsleuth,
+    PLAIN_KERNELS: runsleuth,
+    "stock RLlib": stock_rllib,  # with runsleuth's network, oneDNN kernels included
+    "Stable-Baselines3": stable_baselines3,
+    "bare torch loop": bare_loop,
+}

@@ -15,12 +15,12 @@ from runsleuth.agents.envs import DEBUGGER
 from sides import SIDES, Setup
 
 CORES = len(os.sched_getaffinity(0))
-ROUNDS, WARM_UP_ITERATIONS, SECONDS = 5, 3, 2.0
+ROUNDS, WARM_UP_ITERATIONS, SECONDS = 5, 2, 2.0
 
 
 def candidates(side: str) -> list[Setup]:
     setups = [Setup(side, envs, threads) for envs in (64, 256) for threads in {1, CORES}]
-    if side == "runsleuth":
+    if side.startswith("runsleuth"):
         return [*setups, Setup(side, 256, max(CORES - 1, 1), runners=1)]
     if side == "stock RLlib":
         return [*setups, *(Setup(side, envs, CORES, runners=CORES) for envs in (32, 128))]

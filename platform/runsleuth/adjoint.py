@@ -10,6 +10,8 @@ from torch import Tensor
 
 __all__ = ["AdjointStats", "clip_adjoint", "clip_rows"]
 
+SMALLEST_TRUSTED_NORM = 1e-12
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -21,15 +23,21 @@ class Totals:
     norm_sum: float
     norm_max: float
 
+    def __add__(self, other: "Totals") -> "Totals":
+        counts = self.rows + other.rows, self.clipped + other.clipped, self.nonfinite + other.nonfinite
+        return Totals(*counts, self.norm_sum + other.norm_sum, max(self.norm_max, other.norm_max))
+
+
+NO_ROWS = Totals(0, 0, 0, 0.0, 0.0)
+
 
 def pooled_metrics(parts: Iterable[Totals]) -> dict[str, float]:
-    parts = list(parts)
-    rows, nonfinite = sum(part.rows for part in parts), sum(part.nonfinite for part in parts)
+    pooled = sum(parts, NO_ROWS)
     return {
-        "action_adjoint_preclip_mean_norm": sum(part.norm_sum for part in parts) / max(rows - nonfinite, 1),
-        "action_adjoint_preclip_max_norm": max((part.norm_max for part in parts), default=0.0),
-        "action_adjoint_clipped_fraction": sum(part.clipped for part in parts) / max(rows, 1),
-        "action_adjoint_nonfinite_fraction": nonfinite / max(rows, 1),
+        "action_adjoint_preclip_mean_norm": pooled.norm_sum / max(pooled.rows - pooled.nonfinite, 1),
+        "action_adjoint_preclip_max_norm": pooled.norm_max,
+        "action_adjoint_clipped_fraction": pooled.clipped / max(pooled.rows, 1),
+        "action_adjoint_nonfinite_fraction": pooled.nonfinite / max(pooled.rows, 1),
     }
 
 
@@ -42,6 +50,7 @@ class AdjointStats:
         wide = torch.float32 if self._counts.device.type == "mps" else torch.float64
         self._norm_sum = torch.zeros((), dtype=wide, device=device)
         self._norm_max = torch.zeros((), dtype=wide, device=device)
+        self._untouched = NO_ROWS  # of the gradients on a CPU in which no row needed a change
 
     def metrics(self) -> dict[str, float]:
         """The four statistics of all rows so far. Each is 0 before the first row."""
@@ -49,7 +58,10 @@ class AdjointStats:
 
     def totals(self) -> Totals:
         rows, clipped, nonfinite = self._counts.tolist()
-        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item())
+        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item()) + self._untouched
+
+    def record_untouched(self, rows: int, norm_sum: float, norm_max: float) -> None:
+        self._untouched += Totals(rows, 0, 0, norm_sum, norm_max)
 
     def record(self, peak: Tensor, length: Tensor, clipped: Tensor, finite: Tensor, counted: Tensor | None) -> None:
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
@@ -70,6 +82,19 @@ def _check(tensor: Tensor, max_norm: float) -> None:
         raise ValueError(f"rows are clipped one by one, so the shape must be [rows, ...], not {list(tensor.shape)}")
     if not tensor.is_floating_point():
         raise ValueError(f"only floating-point tensors have adjoints, and this one is {tensor.dtype}")
+
+
+def _needs_no_change(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float) -> bool:
+    """A short cut for the usual case on a CPU, where reading a value costs no wait. If true, `stats` has the rows."""
+    if torch.compiler.is_compiling() or not gradient.is_cpu or gradient.dtype != torch.float32 or not len(gradient):
+        return False
+    norms = torch.linalg.vector_norm(gradient.detach().flatten(1), dim=1)
+    largest = norms.max().item()
+    # Squares that overflowed or a NaN fail this too, and so does a batch so small that its squares underflow.
+    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and largest * per_sample <= (max_norm or math.inf)):
+        return False
+    stats.record_untouched(len(norms), norms.sum().item() * per_sample, largest * per_sample)
+    return True
 
 
 def _clip(
@@ -124,15 +149,22 @@ class _ClipAdjoint(torch.autograd.Function):
         return _clip(gradients[0], *ctx.settings), *(None for _ in ctx.settings)
 
 
+class _ClipMeanAdjoint(_ClipAdjoint):
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        unchanged = _needs_no_change(gradients[0], *ctx.settings)
+        return gradients[0] if unchanged else _clip(gradients[0], *ctx.settings), None, None, None
+
+
 def clip_adjoint(tensor: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
     """The identity on the way forward, and `clip_rows` on the way back."""
     _check(tensor, max_norm)
     return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats))
 
 
-def clip_sample_adjoints(
-    tensor: Tensor, max_norm: float, stats: AdjointStats, divisor: Tensor | float, valid: Tensor | None = None
-) -> Tensor:
-    """`clip_adjoint` under a loss that is divided by `divisor`, with the limit and the statistics per sample."""
+def clip_sample_adjoints(tensor: Tensor, max_norm: float, stats: AdjointStats, valid: Tensor | None = None) -> Tensor:
+    """`clip_adjoint` under a loss that is a mean over the `valid` rows, with the limit and statistics per sample."""
     _check(tensor, max_norm)
-    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats, divisor, valid))
+    if valid is None:
+        return cast(Tensor, _ClipMeanAdjoint.apply(tensor, max_norm, stats, len(tensor)))
+    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats, valid.sum(), valid))

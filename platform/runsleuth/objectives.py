@@ -1,6 +1,7 @@
 """Advantages and losses, as plain tensor functions."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -40,7 +41,8 @@ def standardized(values: Tensor) -> Tensor:
 def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's log-probability of its action, and its entropy. Shapes: [rows, choices] and [rows]."""
     log_probabilities = logits.log_softmax(dim=1)
-    entropy = -(log_probabilities.exp() * log_probabilities).sum(dim=1)
+    # Not `log_probabilities.exp()`: on a CPU that is several times slower where masked logits underflow.
+    entropy = -(logits.softmax(dim=1) * log_probabilities).sum(dim=1)
     return log_probabilities.gather(1, actions[:, None])[:, 0], entropy
 
 
@@ -73,6 +75,32 @@ def value_loss(values: Tensor, targets: Tensor, limit: float) -> Tensor:
     """Each row's squared error, capped at `limit`."""
     # Cap before squaring: a square that overflows would send 0 * inf back.
     return (values - targets).clamp(-math.sqrt(limit), math.sqrt(limit)).square()
+
+
+@dataclass(frozen=True)
+class PPOCoefficients:
+    ratio_clip: float
+    value_clip: float
+    value: float
+    entropy: float
+    log_barrier: float = 0.0
+
+
+PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
+
+
+def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients) -> Tensor:
+    """The means named in `PPO_LOSS_NAMES`. `inputs` are the action distribution's, and `batch` has RLlib's columns."""
+    actions = batch["actions"]
+    log_probabilities, entropy = (gaussian if actions.is_floating_point() else categorical)(inputs, actions)
+    policy = surrogate_loss(log_probabilities, batch["action_logp"], batch["advantages"], coefficients.ratio_clip)
+    value = value_loss(values, batch["value_targets"], coefficients.value_clip)
+    total = policy.add(value, alpha=coefficients.value)
+    if coefficients.entropy:  # without it, the backward pass skips the entropy
+        total = total.sub(entropy, alpha=coefficients.entropy)
+    if coefficients.log_barrier:
+        total = total.add(log_barrier(inputs, batch.get("action_mask")), alpha=coefficients.log_barrier)
+    return torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
 
 
 @dataclass(frozen=True)

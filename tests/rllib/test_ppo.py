@@ -63,14 +63,16 @@ def test_targets_are_right_at_terminations_truncations_resets_and_fragment_ends(
 
 @pytest.mark.parametrize("what", ["reward", "observation"])
 @pytest.mark.parametrize("value", ["nan", "inf", "-1e300"])
-@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("normalize", "stock"), [(False, False), (True, False), (False, True)])
 @pytest.mark.filterwarnings("ignore:overflow")
-def test_a_bad_sample_costs_only_its_own_rows(tmp_path, what, value, normalize):
+def test_a_bad_sample_costs_only_its_own_rows(tmp_path, what, value, normalize, stock):
     options = {"training": {"normalize_observations": normalize, "normalize_rewards": normalize}, "adjoint_clip": 0}
-    with running(tmp_path, toy("Spoiled"), {"what": what, "value": value, "every": 16}, **options) as algorithm:
-        lost = [algorithm.train()["nonfinite_sample_fraction"] for _ in range(3)]
+    settings = {"what": what, "value": value, "every": 16, "stock": stock}
+    with running(tmp_path, toy("Spoiled"), settings, **options) as algorithm:
+        rows = [result_row(algorithm.train()) for _ in range(3)]
         tensors = weights_of(algorithm) | optimizer_of(algorithm)
-    assert 0 < np.mean(lost) <= (1 if what == "reward" else 2) / 16 + 0.01
+    assert all(np.isfinite(row["learner/total_loss"]) for row in rows)
+    assert 0 < np.mean([row["nonfinite_sample_fraction"] for row in rows]) <= (1 if what == "reward" else 2) / 16 + 0.01
     assert all(np.isfinite(tensor).all() for tensor in tensors.values())
 
 
@@ -81,6 +83,14 @@ def test_a_mostly_bad_batch_stops_the_run_and_names_the_source(tmp_path, what):
         with pytest.raises(WorkError, match=f"Spoiled.*NaN or infinite {what}s"):
             algorithm.train()
         np.testing.assert_equal(weights_of(algorithm), before)
+
+
+def test_on_the_stock_path_too_a_mostly_bad_batch_stops_the_run(tmp_path):
+    with (
+        running(tmp_path, toy("Spoiled"), {"what": "reward", "value": "nan", "every": 1, "stock": True}) as algorithm,
+        pytest.raises(WorkError, match=r"Spoiled.*NaN or infinite rewards"),
+    ):
+        algorithm.train()
 
 
 @pytest.mark.parametrize(("actions", "legal"), [(5, 1), (1000, 1000), (1000, 3)])

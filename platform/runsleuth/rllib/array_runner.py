@@ -18,6 +18,7 @@ from runsleuth.agents.spaces import MASK, OBSERVATIONS, describe, scale_action
 from runsleuth.objectives import Moments
 from runsleuth.rllib.callbacks import phase_of, send_totals
 from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.nonfinite import KEPT, report_rows
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
@@ -26,7 +27,6 @@ Array = NDArray[Any]
 @dataclass(frozen=True)
 class Fragment:
     columns: dict[str, Array]  # the finite rows, flat
-    nonfinite: dict[str, int]  # how many rows were dropped, by what spoiled them
     return_moments: Moments | None
 
 
@@ -162,6 +162,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         by_observation = (spoiled[:-1] | spoiled[1:]).ravel()[dropped] & ~by_reward
         nonfinite = {"rewards": int(by_reward.sum()), "observations": int(by_observation.sum())}
         nonfinite["value estimates"] = len(dropped) - sum(nonfinite.values())
+        report_rows(self, nonfinite | {KEPT: len(rows)})
         columns = {
             Columns.OBS: observations,
             Columns.ACTIONS: actions.numpy(),
@@ -170,7 +171,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
             Columns.VALUE_TARGETS: targets,
             **({MASK: np.concatenate(steps.masks)} if steps.masks else {}),
         }
-        return Fragment({name: column[rows] for name, column in columns.items()}, nonfinite, return_moments)
+        return Fragment({name: column[rows] for name, column in columns.items()}, return_moments)
 
     def _report(self, totals: Totals, steps: int) -> None:
         send_totals(self, totals)

@@ -37,8 +37,7 @@ class AdjointClipMixin(_Learner):
     def clip_action_adjoints(self, inputs: Tensor, valid: Tensor | None = None) -> Tensor:
         rows = inputs.flatten(0, -2)  # a recurrent module's rows are [sequences, steps]
         valid = None if valid is None else valid.flatten().bool()
-        divisor = len(rows) if valid is None else valid.sum()
-        return clip_sample_adjoints(rows, self.adjoint_limit, self.adjoint_stats, divisor, valid).view_as(inputs)
+        return clip_sample_adjoints(rows, self.adjoint_limit, self.adjoint_stats, valid).view_as(inputs)
 
     def compute_losses(self, *, fwd_out: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
         for module_id, outputs in fwd_out.items():

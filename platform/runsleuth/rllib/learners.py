@@ -11,16 +11,19 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEP
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
 
-from runsleuth import objectives
 from runsleuth.agents.spaces import MASK, OBSERVATIONS
-from runsleuth.objectives import Moments
+from runsleuth.objectives import PPO_LOSS_NAMES, Moments, PPOCoefficients, ppo_losses
 from runsleuth.rllib.clip_mixin import AdjointClipMixin
 from runsleuth.rllib.module import ActorCritic
-
-LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
+from runsleuth.rllib.nonfinite import FINITE_COLUMN
 
 
 class ClippedPPOLearner(AdjointClipMixin, PPOTorchLearner):
+    def compute_losses(self, *, fwd_out: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
+        columns = batch[DEFAULT_MODULE_ID]
+        columns[Columns.LOSS_MASK] = columns[Columns.LOSS_MASK] & columns[FINITE_COLUMN]
+        return super().compute_losses(fwd_out=fwd_out, batch=batch)
+
     def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
         parameters = self.get_parameters(self.module[module_id])
         optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
@@ -36,11 +39,14 @@ class ArrayPPOLearner(ClippedPPOLearner):
 
     def build(self) -> None:
         super().build()
+        # These keep their values on the host. RLlib's own would have to be read back from the device.
+        self._entropy = Scheduler(fixed_value_or_schedule=self.config.entropy_coeff)
         self._barrier = Scheduler(fixed_value_or_schedule=self.config.log_barrier_coeff)
 
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         super().after_gradient_based_update(timesteps=timesteps)
-        self._barrier.update(timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
+        for schedule in (self._entropy, self._barrier):
+            schedule.update(timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
 
     @property
     def network(self) -> ActorCritic:
@@ -67,29 +73,25 @@ class ArrayPPOLearner(ClippedPPOLearner):
             getattr(self.network, name).update(new)
 
         means = torch.stack(losses).mean(dim=0).tolist()
-        self.metrics.log_dict(dict(zip(LOSS_NAMES, means, strict=True)), key=DEFAULT_MODULE_ID, window=1)
+        self.metrics.log_dict(dict(zip(PPO_LOSS_NAMES, means, strict=True)), key=DEFAULT_MODULE_ID, window=1)
         self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), len(shard), reduce="lifetime_sum")
         self.after_gradient_based_update(timesteps=timesteps)
         return self.metrics.reduce()
 
     def losses(self, batch: dict[str, Tensor]) -> Tensor:
-        """The means named in `LOSS_NAMES`."""
-        config = self.config
+        """The means named in `PPO_LOSS_NAMES`."""
         seen = {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]} if MASK in batch else batch[Columns.OBS]
         outputs = self.module[DEFAULT_MODULE_ID].forward_train({Columns.OBS: seen})
-        inputs, actions = self.clip_action_adjoints(outputs[Columns.ACTION_DIST_INPUTS]), batch[Columns.ACTIONS]
-        distribution = objectives.gaussian if actions.is_floating_point() else objectives.categorical
-        log_probabilities, entropy = distribution(inputs, actions)
-        policy = objectives.surrogate_loss(
-            log_probabilities, batch[Columns.ACTION_LOGP], batch[Columns.ADVANTAGES], config.clip_param
-        )
+        inputs = self.clip_action_adjoints(outputs[Columns.ACTION_DIST_INPUTS])
         values = self.network.compute_values(batch, outputs[Columns.EMBEDDINGS])
-        value = objectives.value_loss(values, batch[Columns.VALUE_TARGETS], config.vf_clip_param)
-        entropy_coeff = self.entropy_coeff_schedulers_per_module[DEFAULT_MODULE_ID].get_current_value()
-        total = policy + config.vf_loss_coeff * value - entropy_coeff * entropy
-        if barrier_coeff := self._barrier.get_current_value():
-            total = total + barrier_coeff * objectives.log_barrier(inputs, batch.get(MASK))
-        return torch.stack([total, policy, value, entropy]).mean(dim=1)
+        coefficients = PPOCoefficients(
+            ratio_clip=self.config.clip_param,
+            value_clip=self.config.vf_clip_param,
+            value=self.config.vf_loss_coeff,
+            entropy=float(self._entropy.get_current_value()),
+            log_barrier=float(self._barrier.get_current_value()),
+        )
+        return ppo_losses(inputs, values, batch, coefficients)
 
     def _step(self, batch: dict[str, Tensor]) -> Tensor:
         optimizer = self.get_optimizer()

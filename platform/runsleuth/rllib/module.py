@@ -1,7 +1,6 @@
 """The policy and value networks. `agents.policy` is the same forward pass in numpy."""
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,12 +13,12 @@ from torch import Tensor, nn
 
 from runsleuth.agents.policy import CONVOLUTION_STRIDE, NORMALIZED_LIMIT, VARIANCE_FLOOR
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, channel_axis, is_masked, unmasked
+from runsleuth.dense import Dense, initialized
 from runsleuth.objectives import Moments
 from runsleuth.ray_private import silence_notices
 
 silence_notices()  # here, since every process that builds a module imports this file
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 ILLEGAL_LOGIT = -1e9  # finite, so that an illegal action's p * log p is 0 and not NaN
 FINAL_IMAGE_SIDE = 7  # convolutions halve an image until it is no larger than this
 
@@ -50,25 +49,11 @@ class RunningMoments(nn.Module):
         return scaled.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
 
 
-def _initialized(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
-    nn.init.orthogonal_(layer.weight, gain)
-    assert layer.bias is not None
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
-def _dense(widths: list[int], outputs: int, activation: str, last_gain: float) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for before, after in pairwise(widths):
-        layers += [_initialized(nn.Linear(before, after), math.sqrt(2)), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, _initialized(nn.Linear(widths[-1], outputs), last_gain))
-
-
 def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
     layers: list[nn.Module] = []
     while min(height, width) > FINAL_IMAGE_SIDE:
         filters = min(16 * 2 ** (len(layers) // 2), 64)
-        layers += [_initialized(nn.Conv2d(channels, filters, 4, CONVOLUTION_STRIDE), math.sqrt(2)), nn.ReLU()]
+        layers += [initialized(nn.Conv2d(channels, filters, 4, CONVOLUTION_STRIDE), math.sqrt(2)), nn.ReLU()]
         channels, (height, width) = filters, ((side - 4) // CONVOLUTION_STRIDE + 1 for side in (height, width))
     return nn.Sequential(*layers, nn.Flatten()), channels * height * width
 
@@ -103,8 +88,8 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):
             outputs //= 2
             self.log_std = nn.Parameter(torch.zeros(outputs))
         widths = [width, *config["hidden"]]
-        self.policy = _dense(widths, outputs, config["activation"], last_gain=0.01)  # start near uniform
-        self.value = _dense(widths, 1, config["activation"], last_gain=1.0)
+        self.policy = Dense([*widths, outputs], config["activation"], last_gain=0.01)  # start near uniform
+        self.value = Dense([*widths, 1], config["activation"], last_gain=1.0)
 
     def encode(self, observations: Tensor) -> Tensor:
         values = observations.reshape(len(observations), -1).float()

@@ -1,7 +1,6 @@
 """PPO on arrays: RLlib's algorithm, with a training step that never builds an episode."""
 
 import functools
-from collections import Counter
 from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
@@ -19,8 +18,8 @@ from runsleuth.errors import WorkError
 from runsleuth.objectives import Moments, standardized
 from runsleuth.ray_private import NoLogFolder, runner_arguments_by_value
 from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
+from runsleuth.rllib.nonfinite import check_rows
 
-NONFINITE_KEY = "nonfinite_sample_fraction"
 SAMPLE_TAG = "sample"
 MAX_EMPTY_STEPS = 5  # in a row; a lost runner is back well within these
 
@@ -52,6 +51,10 @@ class StockPPO(NoLogFolder, PPO):
         with nullcontext() if ray.is_initialized() else runner_arguments_by_value():
             return super().step()
 
+    def training_step(self) -> None:
+        super().training_step()
+        check_rows(self)
+
 
 def _sample(weights: Any, shares: dict[int, int], runner: ArrayEnvRunner) -> tuple[Fragment | WorkError, Any]:
     if weights is not None:
@@ -79,7 +82,7 @@ class ArrayPPO(StockPPO):
             return
         columns = {name: _joined([part.columns[name] for part in fragments]) for name in fragments[0].columns}
         rows = len(columns[Columns.ACTIONS])
-        self._account_for_dropped_rows(fragments, rows)
+        check_rows(self)
         if rows < self.config.total_train_batch_size // self.config.minibatch_size + self.config.num_learners:
             return  # so many runners were lost that a minibatch would be empty
         columns[Columns.ADVANTAGES] = standardized(torch.tensor(columns[Columns.ADVANTAGES])).numpy()
@@ -118,16 +121,6 @@ class ArrayPPO(StockPPO):
         request = functools.partial(_sample, ray.put(self.learner_group.get_weights()), shares)
         self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
         self._requested = True
-
-    def _account_for_dropped_rows(self, fragments: list[Fragment], kept: int) -> None:
-        dropped = sum((Counter(fragment.nonfinite) for fragment in fragments), Counter[str]())
-        fraction = dropped.total() / (dropped.total() + kept)
-        self.metrics.log_value(NONFINITE_KEY, fraction, window=1)
-        if fraction > 0.5:
-            [(source, _)] = dropped.most_common(1)
-            raise WorkError(
-                f'{fraction:.0%} of a batch from env "{self.config.env}" was lost to NaN or infinite {source}'
-            )
 
     def _moments(self, fragments: list[Fragment], observations: np.ndarray) -> dict[str, Moments]:
         moments = {}

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from runsleuth.rllib.learners import LOSS_NAMES
-from runsleuth.rllib.ppo import NONFINITE_KEY
+from runsleuth.objectives import PPO_LOSS_NAMES
+from runsleuth.rllib.nonfinite import NONFINITE_KEY
 from runsleuth.runs.folder import flattened
 
 Tensors = dict[str, NDArray[Any]]
@@ -47,7 +47,7 @@ def result_row(result: dict[str, Any]) -> dict[str, Any]:
         "env_steps": int(result[NUM_ENV_STEPS_SAMPLED_LIFETIME]),
         **{name: result[name] for name in PASSED_ON if name in result},
         **{name: value for name, value in shared.items() if name.startswith("action_adjoint_")},
-        "learner": {name: own[name] for name in LOSS_NAMES if name in own},
+        "learner": {name: own[name] for name in PPO_LOSS_NAMES if name in own},
     }
     return {
         name: value.item() if isinstance(value, np.generic) else value for name, value in flattened(row, "/").items()

@@ -1,0 +1,53 @@
+"""No clip, a global norm clip and the row clip, in three settings; and the curriculum against none. Five seeds each.
+
+    python experiments/benchmarks/ablations.py
+
+PPO trains the quickstart for its first 800,000 steps, and is scored on the clean validation split.
+"""
+
+import sys
+from pathlib import Path
+
+from measuring import all_cores, print_table, spread
+from training import EXPERIMENTS, rows
+
+sys.path.append(str(EXPERIMENTS))
+import chaotic_cavity
+
+SEEDS, STEPS = range(5), 800_000
+GLITCHING = f"env.id={Path(__file__).with_name('outlier_env.py')}:GlitchingDebugger-v0"
+PPO_CLIPS = {
+    "no clip": ["adjoint_clip=0"],
+    **{f"global norm {limit}": ["adjoint_clip=0", f"training.grad_clip={limit}"] for limit in (0.1, 0.5)},
+    **{f"row {limit}": [f"adjoint_clip={limit}"] for limit in (1, 3, 10)},
+}
+AIDS = {"no curriculum": ["curriculum=null"], "no log barrier": ["training.log_barrier_coeff=0"]}
+ROLLOUT_CLIPS = {
+    "no clip": {},
+    **{f"global norm {limit}": {"global_limit": limit} for limit in (1, 1000)},
+    **{f"row {limit}": {"row_limit": limit} for limit in (0.1, 1)},
+}
+
+
+def validation(changes: list[str], seed: int) -> tuple[float, float]:
+    *_, last = rows(None, [f"stop.env_steps={STEPS}", f"seed={seed}", *changes])
+    return last["eval/episode_return"], last["eval/recovery_rate"]
+
+
+def distance(limits: dict[str, float], seed: int) -> tuple[float]:
+    chaotic_cavity.torch.set_num_threads(1)
+    return (chaotic_cavity.train(seed, **limits)[0],)
+
+
+if __name__ == "__main__":
+    scores = ("return", "recovered")
+    studies = {
+        ("clean rewards", *scores): (validation, PPO_CLIPS | AIDS),
+        ("rare huge outliers", *scores): (validation, {name: [GLITCHING, *own] for name, own in PPO_CLIPS.items()}),
+        ("differentiable rollout", "distance"): (distance, ROLLOUT_CLIPS),
+    }
+    with all_cores() as pool:
+        for heading, (measure, arms) in studies.items():
+            jobs = [{name: pool.submit(measure, arm, seed) for name, arm in arms.items()} for seed in SEEDS]
+            columns = {name: zip(*(own[name].result() for own in jobs), strict=True) for name in arms}
+            print_table(heading, [[name, *(spread(values, ".2f") for values in own)] for name, own in columns.items()])
