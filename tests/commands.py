@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,13 +10,21 @@ import ray
 import yaml
 
 from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.opening import opened_run, opened_sweep
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.ray_private import loopback_only
+from runsleuth.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+SMALL_BATCHES = {
+    "ppo": {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1},
+    "appo": {"train_batch_size_per_learner": 128},
+    "reinforce": {},
+    "seq2slate": {"batch_size": 64},
+}
 
 
 def toy(name):
@@ -28,11 +37,13 @@ def runsleuth(*arguments, **options):
 
 
 def write_experiment(folder, env_id, config=None, **keys):
-    training = {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1} | keys.pop("training", {})
+    training = SMALL_BATCHES[keys.get("algorithm", "ppo")] | keys.pop("training", {})
     workers = {"env_runners": 0, "gpus_per_learner": 0} | keys.pop("workers", {})
     defaults = {"model": {"hidden": [16]}, "workers": workers, "stop": {"iterations": 2}}
     path = folder / "trial.yaml"
-    path.write_text(yaml.safe_dump({"env": {"id": env_id, "config": config}, "training": training} | defaults | keys))
+    path.write_text(
+        yaml.safe_dump({"env": env_id and {"id": env_id, "config": config}, "training": training} | defaults | keys)
+    )
     return path
 
 
@@ -58,3 +69,50 @@ def built(config):
 
 def running(folder, env_id, config=None, **keys):
     return built(config_of(write_experiment(folder, env_id, config, **keys)))
+
+
+class Listener:
+    """Stands where the console would, and keeps what it is told."""
+
+    def __init__(self):
+        self.said, self.fates = [], {}
+
+    def say(self, text):
+        self.said.append(text)
+
+    def ended(self, trial, status, error):
+        self.fates[trial] = status
+
+    def started(self, *_):
+        pass
+
+    iterated = advanced = started
+
+
+def train(path, out, *overrides, resume=False, address=None):
+    """`runsleuth train`, in this process."""
+    from runsleuth.experiment import launch
+
+    with opened_run(path and str(path), overrides, str(out), resume) as (experiment, facts, mirror):
+        return launch.train(experiment, facts, mirror, address, Listener())
+
+
+def sweep(path, out, *overrides, resume=False):
+    """`runsleuth sweep`, in this process. Returns its result, and the fates of the trials that it ran."""
+    from runsleuth.experiment import standings, sweeping
+
+    with opened_sweep(str(path), overrides, str(out), resume) as (experiment, trials, mirror):
+        sweeping.sweep(experiment, trials, mirror, None, listener := Listener())
+        return standings.conclude(experiment, mirror), listener.fates
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def rows_in(run):
+    return RunFolder(run).results()

@@ -75,3 +75,50 @@ def test_the_log_barrier_pulls_as_hard_on_a_dead_action_and_ignores_illegal_ones
     assert barrier.item() == pytest.approx(15)
     assert torch.autograd.grad(barrier, logits)[0][0].tolist() == pytest.approx([0.5, -0.5, 0])
     assert objectives.log_barrier(torch.zeros(1, 4), None).item() == pytest.approx(math.log(4))
+
+
+def test_reinforces_loss_is_the_one_worked_out_by_hand():
+    returns = objectives.discounted_returns(torch.tensor([[0.0, 3.0], [2.0, 0.0]]), gamma=0.5)
+    assert returns.tolist() == [[1, 3], [2, 0]]
+    scaled = objectives.standardized(torch.tensor([1.0, 2.0, 3.0]))  # -r, 0 and r, where r is the root of 1.5
+    loss = objectives.reinforce_loss(torch.tensor([0.5, 0.1, 0.125]).log(), scaled)
+    assert loss.item() == pytest.approx(math.sqrt(1.5) * math.log(4))
+
+
+@pytest.mark.parametrize("returns", [[7.0], [0.1] * 3, [1e30] * 7])
+def test_one_return_or_equal_returns_standardise_to_zeros(returns):
+    assert objectives.standardized(torch.tensor(returns)).abs().max() < 1e-6
+
+
+def test_the_terminal_reward_is_the_one_worked_out_by_hand():
+    rewards = objectives.search_reward(torch.tensor([True, False]), torch.tensor([1024, 5]), torch.tensor([9, 2]))
+    assert rewards.tolist() == pytest.approx([1 + 0.5 + 0.03, -0.01])
+
+
+@pytest.mark.parametrize(("mode", "second"), [("none", 8), ("universal", 3), ("aggressive", 0)])
+def test_seq2slates_loss_is_the_one_worked_out_by_hand(mode, second):
+    chosen, baseline = torch.tensor([0.5, 0.8]).log().requires_grad_(), torch.tensor([0.5, 1.0], requires_grad=True)
+    loss, figures = objectives.ips_loss(
+        chosen, torch.tensor([0.25, 0.1]).log(), torch.tensor([1.0, 3.0]), baseline, mode, 3
+    )
+    loss.backward()
+    assert {name: value.item() for name, value in figures.items()} == pytest.approx(
+        {
+            "policy_loss": -(2 * 0.5 + second * 2) / 2,
+            "ips_loss": -(2 * 1 + 8 * 3) / 2,
+            "clamped_ips_loss": -(2 * 1 + second * 3) / 2,
+            "mean_weight": 5,
+            "max_weight": 8,
+            "effective_sample_size": 100 / 68,
+            "mean_advantage": 1.25,
+            "logged_slate_probability": 0.65,
+        }
+    )
+    assert (chosen.grad.tolist(), baseline.grad) == (pytest.approx([-0.5, -8 if mode == "none" else 0]), None)
+
+
+@pytest.mark.parametrize("mode", ["universal", "aggressive"])
+def test_a_weight_that_would_overflow_gives_a_finite_gradient(mode):
+    log_weights = torch.tensor([200.0, 0.0], requires_grad=True)
+    objectives.clamp_weights(log_weights, 3, mode).sum().backward()
+    assert log_weights.grad.tolist() == [0, 1]

@@ -1,5 +1,7 @@
 """Small envs whose right answers are known."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -131,3 +133,49 @@ class Shapes(gymnasium.Env):
     def step(self, action):
         assert self.action_space.contains(action), action
         return self.observation_space.sample(), self.np_random.normal(), self.np_random.random() < 0.2, False, {}
+
+
+class Lock(gymnasium.Env):
+    """Two presses, of which the last must be the seed's digit. It notes each seed, and how the attempt went."""
+
+    observation_space = spaces.Box(0, 1, (4,), np.float32)
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, pay=1.0):
+        self.attempts, self.pay = [], pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.problem, self.digit, self.presses = seed, self.np_random.integers(3), []
+        return np.eye(4, dtype=np.float32)[3], {}
+
+    def step(self, action):
+        self.presses.append(int(action))
+        over, won = len(self.presses) == 2, len(self.presses) == 2 and action == self.digit
+        if over:
+            self.attempts.append((self.problem, bool(won), self.presses))
+        return np.eye(4, dtype=np.float32)[self.digit], self.pay * won, over, False, {"is_success": won} if over else {}
+
+
+class Witness(Ledger):
+    """Writes down its process, its node and its wage at each reset."""
+
+    def __init__(self, diary, wage=0.0):
+        super().__init__(wage=wage)
+        self.diary = diary
+
+    def reset(self, **options):
+        with open(self.diary, "a") as diary:
+            diary.write(f"{os.getpid()} {os.environ.get('TEST_NODE', 'here')} {self.next_wage}\n")
+        return super().reset(**options)
+
+
+class Sours(Ledger):
+    """Pays NaN from its 65th step on: with 4 envs, after two batches of 128."""
+
+    steps = 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        return observation, np.nan if self.steps > 64 else reward, *rest

@@ -20,7 +20,7 @@ from runsleuth.agents.envs import DEBUGGER, make_env
 from runsleuth.agents.evaluation import Agent, Episode, play
 from runsleuth.catalog import INSPECTIONS
 from runsleuth.env.bank import load_bank
-from runsleuth.experiment.contest import trained_agent
+from runsleuth.experiment.contest import open_trained
 from runsleuth.experiment.loading import QUICKSTART
 
 EXPERIMENTS = {5: QUICKSTART, 2: Path(__file__).parents[1] / "two_inspections.yaml"}
@@ -31,7 +31,7 @@ def played(agent: Agent | str | Path, split: str, inspections: int) -> list[Epis
     env = make_env(DEBUGGER, {"split": split, "inspections": inspections})
     if isinstance(agent, str):
         agent = make_baseline(agent, env)
-    return list(play(trained_agent(agent, env) if isinstance(agent, Path) else agent, env))
+    return list(play(open_trained(str(agent)).agent(env) if isinstance(agent, Path) else agent, env))
 
 
 def returns(episodes: list[Episode]) -> np.ndarray:

@@ -35,10 +35,13 @@ class Setup:
     def __str__(self) -> str:
         return f"{self.envs} envs, {self.threads} threads" + f", {self.runners} remote" * bool(self.runners)
 
-    def train(self, env_id: str, seed: int) -> Progress:
+    def take_the_machine(self) -> None:
         torch.set_num_threads(self.threads)
         torch.distributions.Distribution.set_default_validate_args(False)
         torch.backends.mkldnn.enabled = self.side != PLAIN_KERNELS
+
+    def train(self, env_id: str, seed: int) -> Progress:
+        self.take_the_machine()
         return SIDES[self.side](self, env_id, seed)
 
 

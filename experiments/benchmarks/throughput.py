@@ -2,67 +2,64 @@
 
     python experiments/benchmarks/throughput.py
 
-Each side first tries its candidate set-ups. The best of each are then timed in turn, for several rounds.
+Every candidate set-up of every side trains in this process, and they take short turns, so that all meet the same
+load on the machine. Each side is then judged by the set-up with its best median.
 """
 
 import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from statistics import median
 
-from measuring import alone, print_table, spread
+import ray
+
+from measuring import print_table, spread
 from runsleuth.agents.envs import DEBUGGER
-from sides import SIDES, Setup
+from runsleuth.ray_private import loopback_only
+from sides import SIDES, Progress, Setup
 
 CORES = len(os.sched_getaffinity(0))
-ROUNDS, WARM_UP_ITERATIONS, SECONDS = 5, 2, 2.0
+ROUNDS, TURN_SECONDS = 7, 0.5
 
 
 def candidates(side: str) -> list[Setup]:
-    setups = [Setup(side, envs, threads) for envs in (64, 256) for threads in {1, CORES}]
-    if side.startswith("runsleuth"):
-        return [*setups, Setup(side, 256, max(CORES - 1, 1), runners=1)]
+    setups = [Setup(side, 256, 1), Setup(side, 256, CORES), Setup(side, 64, CORES)]
     if side == "stock RLlib":
-        return [*setups, *(Setup(side, envs, CORES, runners=CORES) for envs in (32, 128))]
-    return setups
+        return [*setups, Setup(side, 64, CORES, runners=CORES)]
+    return [*setups, Setup(side, 256, max(CORES - 1, 1), runners=1)] if side == "runsleuth" else setups
 
 
-def steps_a_second(setups: list[Setup], env_id: str) -> list[float]:
-    rates = []
-    for setup in setups:
-        with closing(setup.train(env_id, seed=0)) as training:
-            first = [next(training)[0] for _ in range(WARM_UP_ITERATIONS)][-1]
-            start = time.perf_counter()
-            while time.perf_counter() < start + SECONDS:
-                steps, _ = next(training)
-            rates.append((steps - first) / (time.perf_counter() - start))
-    return rates
-
-
-def best_setup(side: str, env_id: str) -> Setup:
-    setups = candidates(side)
-    rates = dict(zip(setups, alone(steps_a_second, setups, env_id), strict=True))
-    print(f"{side}: " + "; ".join(f"{rate:,.0f} with {setup}" for setup, rate in rates.items()), flush=True)
-    return max(rates, key=rates.__getitem__)
+def steps_a_second(setup: Setup, training: Progress, steps_so_far: dict[Setup, int]) -> float:
+    setup.take_the_machine()
+    if setup.side == "runsleuth" and setup.runners:  # its next batch was sampled outside its turn
+        steps_so_far[setup], _ = next(training)
+    before, start = steps_so_far.get(setup, 0), time.perf_counter()
+    while time.perf_counter() < start + TURN_SECONDS:
+        steps_so_far[setup], _ = next(training)
+    return (steps_so_far[setup] - before) / (time.perf_counter() - start)
 
 
 def report(env_id: str) -> None:
-    print(f"\n{env_id}")
-    setups = {side: best_setup(side, env_id) for side in SIDES}
-    rounds = [{side: alone(steps_a_second, [setups[side]], env_id)[0] for side in SIDES} for _ in range(ROUNDS)]
+    with ExitStack() as stack:
+        setups = [setup for side in SIDES for setup in candidates(side)]
+        live, steps = {setup: stack.enter_context(closing(setup.train(env_id, seed=0))) for setup in setups}, {}
+        rounds = [{setup: steps_a_second(setup, live[setup], steps) for setup in setups} for _ in range(1 + ROUNDS)][1:]
+    best = {side: max(candidates(side), key=lambda setup: median(rates[setup] for rates in rounds)) for side in SIDES}
     rows = [
         [
             side,
-            setups[side],
-            spread(rates[side] for rates in rounds),
-            spread((rates["runsleuth"] / rates[side] for rates in rounds), ".2f"),
-            f"{median(rates[side] / rates['bare torch loop'] for rates in rounds):.2f}",
+            setup,
+            spread(rates[setup] for rates in rounds),
+            spread((rates[best["runsleuth"]] / rates[setup] for rates in rounds), ".2f"),
+            f"{median(rates[setup] / rates[best['bare torch loop']] for rates in rounds):.2f}",
         ]
-        for side in SIDES
+        for side, setup in best.items()
     ]
-    print_table(["side", "its best set-up", "steps a second", "runsleuth over it", "share of the bare loop"], rows)
+    print_table([env_id, "its best set-up", "steps a second", "runsleuth over it", "share of the bare loop"], rows)
 
 
 if __name__ == "__main__":
-    for name in (DEBUGGER, "CartPole-v1"):
-        report(name)
+    with loopback_only():
+        ray.init("local", num_cpus=CORES + 1, include_dashboard=False)  # room for every set-up's runners at once
+        for name in (DEBUGGER, "CartPole-v1"):
+            report(name)

@@ -74,8 +74,8 @@ def report(device: str, rows: int) -> None:
         "clip_rows": partial(clip_rows, *clipping),
         "clip_rows, compiled": partial(torch.compile(clip_rows, fullgraph=True, dynamic=False), *clipping),
         "update, no clip": Update(device, rows, None),
-        "update": Update(device, rows, 10.0),
-        "update, compiled": Update(device, rows, 10.0, compiled=True),
+        "update": Update(device, rows, 3.0),
+        "update, compiled": Update(device, rows, 3.0, compiled=True),
     }
     rounds = [{name: microseconds(work, device) for name, work in works.items()} for _ in range(1 + ROUNDS)][1:]
     print(f"\n| {rows:,} rows | microseconds | GPU kernels |\n|---|---|---|")

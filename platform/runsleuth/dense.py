@@ -61,7 +61,7 @@ class Dense(nn.Sequential):
         layers: list[nn.Module] = []
         for before, after in pairwise(widths[:-1]):
             layers += [initialized(nn.Linear(before, after), math.sqrt(2)), ACTIVATIONS[activation]()]
-        super().__init__(*layers, initialized(nn.Linear(*widths[-2:]), last_gain))
+        super().__init__(*layers, initialized(nn.Linear(widths[-2], widths[-1]), last_gain))
         self.activation = activation
         self._linears = [layer for layer in self if isinstance(layer, nn.Linear)]
 

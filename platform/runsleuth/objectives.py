@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
+
+ClampMode = Literal["none", "universal", "aggressive"]
 
 
 def generalized_advantages(
@@ -54,6 +57,10 @@ def gaussian(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return -distance / 2 - log_normaliser, log_normaliser + mean.shape[1] / 2
 
 
+def action_terms(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+    return (gaussian if actions.is_floating_point() else categorical)(inputs, actions)
+
+
 def log_barrier(logits: Tensor, legal: Tensor | None) -> Tensor:
     """For each row, minus the mean log-probability of its legal actions.
 
@@ -92,7 +99,7 @@ PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
 def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients) -> Tensor:
     """The means named in `PPO_LOSS_NAMES`. `inputs` are the action distribution's, and `batch` has RLlib's columns."""
     actions = batch["actions"]
-    log_probabilities, entropy = (gaussian if actions.is_floating_point() else categorical)(inputs, actions)
+    log_probabilities, entropy = action_terms(inputs, actions)
     policy = surrogate_loss(log_probabilities, batch["action_logp"], batch["advantages"], coefficients.ratio_clip)
     value = value_loss(values, batch["value_targets"], coefficients.value_clip)
     total = policy.add(value, alpha=coefficients.value)
@@ -101,6 +108,60 @@ def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coef
     if coefficients.log_barrier:
         total = total.add(log_barrier(inputs, batch.get("action_mask")), alpha=coefficients.log_barrier)
     return torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
+
+
+def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
+    """Of whole episodes, each followed by zeros. Shape: [steps, episodes]. A NaN spoils only the steps up to it."""
+    returns = rewards.clone()
+    for step in reversed(range(len(returns) - 1 if gamma else 0)):
+        returns[step] += gamma * returns[step + 1]
+    return returns
+
+
+def search_reward(solved: Tensor, length: Tensor, distinct_actions: Tensor) -> Tensor:
+    """One reward for a whole attempt: success first, then brevity, then variety."""
+    return torch.where(solved, 1 + length.double() ** -0.1 + 0.01 * distinct_actions.double().sqrt(), -0.01)
+
+
+def reinforce_loss(log_probabilities: Tensor, returns: Tensor) -> Tensor:
+    """A sum over steps, and not a mean. `returns` are standardised over the whole batch."""
+    return -(log_probabilities * returns).sum()
+
+
+def order_log_probabilities(logits: Tensor, order: Tensor) -> Tensor:
+    """Shapes: [slates, steps, candidates] and [slates, steps], in which a negative entry is padding."""
+    picks = logits.log_softmax(dim=2).gather(2, order.clamp(min=0)[..., None])[..., 0]
+    return picks.where(order >= 0, 0).sum(dim=1)
+
+
+def clamp_weights(log_weights: Tensor, limit: float, mode: ClampMode) -> Tensor:
+    """Importance weights, bounded to trade bias for variance: `universal` caps them, and `aggressive` drops them."""
+    if mode == "none":
+        return log_weights.exp()
+    # Cap before the exponential: a weight that overflows would send 0 * inf back.
+    capped = log_weights.clamp(max=math.log(limit)).exp()
+    return capped if mode == "universal" else capped.where(log_weights <= math.log(limit), 0)
+
+
+def ips_loss(
+    log_probabilities: Tensor, logged: Tensor, rewards: Tensor, baseline: Tensor, mode: ClampMode, limit: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Seq2Slate's loss, and the figures that describe it. `logged` holds the logging policy's log-probabilities."""
+    log_weights, advantages = log_probabilities - logged, rewards - baseline.detach()
+    clamped = clamp_weights(log_weights, limit, mode)
+    loss = -(clamped * advantages).mean()
+    with torch.no_grad():
+        weights = log_weights.exp()
+        return loss, {
+            "policy_loss": loss.detach(),
+            "ips_loss": -(weights * rewards).mean(),
+            "clamped_ips_loss": -(clamped * rewards).mean(),
+            "mean_weight": weights.mean(),
+            "max_weight": weights.max(),
+            "effective_sample_size": 1 / log_weights.softmax(dim=0).square().sum(),
+            "mean_advantage": advantages.mean(),
+            "logged_slate_probability": log_probabilities.exp().mean(),
+        }
 
 
 @dataclass(frozen=True)

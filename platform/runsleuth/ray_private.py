@@ -1,6 +1,7 @@
 """Every use of a private Ray name. A test fails when one of them moves."""
 
 import importlib
+import json
 import logging
 import os
 import tempfile
@@ -11,6 +12,13 @@ from typing import Any
 import ray
 from ray._common import deprecation
 from ray._private import ray_constants, utils
+from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
+
+WEIGHTS_AFTER_UPDATE = "_rl_module_state_after_update"  # where APPO looks for them in a learner's results
+JOB_CONFIG_VARIABLE = RAY_JOB_CONFIG_JSON_ENV_VAR
 
 
 @contextmanager
@@ -72,6 +80,21 @@ class NoLogFolder:
 def local_cpus() -> int:
     """The cores that a Ray started here would have, which respects a container's limit."""
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))
+
+
+def autoscales() -> bool:
+    """Ray's launcher and KubeRay give each node a type. The older autoscaler shows in its reports alone."""
+    nodes = get_cluster_resource_state(internal_kv_get_gcs_client()).node_states
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    return any(node.ray_node_type_name for node in nodes) or "autoscaler_report" in status
+
+
+def autoscaler_refuses(group: Any) -> bool:
+    """Whether it has found that no cluster within its limits holds this placement group. The older one never says."""
+    status = GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status(timeout_s=10))
+    return any(
+        group.id.hex() in request.details for request in status.autoscaling_state.infeasible_gang_resource_requests
+    )
 
 
 def set_runner_seed(runner: Any, seed: int | None) -> None:

@@ -12,7 +12,7 @@ from runsleuth.agents.envs import make_env
 from runsleuth.agents.policy import Policy, describe_interface
 from runsleuth.errors import InputError
 from runsleuth.rllib.state import weights_of
-from runsleuth.rllib.stock_runner import flattened_env
+from runsleuth.rllib.stock_runner import stock_env
 
 
 def shapes(observations, actions):
@@ -34,7 +34,7 @@ def test_it_picks_the_actions_that_rllib_would(tmp_path, env_id, settings, train
     with running(tmp_path, env_id, settings, training=training | {"lr": 0.01}) as algorithm:
         algorithm.train()
         weights, module = weights_of(algorithm), algorithm.get_module()
-    raw, flat = make_env(env_id, settings), flattened_env(env_id, settings)
+    raw, flat = make_env(env_id, settings), stock_env(env_id, settings)
     policy = Policy(describe_interface(raw) | {"activation": "tanh"}, weights)
     for seed in range(20):
         with torch.no_grad():

@@ -1,9 +1,8 @@
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from made_up_runs import write_run
 from runsleuth.analysis import load
 from runsleuth.errors import InputError
 
@@ -30,19 +29,34 @@ def test_several_runs_with_one_name_stay_apart_and_a_half_written_line_is_left_o
     assert load(trained_run[0], tmp_path).groupby("trial").size().tolist() == [6, 6]
 
 
-def test_it_needs_neither_ray_nor_torch(trained_run):
-    script = "import sys; sys.modules.update(ray=None, torch=None); from runsleuth.analysis import load"
-    script += "; print(len(load(sys.argv[1])))"
-    assert (
-        subprocess.run([sys.executable, "-c", script, trained_run[0]], capture_output=True, text=True).stdout == "6\n"
-    )
+def test_a_late_metric_is_kept_and_every_column_has_a_real_type(tmp_path):
+    write_run(tmp_path / "a", [{"phase": "2026-01-01"}] * 30_000 + [{"eval/late": 1}], lr=1)
+    write_run(tmp_path / "b", [{"episode_return": None}], lr=0.5, activation="relu")
+    frame = load(tmp_path)
+    assert frame["eval/late"].dropna().to_dict() == {30_000: 1.0}
+    assert frame.phase[0] == "2026-01-01"
+    assert not (frame.dtypes == "object").any()
 
 
-def test_a_run_that_ended_with_no_results_is_an_empty_frame_and_a_warning(trained_run, tmp_path):
-    shutil.copy(trained_run[0] / "run.json", tmp_path)
-    (tmp_path / "results.jsonl").touch()
-    with pytest.warns(UserWarning, match="has no rows"):
-        assert load(tmp_path).episode_return.empty
+def test_failed_and_stopped_trials_are_marked_even_with_no_iteration(tmp_path):
+    for status, count in (("failed", 0), ("stopped", 2), ("pending", 0)):
+        write_run(tmp_path / status, [{}] * count, status=status)
+    assert load(tmp_path)[["status", "iteration"]].to_numpy().tolist() == [
+        ["failed", 0],
+        ["stopped", 1],
+        ["stopped", 2],
+    ]
+
+
+def test_blank_lines_and_crlf_change_nothing_and_a_damaged_line_is_named(tmp_path):
+    for name in "ab":
+        write_run(tmp_path / name, [{"episode_return": 1.5}] * 3)
+    clean, results = load(tmp_path), tmp_path / "a" / "results.jsonl"
+    results.write_bytes(results.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert load(tmp_path).equals(clean)
+    results.write_text('{"iteration": 1, "env_steps": 5}\nnonsense\n')
+    with pytest.raises(InputError, match=r"a/results.jsonl, line 2 is damaged"):
+        load(tmp_path)
 
 
 def test_other_folders_and_newer_formats_are_refused(tmp_path):

@@ -117,7 +117,7 @@ def test_an_existing_run_is_never_overwritten(trained_run):
     folder, _ = trained_run
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     done = runsleuth("train", "--out", folder)
-    assert (done.returncode, "never overwritten" in done.stderr) == (2, True)
+    assert (done.returncode, "never overwritten. Add --resume" in done.stderr) == (2, True)
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
 
 

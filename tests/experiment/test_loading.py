@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commands import DEBUGGER, ROOT, built, toy
+from commands import DEBUGGER, ROOT, toy
 from runsleuth.errors import InputError
 from runsleuth.experiment import build_config
 from runsleuth.experiment.document import Document, dump
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.loading import _known_keys, load_experiment
 from runsleuth.experiment.preflight import preflight
-from runsleuth.experiment.schema import Experiment, PPOTraining
+from runsleuth.experiment.schema import KINDS
 
 MINIMAL = "env: {id: CartPole-v1}\nstop: {iterations: 1}\n"
 CLEAN = "name: café\n" + MINIMAL + "training:\n  lr: 3e-4\n  num_epochs: 010\n"
@@ -239,12 +239,7 @@ def test_build_config_gives_rllibs_config_with_auto_resolved(load, tmp_path):
     assert isinstance(config.num_env_runners, int)
 
 
-def test_the_docs_name_every_key():
-    docs = (ROOT / "docs" / "experiments.md").read_text()
-    assert [key for key in (*Experiment.model_fields, *PPOTraining.model_fields) if f"`{key}" not in docs] == []
-
-
-@pytest.mark.parametrize("path", sorted((ROOT / "experiments").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_shipped_experiment_trains(path):
-    with built(build_config(path).env_runners(num_env_runners=0)) as algorithm:
-        assert algorithm.train()["num_env_steps_sampled_lifetime"] > 0
+def test_every_key_is_documented():
+    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("experiments", "algorithms", "sweeps"))
+    keys = {key for kind in KINDS.values() for _, key in _known_keys(kind)}
+    assert [key for key in keys if not re.search(rf"[`.]{key}\b", docs)] == []

@@ -25,8 +25,8 @@ def checkpoint(iteration):
 def test_it_comes_back_whole_and_only_the_latest_and_the_kept_remain(tmp_path):
     best = save_checkpoint(tmp_path, checkpoint(1))
     for iteration in (2, 10):
-        latest = save_checkpoint(tmp_path, checkpoint(iteration), also_keep=best)
-    (latest.parent / "000011.partial").mkdir()  # as a crash while saving leaves it
+        latest = save_checkpoint(tmp_path, checkpoint(iteration), also_keep=1)
+    (latest.parent / ".000011").mkdir()  # as a crash while saving leaves it
     assert checkpoints_in(tmp_path) == [best, latest]
     np.testing.assert_equal(vars(load_checkpoint(latest)), vars(checkpoint(10)))
 

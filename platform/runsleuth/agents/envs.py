@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runsleuth.agents.spaces import MASK, is_masked
 from runsleuth.errors import InputError, WorkError, one_line, suggest
+from runsleuth.files import user_path
+from runsleuth.shipped import localized
 
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
 COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
@@ -49,7 +51,7 @@ def import_source(source: str) -> Any:
             if (here := str(Path.cwd())) not in sys.path:
                 sys.path.append(here)  # `python` would look here, but an installed command does not
             return importlib.import_module(source)
-        path = Path(source).expanduser().resolve()
+        path = localized(user_path(source)).resolve()
         name = f"{path.stem}_{_short_hash(str(path))}"
         if name not in sys.modules:
             spec = importlib.util.spec_from_file_location(name, path)
@@ -89,9 +91,19 @@ def env_class(env_id: str) -> Any:
         return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
+def path_settings(env_id: str) -> tuple[str, ...]:
+    """The settings that the env's class declares to be paths."""
+    return tuple(getattr(env_class(env_id), "path_settings", ()))
+
+
+def _with_local_paths(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    paths = [name for name in path_settings(env_id) if isinstance(settings.get(name), str)]
+    return {**settings, **{name: str(localized(user_path(settings[name]))) for name in paths}}
+
+
 def make_env(env_id: str, settings: Mapping[str, Any]) -> Env:
     with blaming(f'cannot make env "{env_id}"'):
-        return gymnasium.make(find_spec(env_id).id, disable_env_checker=True, **settings)
+        return gymnasium.make(find_spec(env_id).id, disable_env_checker=True, **_with_local_paths(env_id, settings))
 
 
 def is_natively_vectorised(env_id: str) -> bool:
@@ -135,13 +147,24 @@ class _FloatComponents(gymnasium.Wrapper[Any, Any, Any, Any]):
         return *result, info
 
 
-def make_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
-    """The env's own vector form if it has one that resets on the next step, else a loop over single envs."""
+def make_vector_env(
+    env_id: str, settings: Mapping[str, Any], count: int, seeded: Callable[[Env], Env] | None = None
+) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
+    """The env's own vector form if it has one that resets on the next step, else a loop over single envs.
+
+    With `seeded`, `reset` must take a seed for each env, and that wraps the envs of a loop.
+    """
     if is_natively_vectorised(env_id):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*autoreset_mode.*")  # a missing one is handled just below
-            envs = gymnasium.make_vec(find_spec(env_id).id, count, **settings)
-        if envs.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:
+            envs = gymnasium.make_vec(find_spec(env_id).id, count, **_with_local_paths(env_id, settings))
+        resets_later = envs.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP
+        if resets_later and (not seeded or envs.metadata.get("seeds_each_env")):
             return envs
         envs.close()
-    return gymnasium.vector.SyncVectorEnv([lambda: _FloatComponents(make_env(env_id, settings))] * count, copy=False)
+
+    def single() -> Env:
+        env = _FloatComponents(make_env(env_id, settings))
+        return seeded(env) if seeded else env
+
+    return gymnasium.vector.SyncVectorEnv([single] * count, copy=False)

@@ -1,12 +1,14 @@
 """Plays an agent on an env, and sums up how it did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
 from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class, refusing_empty_masks
+from runsleuth.env.case import Case
 from runsleuth.env.grader import Grade, grade
+from runsleuth.env.log import Entry, answer, opening
 from runsleuth.env.single import TrainingDebugger
 from runsleuth.errors import WorkError
 
@@ -24,7 +26,20 @@ class Episode:
     episode_return: float
     steps: int
     success: bool | None
-    grade: Grade | None
+    # On the debugger env:
+    grade: Grade | None = None
+    case: Case | None = None
+    log: Sequence[Entry] = ()
+    rewards: Sequence[float] = ()
+
+    def replay(self) -> dict[str, Any]:
+        """What the agent was shown at first, and each action with its reward and what it revealed."""
+        assert self.case
+        steps = [
+            {"action": entry.action, "reward": round(reward, 6), "shown": answer(self.case, entry)}
+            for entry, reward in zip(self.log, self.rewards, strict=True)
+        ]
+        return {"bug": self.case["bug"], "opening": opening(self.case), "steps": steps}
 
 
 def evaluation_settings(env_id: str, training: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,19 +54,23 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
     available = len(debugger.sessions.pool) if debugger else episodes or DEFAULT_EPISODES
     for number in range(min(episodes or available, available)):
         observation, info = env.reset(seed=None if number else seed, options={"case": number} if debugger else None)
-        total, steps, ended = 0.0, 0, False
-        while not ended and steps < MAX_EPISODE_STEPS:
+        rewards, ended = list[float](), False
+        while not ended and len(rewards) < MAX_EPISODE_STEPS:
             action = agent.act(observation)
             if debugger and not env.action_space.contains(action):
                 raise WorkError(f"the agent chose {action!r}, which is not in {env.action_space}")
             observation, reward, terminated, truncated, info = env.step(action)
-            total, steps, ended = total + float(reward), steps + 1, terminated or truncated
-        graded = grade(debugger.case(), debugger.log) if debugger else None
-        yield Episode(total, steps, bool(info[SUCCESS_KEY]) if SUCCESS_KEY in info else None, graded)
+            rewards.append(float(reward))
+            ended = terminated or truncated
+        details = (grade(debugger.case(), debugger.log), debugger.case(), debugger.log, rewards) if debugger else ()
+        yield Episode(sum(rewards), len(rewards), bool(info[SUCCESS_KEY]) if SUCCESS_KEY in info else None, *details)
 
 
 def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> dict[str, float]:
-    played = list(play(agent, env, episodes, seed))
+    return scores_of(list(play(agent, env, episodes, seed)))
+
+
+def scores_of(played: Sequence[Episode]) -> dict[str, float]:
     grades = [episode.grade for episode in played if episode.grade]
     series: dict[str, list[Any]] = {
         "episode_return": [episode.episode_return for episode in played],

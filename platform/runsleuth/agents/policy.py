@@ -61,6 +61,7 @@ class Policy:
         return [(self._weights[f"{network}.{i}.weight"], self._weights[f"{network}.{i}.bias"]) for i in indices]
 
     def check_fits(self, env: Env) -> None:
+        """Raise a ValueError that names the first feature, action or space in which the env differs."""
         if difference := first_difference(self._description, describe_interface(env)):
             raise InputError(f"the agent does not fit this env: {difference}")
 
@@ -82,7 +83,30 @@ class Policy:
             values = np.maximum(np.tensordot(kernel, windows, ((1, 2, 3), (0, 3, 4))) + bias[:, None, None], 0)
         return values.ravel()
 
+    def _check(self, observation: Any) -> None:
+        description, values = self._description, observation
+        if description["masked"]:
+            if not (isinstance(observation, Mapping) and {spaces.MASK, spaces.OBSERVATIONS} <= observation.keys()):
+                raise InputError(f'this policy needs a dict of "{spaces.OBSERVATIONS}" and "{spaces.MASK}"')
+            if np.shape(observation[spaces.MASK]) != (description["action"]["n"],) or not np.any(
+                observation[spaces.MASK]
+            ):
+                raise InputError(
+                    f'"{spaces.MASK}" needs {description["action"]["n"]} entries, at least one of them legal'
+                )
+            values = observation[spaces.OBSERVATIONS]
+        if (
+            description["observation"]["kind"] == "box"
+            and list(np.shape(values)) != description["observation"]["shape"]
+        ):
+            given = "a dict" if isinstance(values, Mapping) else list(np.shape(values))
+            raise InputError(
+                f"this policy takes observations of shape {description['observation']['shape']}, not {given}"
+            )
+
     def act(self, observation: Any) -> Any:
+        """The action for one observation, ready for the env's `step`."""
+        self._check(observation)
         masked = self._description["masked"]
         values = self._encode(observation[spaces.OBSERVATIONS] if masked else observation)
         for weight, bias in self._dense[:-1]:

@@ -69,3 +69,20 @@ def build(
         return _summary(out)
 
     run_command(work, _show, as_json)
+
+
+@app.command("log-slates")
+def log_slates(
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new Parquet file.")],
+    folder: Annotated[str | None, typer.Argument(metavar="[DIR]", help="Default: the bank that ships.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write logs for seq2slate: slates of four fixes for a broken case, in random order."""
+
+    def work() -> Result:
+        from runsleuth.env.bank import load_bank
+        from runsleuth.slates import from_bank
+
+        return {"logs": str(user_path(out)), "rows": from_bank.log_slates(load_bank(folder), user_path(out))}
+
+    run_command(work, lambda result: console().print(f"Wrote {result['rows']:,} slates to {out}"), as_json)

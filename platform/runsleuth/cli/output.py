@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,9 @@ from runsleuth.errors import InputError, WorkError, one_line
 
 Result = dict[str, Any]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on stderr.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
+]
 DEBUG_VARIABLE = "RUNSLEUTH_TRACEBACK"
 SCORE_COLUMNS = {
     "episodes": "episodes",
@@ -33,6 +37,13 @@ def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def quoted(location: str) -> str:
+    """A folder or an S3 prefix, fit to paste into a command."""
+    from runsleuth.runs.location import Location
+
+    return shlex.quote(str(Location(location)))
+
+
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, title in enumerate(heading):
@@ -42,7 +53,19 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     console().print(table)
 
 
+def _print_estimates(scores: Mapping[str, Any]) -> None:
+    rows = [
+        [label, scores[name], f"{scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f}"]
+        for name, label in (("ips", "the agent, by IPS"), ("snips", "the agent, self-normalised"))
+    ]
+    print_table(["", "reward", "95% interval"], [*rows, ["the logging policy", scores["logged_reward"], ""]])
+    console().print(f"From {scores['episodes']:,} slates, which weigh as {scores['effective_sample_size']:,.0f}.")
+
+
 def print_scores(scores: Mapping[str, Mapping[str, Any]]) -> None:
+    if all("snips" in own for own in scores.values()):
+        _print_estimates(*scores.values())
+        return
     names = [name for name in SCORE_COLUMNS if any(name in own for own in scores.values())]
     rows = [[agent, *(own.get(name, "") for name in names)] for agent, own in scores.items()]
     print_table(["", *(SCORE_COLUMNS[name] for name in names)], rows)
@@ -69,7 +92,12 @@ def _describe(error: Exception) -> str:
     return f"{one_line(error)} (at {place.filename}:{place.lineno}; {DEBUG_VARIABLE}=1 shows the traceback)"
 
 
-def run_command(work: Callable[[], Result], show: Callable[[Result], None], as_json: bool) -> None:
+def run_command(
+    work: Callable[[], Result],
+    show: Callable[[Result], None],
+    as_json: bool,
+    exit_status: Callable[[Result], int] = lambda _: 0,
+) -> None:
     try:
         with _stdout_to_stderr() if as_json else nullcontext():
             result = work()
@@ -86,3 +114,5 @@ def run_command(work: Callable[[], Result], show: Callable[[Result], None], as_j
         from runsleuth.runs.folder import strict_json
 
         print(json.dumps(strict_json(result)))
+    if status := exit_status(result):
+        raise typer.Exit(status)

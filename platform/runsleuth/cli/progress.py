@@ -1,19 +1,15 @@
-"""What `train` prints while it runs. Plain lines, which read as well in a job's log as in a terminal."""
+"""What `train` and `sweep` print while they run. Plain lines, which read as well in a job's log as in a terminal."""
 
 import math
-import os
-from pathlib import Path
+import time
 from typing import Any
 
 from runsleuth.cli.output import console
 from runsleuth.experiment.preflight import EnvFacts
-from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.schema import Experiment, SlateExperiment
+from runsleuth.runs.location import Location
 
 SECONDS_BETWEEN_REPORTS = 20
-
-
-def shown_path(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def _components(row: dict[str, Any], prefix: str, digits: int) -> str:
@@ -30,14 +26,18 @@ class TrainingReport:
         self._phase: str | None = None
         self._evaluation = ""
 
-    def started(self, experiment: Experiment, facts: EnvFacts, folder: Path) -> None:
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def started(self, experiment: Experiment, facts: EnvFacts, folder: Location) -> None:
         workers, say = experiment.workers, self._console.print
-        say(f"{experiment.name}: {experiment.algorithm} on {experiment.env.id}, seed {experiment.seed}", style="bold")
+        subject = experiment.logs if isinstance(experiment, SlateExperiment) else experiment.env.id
+        say(f"{experiment.name}: {experiment.algorithm} on {subject}, seed {experiment.seed}", style="bold")
         say("workers: " + ", ".join(f"{name} {value}" for name, value in workers.model_dump().items()))
-        say(f"run folder: {shown_path(folder)}")
+        say(f"run folder: {folder}")
         if facts.stock_reason:
             say(f"This env has {facts.stock_reason}, so it is sampled by RLlib's stock runner, which is slower.")
-        if experiment.training.overlap_sampling and not workers.env_runners:
+        if experiment.overlaps and not workers.env_runners:
             say("With no remote runner, sampling cannot overlap with learning.")
         if any(experiment.runtime_env.values()) and not (workers.env_runners or workers.learners):
             say("runtime_env applies to remote workers, and this run has none.")
@@ -53,7 +53,9 @@ class TrainingReport:
             return
         self._reported_at = row["seconds"]
         minutes, seconds = divmod(int(row["seconds"]), 60)
-        returned = f"return {row['episode_return']:.3f}" if row["episodes"] else "no episode ended"
+        returned = f"return {row['episode_return']:.3f}" if row.get("episodes") else "no episode ended"
+        if "learner/ips_loss" in row:
+            returned = f"IPS reward {-row['learner/ips_loss']:.3f}"
         say(
             f"{share_done:4.0%}  {minutes}:{seconds:02}  {row['env_steps']:,} steps  {returned}{self._evaluation}"
             f"  adjoints clipped {row.get('action_adjoint_clipped_fraction', 0):.1%}"
@@ -62,5 +64,44 @@ class TrainingReport:
             say(f"      an episode: {components}", style="dim")
         if best := _components(row, "best_worker/reward_per_step/", 3):
             say(f"      a step, best worker ({row['best_worker/index']}): {best}", style="dim")
+        if tracked := _components(row, "tracking/", 2):
+            say(f"      of late: {tracked.replace('+', '')}", style="dim")
         if lost := row.get("nonfinite_sample_fraction"):
             say(f"      {lost:.2%} of the batch was not finite, and was left out")
+
+
+class SweepReport:
+    def __init__(self) -> None:
+        self._console = console()
+        self._began = self._reported_at = time.monotonic()
+        self._shares: dict[str, float] = {}  # of the trials that have begun and are not over
+        self._scores: dict[str, float] = {}
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def started(self, experiment: Experiment, trials: int, over: int, folder: Location) -> None:
+        assert experiment.sweep
+        self._trials, self._over, self._metric = trials, over, experiment.metric
+        scheduler = "" if experiment.sweep.scheduler == "none" else f" under {experiment.sweep.scheduler}"
+        self._console.print(f"{experiment.name}: {trials} trials{scheduler}, ranked by {self._metric}", style="bold")
+        self.say(f"sweep folder: {folder}" + f"\n{over} trials are already over." * bool(over))
+
+    def _line(self, text: str) -> None:
+        self._reported_at = time.monotonic()
+        minutes, seconds = divmod(int(self._reported_at - self._began), 60)
+        self.say(f"{(self._over + sum(self._shares.values())) / self._trials:4.0%}  {minutes}:{seconds:02}  {text}")
+
+    def advanced(self, trial: str, share_done: float, score: float | None) -> None:
+        self._shares[trial] = share_done
+        if score is not None:
+            self._scores[trial] = score
+        if time.monotonic() > self._reported_at + SECONDS_BETWEEN_REPORTS:
+            shown = [f"{name} {share:.0%}" for name, share in self._shares.items()]
+            self._line("running: " + ", ".join(shown[:6]) + f" and {len(shown) - 6} more" * (len(shown) > 6))
+
+    def ended(self, trial: str, status: str, error: str | None) -> None:
+        share = self._shares.pop(trial, 0)
+        self._over += 1
+        detail = error or f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
+        self._line(f"{trial} {status}{f' at {share:.0%}' * (status == 'stopped')}: {detail}")

@@ -16,7 +16,11 @@ class Entry:
     restarted_with: str | None  # the fix that a restart tried
 
 
-def _answer(case: Case, entry: Entry) -> list[str]:
+def opening(case: Case) -> list[str]:
+    return describe(case["evidence"], "optimizer") + describe(case["evidence"], "curves")
+
+
+def answer(case: Case, entry: Entry) -> list[str]:
     if not entry.legal:
         return ["not allowed now"]
     if entry.action in INSPECTIONS:
@@ -37,10 +41,9 @@ def _menu(actions: list[str]) -> list[str]:
 
 
 def render_log(case: Case, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
-    evidence = case["evidence"]
-    lines = ["The run", *(f"  {line}" for line in describe(evidence, "optimizer") + describe(evidence, "curves"))]
+    lines = ["The run", *(f"  {line}" for line in opening(case))]
     for entry in log:
-        lines += [f"> {entry.action}", *(f"  {line}" for line in _answer(case, entry))]
+        lines += [f"> {entry.action}", *(f"  {line}" for line in answer(case, entry))]
     if legal:
         lines += ["Left: " + ", ".join(f"{count} {budget}" for budget, count in left.items()), "Legal actions"]
         lines += _menu(legal)

@@ -22,7 +22,7 @@ Array = NDArray[Any]
 class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
     """Equal, step for step and seed for seed, to a `SyncVectorEnv` of `TrainingDebugger`s. It does not render."""
 
-    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": []}  # noqa: RUF012
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": [], "seeds_each_env": True}  # noqa: RUF012
 
     def __init__(
         self,

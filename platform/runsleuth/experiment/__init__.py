@@ -12,11 +12,13 @@ __all__ = ["build_config"]
 def build_config(experiment_file: str | os.PathLike[str]) -> "AlgorithmConfig":
     """The RLlib config of an experiment file. `auto` is resolved for the connected cluster, or for this machine."""
     # Imported here, so that reading and checking a file does not wait for Ray and torch.
+    import ray
+
     from runsleuth.experiment.loading import load_experiment
     from runsleuth.experiment.preflight import preflight
     from runsleuth.experiment.rllib_config import algorithm_config
     from runsleuth.experiment.workers import available_resources, resolve_workers
 
     experiment = load_experiment(experiment_file)
-    facts, resources = preflight(experiment), available_resources()
+    facts, resources = preflight(experiment), available_resources(ray.is_initialized())
     return algorithm_config(resolve_workers(experiment, facts, resources), facts, resources)

@@ -1,20 +1,69 @@
-"""Finds the agent that a name stands for, and the env on which to evaluate it."""
+"""Finds the agent that a name stands for, and evaluates or exports it."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import BASELINES, make_baseline
 from runsleuth.agents.envs import DEBUGGER, Env, blaming, env_class, import_source
 from runsleuth.agents.evaluation import Agent, evaluate
+from runsleuth.agents.exported import POLICY_FILE, read_policy, write_policy
 from runsleuth.agents.policy import Policy
 from runsleuth.errors import InputError, suggest
 from runsleuth.experiment.document import Document
 from runsleuth.experiment.loading import revise
-from runsleuth.experiment.preflight import make_evaluation_env
-from runsleuth.files import user_path
-from runsleuth.runs.checkpoint import STATE_FILE, checkpoints_in, load_checkpoint
-from runsleuth.runs.folder import RECORD_FILE, RunFolder
+from runsleuth.experiment.preflight import held_out_split, make_evaluation_env
+from runsleuth.experiment.schema import SlateExperiment
+from runsleuth.files import make_writable_folder, user_path
+from runsleuth.policies import ranks_slates
+from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
+from runsleuth.runs.location import S3, Location, mirrored
+from runsleuth.slates.logs import Logs
+
+
+@dataclass(frozen=True)
+class Trained:
+    description: dict[str, Any]
+    weights: dict[str, Any]
+    source: dict[str, Any]  # its `experiment` and `env_steps`, and in a sweep its `evaluation_base`
+
+    def agent(self, env: Env) -> Policy:
+        policy = Policy(self.description, self.weights)
+        policy.check_fits(env)
+        return policy
+
+
+def open_trained(name: str) -> Trained:
+    """An exported policy, a run's latest checkpoint, or one of its checkpoints by that one's folder."""
+    location = Location.of(name)
+    run, inside, iteration = location.text.rpartition(f"/{CHECKPOINTS_FOLDER}/")
+    chosen = iteration if inside and iteration.isdigit() else None
+    with mirrored(Location(run) if chosen else location, lambda file: not file.startswith(EVENTS_FOLDER)) as mirror:
+        if (mirror.path / POLICY_FILE).exists():
+            header, weights = read_policy(mirror.path)
+            return Trained(header["policy"], weights, header["source"])
+        if (mirror.path / SWEEP_FILE).exists():
+            raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
+        record = RunFolder(mirror.path).record()
+        if not (folders := [one for one in checkpoints_in(mirror.path) if chosen in (None, one.name)]):
+            raise InputError(f"the run {mirror.path} has no checkpoint{f' {chosen}' if chosen else ''}")
+        checkpoint = load_checkpoint(folders[-1])
+    source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
+    return Trained(checkpoint.policy, checkpoint.weights, source | {"env_steps": checkpoint.progress["env_steps"]})
+
+
+def export(run: str, out: str) -> dict[str, Any]:
+    trained = open_trained(run)
+    with mirrored(Location.of(out)) as mirror:
+        make_writable_folder(mirror.path)
+        if any(mirror.path.iterdir()):
+            raise InputError(f"{mirror.path} is not empty, and is never overwritten. Choose another --out.")
+        write_policy(mirror.path, trained.description, trained.weights, trained.source)
+        mirror.push()
+    return {"policy": mirror.location.text, "env_steps": trained.source["env_steps"]}
 
 
 def _as_evaluation_key(assignment: str) -> str:
@@ -28,7 +77,7 @@ def _own_agent(name: str) -> Agent:
     source, _, attribute = name.rpartition(":")
     if not source:
         hint = f"Name its class, as in {name}:MyAgent." if name.endswith(".py") else suggest(name, BASELINES)
-        raise InputError(f'"{name}" is not a run folder, a baseline or my_module:MyAgent. {hint}')
+        raise InputError(f'"{name}" is not a run folder, an exported policy, a baseline or my_module:MyAgent. {hint}')
     module = import_source(source)
     if not hasattr(module, attribute):
         raise InputError(f'{source} has no "{attribute}"')
@@ -39,36 +88,43 @@ def _own_agent(name: str) -> Agent:
     return agent
 
 
-def trained_agent(path: Path, env: Env) -> Agent:
-    checkpoints = [path] if (path / STATE_FILE).exists() else checkpoints_in(path)
-    if not checkpoints:
-        raise InputError(f"the run {path} has no checkpoint")
-    checkpoint = load_checkpoint(checkpoints[-1])
-    policy = Policy(checkpoint.policy, checkpoint.weights)
-    policy.check_fits(env)
-    return policy
+def is_trained(name: str) -> bool:
+    return name not in BASELINES and (name.startswith(S3) or user_path(name).is_dir())
+
+
+def _value_on_logs(
+    trained: Trained, document: Document, split: str | None, rows: int | None, overrides: Sequence[str]
+) -> dict[str, Any]:
+    from runsleuth.slates.policy import SlatePolicy  # which needs torch, as no other agent does
+
+    experiment = revise(document, Path.cwd(), overrides)
+    assert isinstance(experiment, SlateExperiment)
+    split = split or held_out_split(experiment)
+    policy = SlatePolicy(trained.description, trained.weights)
+    return {"split": split, **policy.evaluate(Logs(experiment.logs), split, rows or experiment.evaluation.episodes)}
 
 
 def evaluate_named(
     name: str, split: str | None, episodes: int | None, seed: int, overrides: Sequence[str]
 ) -> dict[str, Any]:
-    """A run plays with its latest checkpoint on its own evaluation env, and any other agent on the debugger env."""
-    path = user_path(name)
-    trained = name not in BASELINES and path.is_dir()
-    document = Document("evaluate", {"name": name, "env": {"id": DEBUGGER}, "stop": {"iterations": 1}})
+    """A trained agent plays on its own evaluation env, and any other on the debugger env."""
+    trained = open_trained(name) if is_trained(name) else None
+    data: dict[str, Any] = {"name": name, "env": {"id": DEBUGGER}, "stop": {"iterations": 1}}
     if trained:
-        run = path.parent.parent if (path / STATE_FILE).exists() else path
-        document = Document(str(run / RECORD_FILE), RunFolder(run).record()["experiment"])
-        document.data["evaluation"]["episodes"] = None  # that limit was to keep training fast
-    experiment = revise(document, Path.cwd(), [_as_evaluation_key(assignment) for assignment in overrides])
+        data = copy.deepcopy(trained.source["experiment"])
+        data["evaluation"]["episodes"] = None  # that limit was to keep training fast
+        if ranks_slates(trained.description):
+            return {"agent": name, **_value_on_logs(trained, Document(name, data), split, episodes, overrides)}
+        data["env"]["config"] = trained.source.get("evaluation_base", data["env"]["config"])
+    experiment = revise(Document(name, data), Path.cwd(), [_as_evaluation_key(assignment) for assignment in overrides])
     default_split = getattr(env_class(experiment.env.id), "evaluation_settings", {}).get("split")
     if split and not default_split:
         raise InputError(f'--split does not apply: env "{experiment.env.id}" has no splits')
     split = default_split and (split or experiment.evaluation.env.get("split", default_split))
 
-    with make_evaluation_env(experiment, **({"split": split} if split else {})) as env:
+    with make_evaluation_env(experiment, None, **({"split": split} if split else {})) as env:
         if trained:
-            agent = trained_agent(path, env)
+            agent: Agent = trained.agent(env)
         else:
             agent = make_baseline(name, env, seed) if name in BASELINES else _own_agent(name)
         scores = evaluate(agent, env, episodes or experiment.evaluation.episodes, seed)

@@ -3,20 +3,24 @@
 import copy
 import os
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from runsleuth.agents.envs import env_class
+from runsleuth.agents.envs import env_class, path_settings
 from runsleuth.errors import InputError, suggest
 from runsleuth.experiment.document import Document, Location, read_document
-from runsleuth.experiment.schema import Experiment, Section
+from runsleuth.experiment.fields import Section
+from runsleuth.experiment.schema import KINDS, Dimension, Experiment, SlateExperiment, checked, kind_of
 from runsleuth.files import user_path
+from runsleuth.shipped import localized
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+SPACE = ("sweep", "space")
 
 
 class Draft:
@@ -29,29 +33,47 @@ class Draft:
         self._data = copy.deepcopy(document.data)
         self._overrides: dict[Location, str] = {}
 
-    def override(self, assignment: str) -> None:
-        key, equals, text = assignment.partition("=")
-        words = key.strip().split(".")
-        if not equals or not all(words):
-            raise InputError(f"--set {assignment}: write KEY=VALUE, as in training.lr=1e-3")
-        value = Document(f"--set {assignment}", numbered=False)
+    def _place(self, key: str, source: str) -> tuple[Any, Location]:
+        """The mapping or list in which a dotted key lies, made if need be, and the key's location."""
         location: Location = ()
         parent = self._data
-        for word in words:
+        for word in key.split("."):
             if location:
                 if parent[location[-1]] is None:
                     parent[location[-1]] = {}
                 parent = parent[location[-1]]
+            if location == SPACE:  # whose own keys are dotted
+                rest = key.split(".", len(SPACE))[-1]
+                inner, _, kind = rest.rpartition(".")
+                if kind in Dimension.model_fields:
+                    parent[inner] = {}
+                return (
+                    (parent[inner], (*SPACE, inner, kind))
+                    if kind in Dimension.model_fields
+                    else (parent, (*SPACE, rest))
+                )
             if isinstance(parent, list) and word.isdecimal() and int(word) < len(parent):
                 location += (int(word),)
             elif isinstance(parent, dict):
                 location += (word,)
                 if word not in parent:
-                    parent[word], self._overrides[location] = None, value.source
+                    parent[word], self._overrides[location] = None, source
             else:
-                raise value.error(None, f'"{_dotted(location)}" has no part "{word}"')
+                raise InputError(f'{source}: "{_dotted(location)}" has no part "{word}"')
+        return parent, location
+
+    def override(self, assignment: str) -> None:
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in training.lr=1e-3")
+        value = Document(f"--set {key if key.startswith('runtime_env') else assignment}", numbered=False)
+        parent, location = self._place(key.strip(), value.source)
         value.parse(text, root=location)
         parent[location[-1]], self._overrides[location] = value.data, value.source
+
+    def put(self, key: str, value: Any) -> None:
+        parent, location = self._place(key, self._document.source)
+        parent[location[-1]] = copy.deepcopy(value)
 
     def _override_of(self, location: Location) -> str | None:
         prefixes = (location[:length] for length in range(len(location), 0, -1))
@@ -70,27 +92,56 @@ class Draft:
 
     def _validated(self) -> Experiment:
         try:
-            return Experiment.model_validate(self._data)
+            return checked(self._data)
         except ValidationError as error:
             # A misspelt key also leaves the right one missing, and is the better thing to report.
-            first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
-            raise self._error(first["loc"], _explain(first)) from error
+            first = min(
+                error.errors(), key=lambda own: (own["loc"] != ("algorithm",), own["type"] != "extra_forbidden")
+            )
+            raise self._error(first["loc"], _explain(first, kind_of(self._data))) from error
+
+    def _anchored_id(self, location: Location, env_id: str) -> str:
+        source, _, name = env_id.rpartition(":")
+        file = self._anchored(location, source if source.endswith(".py") else f"{source}.py")
+        env_id = f"{file}:{name}" if source.endswith(".py") or (source and file.is_file()) else env_id
+        try:
+            env_class(env_id)
+        except InputError as error:
+            raise self._error(location, str(error)) from error
+        return env_id
+
+    def _anchor_all(self, key: str, anchored: Callable[[Location, str], object]) -> None:
+        """Rewrite a dotted key's text wherever it is given: in its place, and among the sweep's options."""
+        *sections, last = key.split(".")
+        own = reduce(lambda parent, name: parent.get(name) or {}, sections, self._data)
+        if isinstance(own.get(last), str):
+            own[last] = str(anchored((*sections, last), own[last]))
+        swept = ((self._data.get("sweep") or {}).get("space") or {}).get(key) or {}
+        for kind, options in swept.items():
+            swept[kind] = [str(anchored((*SPACE, key, kind), one)) if isinstance(one, str) else one for one in options]
+
+    def _anchor_runtime_env(self) -> None:
+        own = self._data.get("runtime_env") or {}
+
+        def anchored(key: str, path: Any) -> Any:
+            local = isinstance(path, str) and "://" not in path
+            return str(self._anchored(("runtime_env", key), path)) if local else path
+
+        for key in own.keys() & {"working_dir", "pip", "uv"}:
+            own[key] = anchored(key, own[key])
+        if isinstance(own.get("py_modules"), list):
+            own["py_modules"] = [anchored("py_modules", path) for path in own["py_modules"]]
 
     def finish(self) -> Experiment:
         experiment = self._validated()
-        source, _, name = experiment.env.id.rpartition(":")
-        file = self._anchored(("env", "id"), source if source.endswith(".py") else f"{source}.py")
-        if source.endswith(".py") or (source and file.is_file()):
-            self._data["env"]["id"] = f"{file}:{name}"
-        try:
-            path_settings = getattr(env_class(self._data["env"]["id"]), "path_settings", ())
-        except InputError as error:
-            raise self._error(("env", "id"), str(error)) from error
-        for section, key in (("env", "config"), ("evaluation", "env")):
-            settings = (self._data.get(section) or {}).get(key) or {}
-            for setting in path_settings:
-                if isinstance(settings.get(setting), str):
-                    settings[setting] = str(self._anchored((section, key, setting), settings[setting]))
+        self._anchor_runtime_env()
+        if isinstance(experiment, SlateExperiment):
+            self._anchor_all("logs", self._anchored)
+            return self._validated()
+        self._anchor_all("env.id", self._anchored_id)
+        for setting in path_settings(self._data["env"]["id"]):
+            for section in ("env.config", "evaluation.env"):
+                self._anchor_all(f"{section}.{setting}", self._anchored)
         return self._validated()
 
 
@@ -104,21 +155,25 @@ def _sections(annotation: Any) -> list[type[Section]]:
     return [section for argument in typing.get_args(annotation) for section in _sections(argument)]
 
 
-def _known_keys(section: type[Section] = Experiment, location: Location = ()) -> list[tuple[Location, str]]:
+def _known_keys(section: type[Section], location: Location = ()) -> list[tuple[Location, str]]:
     keys = [(location, name) for name in section.model_fields]
     for name, field in section.model_fields.items():
         keys += [key for inner in _sections(field.annotation) for key in _known_keys(inner, (*location, name))]
     return keys
 
 
-def _explain(details: ErrorDetails) -> str:
+def _explain(details: ErrorDetails, experiment: type[Experiment]) -> str:
     location, kind, given = details["loc"], details["type"], details["input"]
     name = _dotted(location)
     if kind == "extra_forbidden":
         parent, key = tuple(part for part in location[:-1] if isinstance(part, str)), str(location[-1])
-        hint = suggest(key, [known for where, known in _known_keys() if where == parent])
-        elsewhere = [_dotted(where) for where, known in _known_keys() if known == key and where]
-        if elsewhere and not hint.startswith("Did"):
+        parent = parent[: len(SPACE)] if parent[: len(SPACE)] == SPACE else parent
+        hint = suggest(key, [known for where, known in _known_keys(experiment) if where == parent])
+        elsewhere = [_dotted(where) for where, known in _known_keys(experiment) if known == key and where]
+        others = [name for name, kind in KINDS.items() if (parent, key) in _known_keys(kind)]
+        if others:
+            hint = f"It is only for algorithm {' or '.join(others)}."
+        elif elsewhere and not hint.startswith("Did"):
             hint = f'It belongs under "{elsewhere[0]}".'
         return f'unknown key "{name}". {hint}'
     if kind == "missing":
@@ -128,7 +183,11 @@ def _explain(details: ErrorDetails) -> str:
     wanted = (
         details["msg"].removeprefix("Input should ").replace("a valid integer", "a whole number").replace("valid ", "")
     )
-    if kind in ("model_type", "dict_type"):
+    if (
+        location[: len(SPACE)] == SPACE and len(location) > len(SPACE) and kind != "too_short"
+    ) or "uniform" in location:
+        name, wanted = _dotted(location[: len(SPACE) + 1]), "be like {grid: [1, 2, 3]} or {uniform: [0, 1]}"
+    elif kind in ("model_type", "dict_type"):
         wanted = "be a mapping of keys to values"
     elif wanted == details["msg"]:
         wanted = "not be empty"
@@ -138,7 +197,7 @@ def _explain(details: ErrorDetails) -> str:
 def load_experiment(file: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Experiment:
     """No file is the quickstart."""
     path = QUICKSTART if file is None else user_path(file)
-    document = read_document(path, source=QUICKSTART.name if file is None else os.fspath(file))
+    document = read_document(localized(path), source=QUICKSTART.name if file is None else os.fspath(file))
     if isinstance(document.data, dict):
         document.data.setdefault("name", path.stem)
     return revise(document, path.parent, overrides)
@@ -149,3 +208,21 @@ def revise(document: Document, folder: Path, overrides: Sequence[str]) -> Experi
     for assignment in overrides:
         draft.override(assignment)
     return draft.finish()
+
+
+def varied(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    """The experiment with some dotted keys changed, and checked again."""
+    draft = Draft(Document("sweep.space", experiment.model_dump()), Path.cwd())
+    for key, value in values.items():
+        draft.put(key, value)
+    return draft.finish()
+
+
+def data_paths(experiment: Experiment) -> set[str]:
+    """The files and folders that the experiment reads, other than code."""
+    if isinstance(experiment, SlateExperiment):
+        return {experiment.logs}
+    settings = (experiment.env.config, experiment.evaluation.env)
+    return {
+        own[name] for own in settings for name in path_settings(experiment.env.id) if isinstance(own.get(name), str)
+    }

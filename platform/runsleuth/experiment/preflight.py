@@ -1,5 +1,6 @@
 """Tries an experiment's env in this process, so that a mistake shows before Ray starts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ from runsleuth.agents.evaluation import evaluation_settings
 from runsleuth.agents.policy import describe_interface, first_difference
 from runsleuth.agents.spaces import MASK, is_masked, unmasked
 from runsleuth.errors import InputError
-from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.schema import Experiment, SlateExperiment
+from runsleuth.slates.logs import HELD_OUT, Logs
 
 ARRAY_PATH_KEYS = ("log_barrier_coeff", "overlap_sampling", "normalize_observations", "normalize_rewards")
 
@@ -25,9 +28,10 @@ class EnvFacts:
     stock_reason: str | None  # why the array path cannot serve this env
 
 
-def make_evaluation_env(experiment: Experiment, **changes: Any) -> Env:
-    env = experiment.env
-    return make_env(env.id, evaluation_settings(env.id, env.config, experiment.evaluation.env) | changes)
+def make_evaluation_env(experiment: Experiment, base: Mapping[str, Any] | None = None, **changes: Any) -> Env:
+    """`base` stands in for `env.config` where a sweep has changed that."""
+    env_id, base = experiment.env.id, experiment.env.config if base is None else base
+    return make_env(env_id, evaluation_settings(env_id, base, experiment.evaluation.env) | changes)
 
 
 def _check_mask(env_id: str, env: Env) -> None:
@@ -81,9 +85,33 @@ def _stock_reason(env: Env) -> str | None:
     return None
 
 
-def preflight(experiment: Experiment) -> EnvFacts:
+def held_out_split(experiment: SlateExperiment) -> str:
+    if unknown := experiment.evaluation.env.keys() - {"split"}:
+        raise InputError(f'evaluation.env.{min(unknown)} does not apply to seq2slate. Only "split" does.')
+    return str(experiment.evaluation.env.get("split", HELD_OUT))
+
+
+def _survey_logs(experiment: SlateExperiment) -> EnvFacts:
+    workers = experiment.workers
+    if workers.env_runners not in (AUTO, 0) or workers.envs_per_runner not in (AUTO, 1) or workers.learners > 1:
+        raise InputError(
+            "seq2slate reads its logs in the driver: workers may have no env runner, and one learner at most"
+        )
+    survey, split = Logs(experiment.logs).survey(), held_out_split(experiment)
+    if not survey.rows.get(split):
+        raise InputError(f'{experiment.logs} has no "{split}" rows to evaluate on')
+    provenance = {"logs_sha256": survey.sha256, "logs_rows": sum(survey.rows.values())}
+    return EnvFacts({"kind": "slates", "moments": survey.moments}, provenance, False, None)
+
+
+def preflight(experiment: Experiment, evaluation_base: Mapping[str, Any] | None = None) -> EnvFacts:
+    if isinstance(experiment, SlateExperiment):
+        return _survey_logs(experiment)
     env_id = experiment.env.id
-    with make_env(env_id, experiment.env.config) as env, make_evaluation_env(experiment) as evaluation_env:
+    with (
+        make_env(env_id, experiment.env.config) as env,
+        make_evaluation_env(experiment, evaluation_base) as evaluation_env,
+    ):
         _check_mask(env_id, env)
         interface, reason = describe_interface(env), _stock_reason(env)
         if difference := first_difference(interface, describe_interface(evaluation_env)):
@@ -94,9 +122,13 @@ def preflight(experiment: Experiment) -> EnvFacts:
             _try_a_step(env, experiment.seed)
         if isinstance(env.action_space, spaces.MultiBinary):
             raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
+        if experiment.algorithm == "reinforce" and not isinstance(env.action_space, spaces.Discrete | spaces.Box):
+            raise InputError(f'reinforce needs Discrete or Box actions, and env "{env_id}" has {env.action_space}')
     for key in ARRAY_PATH_KEYS:
-        if reason and getattr(experiment.training, key):
+        if reason and getattr(experiment.training, key, None):
             raise InputError(f"training.{key} is not available for an env with {reason}")
-    if experiment.training.log_barrier_coeff and interface["action"]["kind"] != "discrete":
+    if getattr(experiment.training, "log_barrier_coeff", 0) and interface["action"]["kind"] != "discrete":
         raise InputError("training.log_barrier_coeff needs Discrete actions")
-    return EnvFacts(interface, provenance, is_natively_vectorised(env_id), reason)
+    return EnvFacts(
+        interface, provenance, is_natively_vectorised(env_id), reason if experiment.algorithm == "ppo" else None
+    )

@@ -15,7 +15,7 @@ training:
   entropy_coeff: [[0, 0.02], [14e6, 0]]
   log_barrier_coeff: [[0, 0.04], [14e6, 0.015]]
   overlap_sampling: true
-adjoint_clip: 10
+adjoint_clip: 3
 curriculum:
   window: 2000
   phases:

@@ -1,67 +1,100 @@
 """An experiment, as an RLlib config."""
 
-import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from runsleuth.experiment.preflight import EnvFacts
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.workers import Resources
-from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
+from runsleuth.experiment.workers import Resources, cpus_each
+from runsleuth.rllib import CurriculumCallback, RewardComponentCallback, appo, reinforce, seq2slate
 from runsleuth.rllib.array_runner import ArrayEnvRunner
+from runsleuth.rllib.attempt_runner import AttemptRunner
 from runsleuth.rllib.clip_mixin import LIMIT_KEY
 from runsleuth.rllib.learners import ArrayPPOLearner, ClippedPPOLearner
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.ppo import ArrayPPO, StockPPO
+from runsleuth.rllib.sampling import PROBE_SECONDS
 from runsleuth.rllib.stock_runner import StockEnvRunner
 
-# The keys of `training` that are not RLlib's own, by the part that reads them.
-MODULE_KEYS = ("normalize_observations", "normalize_rewards")
-EXTENDED_KEYS = ("weight_decay", "log_barrier_coeff", "overlap_sampling")
+MODULE_KEYS = ("normalize_observations", "normalize_rewards")  # the keys of `training` that the module reads
 
 
-def _cpus_each(experiment: Experiment, resources: Resources) -> float:
-    """On one machine, more workers than cores share the cores instead of waiting for ever."""
-    actors = experiment.workers.env_runners + experiment.workers.learners
-    return 1 if resources.can_grow or actors <= resources.cpus else math.floor(100 * resources.cpus / actors) / 100
+def _parts(algorithm: Any, runner: type, learner: type, module: type, model: dict[str, Any]) -> Any:
+    config = algorithm.get_default_config().env_runners(env_runner_cls=runner).learners(learner_class=learner)
+    if runner is not StockEnvRunner:  # no connector runs there, so it has no connector state to pass around
+        config.env_runners(merge_env_runner_states=False, broadcast_env_runner_states=False)
+    return config.rl_module(rl_module_spec=RLModuleSpec(module, model_config=model), model_config=model)
 
 
-def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resources) -> PPOConfig:
+def _ppo(experiment: Experiment, facts: EnvFacts) -> Any:
+    model = experiment.model.model_dump() | experiment.training.model_dump(include=set(MODULE_KEYS))
+    if facts.stock_reason:
+        config = _parts(StockPPO, StockEnvRunner, ClippedPPOLearner, ActorCritic, model)
+    else:
+        config = _parts(ArrayPPO, ArrayEnvRunner, ArrayPPOLearner, ActorCritic, model)
+    return config.training(use_kl_loss=False, kl_coeff=0.0)
+
+
+def _appo(experiment: Experiment, facts: EnvFacts) -> Any:
+    parts = (appo.ClippedAPPO, StockEnvRunner, appo.ClippedAPPOLearner, appo.TargetedActorCritic)
+    config = _parts(*parts, experiment.model.model_dump())
+    # With these, `target_network_update_freq` counts updates.
+    config.training(use_circular_buffer=False, circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
+    config.training(timeout_s_sampler_manager=0.01)  # at RLlib's 0 the driver spins on a core while it waits
+    config.env_runners(use_env_runner_state_server=False)
+    return config.reporting(min_time_s_per_iteration=0, min_train_timesteps_per_iteration=1)
+
+
+def _reinforce(experiment: Experiment, facts: EnvFacts) -> Any:
+    model = experiment.model.model_dump() | {"critic": False}
+    return _parts(reinforce.Reinforce, AttemptRunner, reinforce.ReinforceLearner, ActorCritic, model)
+
+
+def _seq2slate(experiment: Any, facts: EnvFacts) -> Any:
+    model = facts.interface | experiment.model.model_dump() | ({} if experiment.training.baseline else {"hidden": None})
+    config = _parts(seq2slate.Seq2Slate, seq2slate.LogRunner, seq2slate.SlateLearner, seq2slate.SlateModule, model)
+    config.logs, config.logs_seed = experiment.logs, experiment.seed
+    return config
+
+
+ALGORITHMS: dict[str, Callable[[Experiment, EnvFacts], Any]] = {
+    "ppo": _ppo,
+    "appo": _appo,
+    "reinforce": _reinforce,
+    "seq2slate": _seq2slate,
+}
+
+
+def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resources) -> AlgorithmConfig:
     """`experiment` has no `auto` left."""
-    arrays, workers, cpus = facts.stock_reason is None, experiment.workers, _cpus_each(experiment, resources)
-    training = experiment.training.model_dump()
-    model = experiment.model.model_dump() | {key: training.pop(key) for key in MODULE_KEYS}
-    callbacks: list[Any] = [RewardComponentCallback]
-    if experiment.curriculum:
-        callbacks.append(partial(CurriculumCallback, **experiment.curriculum.model_dump()))
-
-    config: Any = (ArrayPPO if arrays else StockPPO).get_default_config()
-    for key in EXTENDED_KEYS:
-        setattr(config, key, training.pop(key))
-    config.environment(experiment.env.id, env_config=experiment.env.config)
+    config = ALGORITHMS[experiment.algorithm](experiment, facts)
+    for key, value in experiment.training.model_dump(exclude=set(MODULE_KEYS)).items():
+        assert hasattr(config, key), f"no part of {experiment.algorithm} reads training.{key}"
+        setattr(config, key, value)
+    workers, cpus = experiment.workers, cpus_each(experiment, resources)
     config.env_runners(
-        env_runner_cls=ArrayEnvRunner if arrays else StockEnvRunner,
         num_env_runners=workers.env_runners,
         num_envs_per_env_runner=workers.envs_per_runner,
         num_cpus_per_env_runner=cpus,
         sample_timeout_s=None,  # RLlib's 60 s would drop every sample of a slow env
     )
-    if arrays:  # no connector runs there, so it has no connector state to pass around
-        config.env_runners(merge_env_runner_states=False, broadcast_env_runner_states=False)
     config.learners(
         num_learners=workers.learners,
         num_gpus_per_learner=workers.gpus_per_learner,
         num_cpus_per_learner="auto" if workers.gpus_per_learner else cpus,
-        learner_class=ArrayPPOLearner if arrays else ClippedPPOLearner,
         learner_config_dict={LIMIT_KEY: experiment.adjoint_clip},
     )
-    config.training(**training, use_kl_loss=False, kl_coeff=0.0, grad_clip_by="global_norm")
-    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=model), model_config=model)
-    config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes
-    config.callbacks(callbacks)
+    if experiment.env:
+        curricula = [partial(CurriculumCallback, **experiment.curriculum.model_dump())] if experiment.curriculum else []
+        config.environment(experiment.env.id, env_config=experiment.env.config)
+        config.callbacks([RewardComponentCallback, *curricula])
+        config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes
+    config.training(grad_clip_by="global_norm")
+    config.fault_tolerance(env_runner_health_probe_timeout_s=PROBE_SECONDS)
     config.debugging(seed=experiment.seed, log_sys_usage=False)
-    assert isinstance(config, PPOConfig)
+    assert isinstance(config, AlgorithmConfig)
     return config

@@ -1,61 +1,28 @@
 """The experiment file's keys, types and defaults. docs/experiments.md describes each."""
 
-import math
-from itertools import pairwise
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_serializer, model_validator
 
-AUTO = "auto"
+from runsleuth.errors import suggest
+from runsleuth.experiment import algorithm_keys as keys
+from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
 
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # 5e5 is a fine step count
-
-
-def _is_number(value: Any, least: float) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < math.inf
-
-
-def _schedule(value: Any) -> Any:
-    if _is_number(value, 0):
-        return float(value)
-    if not isinstance(value, list) or not all(isinstance(point, list) and len(point) == 2 for point in value):
-        raise ValueError(f"must be a number from 0 up, or a list of [env steps, value] pairs, not {value!r}")
-    if len(value) < 2 or not all(_is_number(number, 0) for point in value for number in point):
-        raise ValueError("needs two or more [env steps, value] pairs of numbers from 0 up")
-    if value[0][0] != 0 or any(int(a[0]) >= int(b[0]) for a, b in pairwise(value)):
-        raise ValueError("needs env steps that start at 0 and rise")
-    return [[int(steps), float(level)] for steps, level in value]
-
-
-def _or_auto(least: int, *, whole: bool) -> PlainValidator:
-    def check(value: Any) -> Any:
-        value = _whole(value)
-        if value == AUTO or (_is_number(value, least) and (isinstance(value, int) or (not whole and value < 1))):
-            return value
-        raise ValueError(f"must be auto or a {'whole ' if whole else ''}number from {least} up, not {value!r}")
-
-    return PlainValidator(check)
-
-
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-CountFromZero = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Schedule = Annotated[Any, PlainValidator(_schedule)]
-Settings = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_heading_is_empty(cls, value: Any) -> Any:
-        return {} if value is None else value
+SCORES = (
+    "episode_return",
+    "episode_length",
+    "success_rate",
+    "diagnosis_accuracy",
+    "recovery_rate",
+    "score",
+    "ips",
+    "snips",
+)
+METRICS = [f"eval/{name}" for name in SCORES]
+SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)
+URL_CREDENTIALS = re.compile(r"://(?!git@)[^/@\s]+@")
 
 
 class Env(Section):
@@ -63,43 +30,11 @@ class Env(Section):
     config: Settings = {}
 
 
-class Model(Section):
-    hidden: list[Count] = [128, 128]
-    activation: Literal["tanh", "relu"] = "tanh"
-
-
-class PPOTraining(Section):
-    lr: Schedule = 3e-4
-    gamma: Share = 0.99
-    lambda_: Share = 0.95
-    train_batch_size_per_learner: Count = 4096
-    minibatch_size: Count = 512
-    num_epochs: Count = 4
-    clip_param: Positive = 0.2
-    entropy_coeff: Schedule = 0.0
-    log_barrier_coeff: Schedule = 0.0
-    vf_loss_coeff: NonNegative = 0.5
-    vf_clip_param: Positive = 1e6
-    grad_clip: Positive | None = None
-    weight_decay: NonNegative = 0.0
-    overlap_sampling: bool = False
-    normalize_observations: bool = False
-    normalize_rewards: bool = False
-
-    @model_validator(mode="after")
-    def _minibatch_fits(self) -> Self:
-        if self.minibatch_size <= self.train_batch_size_per_learner:
-            return self
-        if "minibatch_size" in self.model_fields_set:
-            raise ValueError("has a minibatch_size larger than its train_batch_size_per_learner")
-        return self.model_copy(update={"minibatch_size": self.train_batch_size_per_learner})
-
-
 class Workers(Section):
-    env_runners: Annotated[Any, _or_auto(0, whole=True)] = AUTO
-    envs_per_runner: Annotated[Any, _or_auto(1, whole=True)] = AUTO
+    env_runners: Annotated[Any, or_auto(0, whole=True)] = AUTO
+    envs_per_runner: Annotated[Any, or_auto(1, whole=True)] = AUTO
     learners: CountFromZero = 0
-    gpus_per_learner: Annotated[Any, _or_auto(0, whole=False)] = AUTO
+    gpus_per_learner: Annotated[Any, or_auto(0, whole=False)] = AUTO
 
 
 class Phase(Section):
@@ -149,22 +84,62 @@ class Stop(Section):
         return max(done / limit for done, limit in pairs if limit)
 
 
+Bounds = Annotated[list[int | Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=2, max_length=2)]
+Options = Annotated[list[Any], Field(min_length=1)]
+
+
+class Dimension(Section):
+    grid: Options | None = None
+    choice: Options | None = None
+    uniform: Bounds | None = None
+    loguniform: Bounds | None = None
+
+    @property
+    def bounds(self) -> list[float] | None:
+        return self.uniform or self.loguniform
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if sum(value is not None for value in vars(self).values()) != 1:
+            raise ValueError("needs exactly one of grid, choice, uniform and loguniform")
+        if self.bounds and not (self.bounds[0] < self.bounds[1] and (self.uniform or self.bounds[0] > 0)):
+            raise ValueError("needs [low, high] with low below high, and for loguniform above 0")
+        return self
+
+    @model_serializer
+    def _its_kind_alone(self) -> dict[str, Any]:
+        return {kind: value for kind, value in vars(self).items() if value is not None}
+
+
 class Sweep(Section):
-    seeds: list[Seed] = [0]
+    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     samples: Count = 1
-    metric: str = "eval/episode_return"
+    metric: str | None = None
     scheduler: Literal["none", "asha", "pbt"] = "none"
-    space: Settings = {}
+    space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
+
+    @model_validator(mode="after")
+    def _can_rank(self) -> Self:
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("lists a seed twice")
+        if self.metric and self.metric not in METRICS:
+            raise ValueError(
+                f'has the metric "{self.metric}", and must have one of the evaluation\'s: returns in training '
+                f"are not comparable across phases or reward weights. {suggest(self.metric, METRICS)}"
+            )
+        return self
 
 
 class Experiment(Section):
+    """What all algorithms share. `checked` gives the right subclass."""
+
     name: str
     seed: Seed = 0
     env: Env
-    algorithm: Literal["ppo"] = "ppo"
-    model: Model = Model()
-    training: PPOTraining = PPOTraining()
-    adjoint_clip: Annotated[float, Field(ge=0)] = 10.0
+    algorithm: Literal["ppo", "appo", "reinforce", "seq2slate"] = "ppo"
+    model: keys.Model = keys.Model()
+    training: Any
+    adjoint_clip: Annotated[float, Field(ge=0)] = 3.0
     workers: Workers = Workers()
     curriculum: Curriculum | None = None
     evaluation: Evaluation = Evaluation()
@@ -172,3 +147,73 @@ class Experiment(Section):
     checkpoint: Checkpoints = Checkpoints()
     stop: Stop
     sweep: Sweep | None = None
+
+    @property
+    def metric(self) -> str:
+        """By which checkpoints and settings are ranked. More is better."""
+        return (self.sweep and self.sweep.metric) or "eval/episode_return"
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the runners sample while the learner learns."""
+        return self.algorithm == "appo" or getattr(self.training, "overlap_sampling", False)
+
+    def ray_runtime_env(self) -> dict[str, Any]:
+        return {key: value for key, value in self.runtime_env.items() if value}
+
+    def without_secrets(self) -> Self:
+        return self.model_copy(update={"runtime_env": _without_secrets(self.runtime_env)})
+
+    def stored(self) -> dict[str, Any]:
+        """As it goes into a folder, a log or a job."""
+        return self.without_secrets().model_dump()
+
+
+class PPOExperiment(Experiment):
+    training: keys.PPOTraining = keys.PPOTraining()
+
+
+class APPOExperiment(Experiment):
+    training: keys.APPOTraining = keys.APPOTraining()
+
+
+class ReinforceExperiment(Experiment):
+    training: keys.ReinforceTraining = keys.ReinforceTraining()
+
+
+def _no_env(value: Any) -> None:
+    if value is not None:
+        raise ValueError("does not apply to seq2slate, which learns from logs and has no env")
+
+
+class SlateExperiment(Experiment):
+    logs: Annotated[str, Field(min_length=1)]
+    env: Annotated[Any, PlainValidator(_no_env)] = None
+    curriculum: Annotated[Any, PlainValidator(_no_env)] = None
+    model: keys.SlateModel = keys.SlateModel()  # type: ignore[assignment]
+    training: keys.SlateTraining = keys.SlateTraining()
+    adjoint_clip: Annotated[float, Field(ge=0)] = 0.0  # adjoints scale with the logs' rewards, so no one limit fits
+
+
+KINDS: dict[str, type[Experiment]] = {
+    "ppo": PPOExperiment,
+    "appo": APPOExperiment,
+    "reinforce": ReinforceExperiment,
+    "seq2slate": SlateExperiment,
+}
+
+
+def kind_of(data: Mapping[str, Any]) -> type[Experiment]:
+    return KINDS.get(str(data.get("algorithm")), PPOExperiment)
+
+
+def checked(data: Mapping[str, Any]) -> Experiment:
+    return kind_of(data).model_validate(data)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(own) for key, own in value.items() if not SECRET_NAME.search(key)}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return URL_CREDENTIALS.sub("://", value) if isinstance(value, str) else value

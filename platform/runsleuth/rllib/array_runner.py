@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import ray
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Fragment:
 
 
 @dataclass
-class _Steps:
+class Steps:
     """Lists over time of arrays over envs. Observations, with their masks and flags, run one step longer."""
 
     observations: list[Array] = field(default_factory=list)
@@ -47,6 +48,9 @@ class _Steps:
 
 def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
     """RLlib's `seed + worker` would give env 1 of runner 1 the very episodes of env 0 of runner 2."""
+    context = ray.get_runtime_context() if worker and ray.is_initialized() else None
+    if context and context.get_actor_id() and context.was_current_actor_reconstructed:
+        return None  # or it would replay its first life
     return None if seed is None else int(np.random.SeedSequence([seed, worker, stream]).generate_state(1)[0] >> 1)
 
 
@@ -57,9 +61,12 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
     env: Any
     module: ActorCritic
 
+    def make_envs(self) -> Any:
+        return make_vector_env(str(self.config.env), self.config.env_config, self.num_envs)
+
     def make_env(self) -> None:
         self.num_envs = self.config.num_envs_per_env_runner
-        self.env = make_vector_env(str(self.config.env), self.config.env_config, self.num_envs)
+        self.env = self.make_envs()
         self._action_space = describe(self.env.single_action_space, bounds=True)
         self._discrete = isinstance(self.env.single_action_space, spaces.Discrete)
         self._noise = np.random.default_rng(runner_seed(self.config.seed, self.worker_index or 0, stream=0))
@@ -78,11 +85,14 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         self._report(totals, int(live[:-1].sum()))
         return self._fragment(steps, rewards, live, wanted)
 
-    def _collect(self, wanted: int) -> _Steps:
+    def sample_share(self, count: int) -> Any:
+        return self.sample(num_timesteps=count)
+
+    def _collect(self, wanted: int) -> Steps:
         if self._observation is None:
             seed = runner_seed(self.config.seed, self.worker_index or 0, stream=1)
             self._observation, _ = self.env.reset(seed=seed)
-        steps = _Steps()
+        steps = Steps()
         self._see(steps)
         while wanted > 0:
             wanted -= int(np.count_nonzero(self._live))
@@ -94,7 +104,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
             self._see(steps)
         return steps
 
-    def _see(self, steps: _Steps) -> None:
+    def _see(self, steps: Steps) -> None:
         observations = self._observation
         if self.module.masked:
             mask, observations = observations[MASK] != 0, observations[OBSERVATIONS]
@@ -112,7 +122,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         steps.observations.append(observations)
         steps.live.append(self._live)
 
-    def _act(self, steps: _Steps) -> Array:
+    def _act(self, steps: Steps) -> Array:
         features = self.module.encode(torch.from_numpy(steps.observations[-1]))
         inputs = self.module.distribution_inputs(features, torch.from_numpy(steps.masks[-1]) if steps.masks else None)
         if self._discrete:
@@ -140,7 +150,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         variance = self.module.return_moments.including(moments).variance.item()
         return rewards / np.sqrt(variance) if variance > VARIANCE_FLOOR else rewards, moments
 
-    def _fragment(self, steps: _Steps, rewards: Array, live: Array, wanted: int) -> Fragment:
+    def _fragment(self, steps: Steps, rewards: Array, live: Array, wanted: int) -> Fragment:
         observations, spoiled = np.concatenate(steps.observations), np.array(steps.spoiled)
         values = self.module.value(self.module.encode(torch.from_numpy(observations))).view(live.shape)
         values = values.masked_fill(torch.from_numpy(spoiled), torch.nan)
@@ -152,8 +162,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
         )
         targets = (advantages + values[:-1]).flatten().numpy()
         actions = torch.cat(steps.actions)
-        distribution = objectives.categorical if self._discrete else objectives.gaussian
-        log_probabilities = distribution(torch.cat(steps.inputs), actions)[0].numpy()
+        log_probabilities = objectives.action_terms(torch.cat(steps.inputs), actions)[0].numpy()
 
         rows = np.flatnonzero(live[:-1])[:wanted]
         finite = np.isfinite(targets[rows]) & np.isfinite(log_probabilities[rows])

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,21 @@ from runsleuth.rllib.tally import EpisodeTally, Totals, pool
 
 TOTALS_KEY = "episode_totals"
 CURRICULUM_STATE_KEY = "curriculum_state"
+NO_PHASE = -2  # no curriculum counts the episodes of a runner that has not been told one
 
 
 def phase_of(runner: Any) -> int:
-    return int(getattr(runner, "curriculum_phase", 0))
+    return int(getattr(runner, "curriculum_phase", NO_PHASE))
+
+
+def is_told(runner: Any) -> bool:
+    """False for a runner that Ray has restarted, until it hears of the phase again."""
+    return hasattr(runner, "curriculum_phase")
 
 
 def send_totals(runner: Any, totals: Totals) -> None:
     """Totals travel with the runner's metrics, as items, which RLlib passes on without averaging."""
-    totals.worker = runner.worker_index or 0
+    totals.worker, totals.untold = runner.worker_index or 0, int(not is_told(runner))
     runner.metrics.log_value(TOTALS_KEY, totals, reduce="item_series")
 
 
@@ -97,6 +103,16 @@ def _enter_phase(phase: int, settings: Mapping[str, Any], runner: Any) -> None:
         raise InputError(f'a curriculum needs set_phase(**settings), and env "{runner.config.env}" has none')
 
 
+def phase_entry(algorithm: Any) -> Callable[[Any], None] | None:
+    """What puts a runner into the current phase, if there is a curriculum."""
+    curriculum = getattr(algorithm, "curriculum", None)
+    return curriculum and partial(_enter_phase, curriculum.phase, curriculum.settings())
+
+
+def announce_phase(algorithm: Any) -> None:
+    algorithm.env_runner_group.foreach_env_runner(phase_entry(algorithm))
+
+
 class CurriculumCallback(_TallyCallback):
     """Promotes when the latest `window` episodes begun in a phase reach its `promote_at`, and tells every env.
 
@@ -110,16 +126,16 @@ class CurriculumCallback(_TallyCallback):
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         algorithm.curriculum = self._curriculum
-        self._announce(algorithm)
+        announce_phase(algorithm)
 
     def on_checkpoint_loaded(self, *, algorithm: Any, **kwargs: Any) -> None:
         if state := algorithm.metrics.peek(CURRICULUM_STATE_KEY, default=""):
             self._curriculum.set_state(json.loads(state))
-        self._announce(algorithm)
+        announce_phase(algorithm)
 
     def on_env_runners_recreated(self, *, algorithm: Any, is_evaluation: bool, **kwargs: Any) -> None:
         if not is_evaluation:
-            self._announce(algorithm)
+            announce_phase(algorithm)
 
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
         if hasattr(env_runner, "curriculum_settings"):  # the runner has replaced an env that failed
@@ -128,12 +144,10 @@ class CurriculumCallback(_TallyCallback):
     def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
         curriculum, totals = self._curriculum, pool(_received_totals(algorithm, result))
         result["phase"] = curriculum.name
-        if curriculum.observe(totals.episodes_by_phase[curriculum.phase], totals.returns_by_phase[curriculum.phase]):
-            self._announce(algorithm)
+        phase = curriculum.phase
+        # RLlib does not notice a runner that Ray restarts between two requests.
+        if curriculum.observe(totals.episodes_by_phase[phase], totals.returns_by_phase[phase]) or totals.untold:
+            announce_phase(algorithm)
         # RLlib's checkpoints hold the algorithm's metrics, and nothing of a callback.
         result.pop(CURRICULUM_STATE_KEY, None)
         algorithm.metrics.log_value(CURRICULUM_STATE_KEY, json.dumps(curriculum.get_state()), reduce="item")
-
-    def _announce(self, algorithm: Any) -> None:
-        enter = partial(_enter_phase, self._curriculum.phase, self._curriculum.settings())
-        algorithm.env_runner_group.foreach_env_runner(enter)

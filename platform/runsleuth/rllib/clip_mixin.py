@@ -15,7 +15,7 @@ else:
     _Learner = object
 
 LIMIT_KEY = "adjoint_clip"
-DEFAULT_LIMIT = 10.0
+DEFAULT_LIMIT = 3.0
 
 
 class AdjointClipMixin(_Learner):

@@ -5,38 +5,26 @@ from typing import Any
 
 import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
-from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEPS_TRAINED_LIFETIME
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.schedules.scheduler import Scheduler
 from torch import Tensor
 
 from runsleuth.agents.spaces import MASK, OBSERVATIONS
 from runsleuth.objectives import PPO_LOSS_NAMES, Moments, PPOCoefficients, ppo_losses
-from runsleuth.rllib.clip_mixin import AdjointClipMixin
-from runsleuth.rllib.module import ActorCritic
-from runsleuth.rllib.nonfinite import FINITE_COLUMN
+from runsleuth.rllib.learner_base import OwnLearner
 
 
-class ClippedPPOLearner(AdjointClipMixin, PPOTorchLearner):
-    def compute_losses(self, *, fwd_out: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
-        columns = batch[DEFAULT_MODULE_ID]
-        columns[Columns.LOSS_MASK] = columns[Columns.LOSS_MASK] & columns[FINITE_COLUMN]
-        return super().compute_losses(fwd_out=fwd_out, batch=batch)
+def module_inputs(batch: dict[str, Tensor]) -> dict[str, Any]:
+    return {Columns.OBS: {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]} if MASK in batch else batch[Columns.OBS]}
 
-    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
-        parameters = self.get_parameters(self.module[module_id])
-        optimizer = torch.optim.AdamW(parameters, weight_decay=config.weight_decay, fused=True)
-        self.register_optimizer(
-            module_id=module_id, optimizer=optimizer, params=parameters, lr_or_lr_schedule=config.lr
-        )
+
+class ClippedPPOLearner(OwnLearner, PPOTorchLearner):
+    pass
 
 
 class ArrayPPOLearner(ClippedPPOLearner):
-    """Moves a batch of arrays to its device once, and reads its metrics back once."""
-
-    config: Any
-
     def build(self) -> None:
         super().build()
         # These keep their values on the host. RLlib's own would have to be read back from the device.
@@ -48,40 +36,26 @@ class ArrayPPOLearner(ClippedPPOLearner):
         for schedule in (self._entropy, self._barrier):
             schedule.update(timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0))
 
-    @property
-    def network(self) -> ActorCritic:
-        network = self.module[DEFAULT_MODULE_ID].unwrapped()
-        assert isinstance(network, ActorCritic)
-        return network
-
     def update(  # type: ignore[override]
         self, *, training_data: Any, timesteps: dict[str, Any], moments: dict[str, Moments], **kwargs: Any
     ) -> Any:
         """`moments` are the whole batch's, by the name of the normaliser that they feed."""
-        shard = training_data.batch[DEFAULT_MODULE_ID]
-        batch = {name: torch.tensor(column, device=self.device) for name, column in shard.items()}
-        self.before_gradient_based_update(timesteps=timesteps)
+        batch = self.begin_arrays(training_data, timesteps)
         # Counted from the settings and not from the rows, so that all learners take the same number of steps.
         minibatches = math.ceil(self.config.train_batch_size_per_learner / self.config.minibatch_size)
         losses = [
             self._step({name: column.index_select(0, rows) for name, column in batch.items()})
             for _ in range(self.config.num_epochs)
-            for rows in torch.randperm(len(shard), device=self.device).tensor_split(minibatches)
+            for rows in torch.randperm(len(batch[Columns.ACTIONS]), device=self.device).tensor_split(minibatches)
         ]
         # Only now: the update must see observations scaled as the policy that sampled them did.
         for name, new in moments.items():
             getattr(self.network, name).update(new)
-
-        means = torch.stack(losses).mean(dim=0).tolist()
-        self.metrics.log_dict(dict(zip(PPO_LOSS_NAMES, means, strict=True)), key=DEFAULT_MODULE_ID, window=1)
-        self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), len(shard), reduce="lifetime_sum")
-        self.after_gradient_based_update(timesteps=timesteps)
-        return self.metrics.reduce()
+        return self.end_arrays(dict(zip(PPO_LOSS_NAMES, torch.stack(losses).mean(dim=0), strict=True)), timesteps)
 
     def losses(self, batch: dict[str, Tensor]) -> Tensor:
         """The means named in `PPO_LOSS_NAMES`."""
-        seen = {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]} if MASK in batch else batch[Columns.OBS]
-        outputs = self.module[DEFAULT_MODULE_ID].forward_train({Columns.OBS: seen})
+        outputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))
         inputs = self.clip_action_adjoints(outputs[Columns.ACTION_DIST_INPUTS])
         values = self.network.compute_values(batch, outputs[Columns.EMBEDDINGS])
         coefficients = PPOCoefficients(

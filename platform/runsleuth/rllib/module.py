@@ -61,7 +61,7 @@ def _convolutions(channels: int, height: int, width: int) -> tuple[nn.Sequential
 class ActorCritic(TorchRLModule, ValueFunctionAPI):
     """Separate dense policy and value networks, over a shared CNN for images. It honours an action mask.
 
-    `model_config`: `hidden`, `activation`, and optionally `normalize_observations` and `normalize_rewards`.
+    `model_config`: `hidden`, `activation`, and optionally `critic`, `normalize_observations` and `normalize_rewards`.
     """
 
     def setup(self) -> None:
@@ -89,7 +89,12 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):
             self.log_std = nn.Parameter(torch.zeros(outputs))
         widths = [width, *config["hidden"]]
         self.policy = Dense([*widths, outputs], config["activation"], last_gain=0.01)  # start near uniform
-        self.value = Dense([*widths, 1], config["activation"], last_gain=1.0)
+        if config.get("critic", True):
+            self.value = Dense([*widths, 1], config["activation"], last_gain=1.0)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """RLlib's own would round the normalisers' float64 sums to float32."""
+        self.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
 
     def encode(self, observations: Tensor) -> Tensor:
         values = observations.reshape(len(observations), -1).float()

@@ -48,10 +48,10 @@ class _Finite(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def stock_env(env_id: str, settings: dict[str, Any]) -> Env:
-    return _Finite(_flattened(refusing_empty_masks(make_env(env_id, settings))))
+    return _Finite(flattened(refusing_empty_masks(make_env(env_id, settings))))
 
 
-def _flattened(env: Env) -> Env:
+def flattened(env: Env) -> Env:
     """The env, with any observation but a Box turned into one."""
     space = unmasked(env.observation_space)
     if isinstance(space, spaces.Box):

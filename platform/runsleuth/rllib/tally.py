@@ -25,6 +25,7 @@ class Totals:
     """What one runner's episodes came to. Non-finite rewards count as 0."""
 
     worker: int = 0
+    untold: int = 0  # runners that knew of no phase
     episodes: int = 0
     steps: int = 0
     returns: float = 0.0
@@ -52,7 +53,7 @@ class Totals:
 def pool(parts: Iterable[Totals]) -> Totals:
     pooled = Totals()
     for part in parts:
-        for name in ("episodes", "steps", "returns", "judged", "successes"):
+        for name in ("untold", "episodes", "steps", "returns", "judged", "successes"):
             setattr(pooled, name, getattr(pooled, name) + getattr(part, name))
         for name in ("components", "episodes_by_phase", "returns_by_phase"):
             for key, value in getattr(part, name).items():

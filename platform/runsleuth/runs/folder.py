@@ -3,62 +3,33 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from runsleuth.errors import InputError, one_line
-from runsleuth.files import make_writable_folder, read_json, write_whole
+from runsleuth.files import read_json, write_whole
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
 EXPERIMENT_FILE = "experiment.yaml"
 RESULTS_FILE = "results.jsonl"
 ERROR_FILE = "error.txt"
+EPISODES_FILE = "episodes.json"
+SWEEP_FILE = "sweep.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
 
 
-def unused_folder(parent: Path, name: str) -> Path:
-    """`parent/name`, or `name-2` and so on where that is taken."""
-    stem = "".join(letter if letter.isalnum() or letter in "-_" else "-" for letter in name)[:80].strip("-") or "run"
-    candidates = (parent / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(folder for folder in candidates if not os.path.exists(folder))
-
-
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make sure that a run can go into `folder`. If none does, a folder made here is removed again."""
-    existed = os.path.exists(folder)
-    make_writable_folder(folder)
-    if (folder / RECORD_FILE).exists():
-        raise InputError(f"{folder} already holds a run, and a run is never overwritten. Choose another --out.")
-    for name in (EXPERIMENT_FILE, RESULTS_FILE, ERROR_FILE, CHECKPOINTS_FOLDER):
-        if (folder / name).exists():
-            raise InputError(f"{folder} already holds {name}, which a run would overwrite. Choose another --out.")
-    try:
-        yield
-    finally:
-        if not existed and not any(folder.iterdir()):
-            folder.rmdir()
-
-
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """`publish` copies the folder to wherever the run is really kept, if that is elsewhere."""
 
-    def create(self, record: Mapping[str, Any], experiment_text: str) -> None:
-        try:
-            (self.path / RESULTS_FILE).touch(exist_ok=False)  # of two runs started at once, one loses here
-        except FileExistsError as error:
-            raise InputError(f"{self.path} already holds a run. Choose another --out.") from error
-        write_whole(self.path / EXPERIMENT_FILE, experiment_text.encode())
-        self._write_record({"format_version": FORMAT_VERSION, "status": "running", **record})
+    def __init__(self, path: Path, publish: Callable[[], None] = lambda: None) -> None:
+        self.path, self.publish = path, publish
 
-    def _write_record(self, record: Mapping[str, Any]) -> None:
-        write_whole(self.path / RECORD_FILE, json.dumps(record, indent=2).encode())
+    def exists(self) -> bool:
+        return (self.path / RECORD_FILE).exists()
 
     def record(self) -> dict[str, Any]:
         path = self.path / RECORD_FILE
@@ -69,25 +40,49 @@ class RunFolder:
             raise InputError(f"{path} is damaged: it holds no experiment")
         return record
 
-    def set_status(self, status: str) -> None:
-        self._write_record(self.record() | {"status": status})
+    def update(self, **entries: Any) -> None:
+        """Change the record, or begin it."""
+        record = (self.record() if self.exists() else {}) | entries | {"format_version": FORMAT_VERSION}
+        write_whole(self.path / RECORD_FILE, json.dumps(record, indent=2).encode())
+        self.publish()
 
     def append(self, row: Mapping[str, Any]) -> None:
         with (self.path / RESULTS_FILE).open("a", encoding="utf-8") as results:
             results.write(json.dumps(strict_json(row)) + "\n")
 
-    def results(self) -> list[dict[str, Any]]:
+    def sync_results(self) -> None:
+        with (self.path / RESULTS_FILE).open("ab") as results:
+            os.fsync(results.fileno())
+
+    def whole_lines(self) -> bytes:
+        """The results, less a last line that is still being written or was cut off."""
         path = self.path / RESULTS_FILE
         try:
-            *lines, _being_written = path.read_bytes().split(b"\n")
+            content = path.read_bytes()
+        except FileNotFoundError:
+            return b""
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
-        rows = []
-        for number, line in enumerate(lines, start=1):
+        return content[: content.rfind(b"\n") + 1]
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for number, line in enumerate(self.whole_lines().splitlines(), start=1):
             try:
-                rows += [dict(json.loads(line))] if line.strip() else []
-            except (TypeError, ValueError) as error:
-                raise InputError(f"{path}, line {number} is damaged: {one_line(error)}") from error
+                if line.strip():
+                    row = dict(json.loads(line))
+                    yield row | {"iteration": int(row["iteration"]), "env_steps": int(row["env_steps"])}
+            except (KeyError, TypeError, ValueError) as error:
+                raise InputError(f"{self.path / RESULTS_FILE}, line {number} is damaged: {one_line(error)}") from error
+
+    def results(self) -> list[dict[str, Any]]:
+        return list(self._rows())
+
+    def keep_results_until(self, iteration: int) -> list[dict[str, Any]]:
+        """What follows is not even read: a power cut can leave anything there."""
+        rows = list(islice(self._rows(), iteration))
+        if [row["iteration"] for row in rows] != list(range(1, iteration + 1)):
+            raise InputError(f"{self.path / RESULTS_FILE} is damaged: it lacks rows up to iteration {iteration}")
+        write_whole(self.path / RESULTS_FILE, "".join(json.dumps(row) + "\n" for row in rows).encode())
         return rows
 
 

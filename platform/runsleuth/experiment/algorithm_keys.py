@@ -1,0 +1,90 @@
+"""The keys of `model` and `training`, for each algorithm. docs/algorithms.md describes them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from runsleuth.experiment.fields import Count, CountFromZero, NonNegative, Positive, Schedule, Section, Share
+
+
+class Model(Section):
+    hidden: list[Count] = [128, 128]
+    activation: Literal["tanh", "relu"] = "tanh"
+
+
+class PPOTraining(Section):
+    lr: Schedule = 3e-4
+    gamma: Share = 0.99
+    lambda_: Share = 0.95
+    train_batch_size_per_learner: Count = 4096
+    minibatch_size: Count = 512
+    num_epochs: Count = 4
+    clip_param: Positive = 0.2
+    entropy_coeff: Schedule = 0.0
+    log_barrier_coeff: Schedule = 0.0
+    vf_loss_coeff: NonNegative = 0.5
+    vf_clip_param: Positive = 1e6
+    grad_clip: Positive | None = None
+    weight_decay: NonNegative = 0.0
+    overlap_sampling: bool = False
+    normalize_observations: bool = False
+    normalize_rewards: bool = False
+
+    @model_validator(mode="after")
+    def _minibatch_fits(self) -> Self:
+        if self.minibatch_size <= self.train_batch_size_per_learner:
+            return self
+        if "minibatch_size" in self.model_fields_set:
+            raise ValueError("has a minibatch_size larger than its train_batch_size_per_learner")
+        return self.model_copy(update={"minibatch_size": self.train_batch_size_per_learner})
+
+
+class APPOTraining(Section):
+    lr: Schedule = 5e-4
+    gamma: Share = 0.99
+    train_batch_size_per_learner: Count = 512
+    rollout_fragment_length: Count = 32
+    clip_param: Positive = 0.4
+    entropy_coeff: Schedule = 0.01
+    vf_loss_coeff: NonNegative = 0.5
+    grad_clip: Positive | None = 40.0
+    target_network_update_freq: Count = 2
+
+
+class ReinforceTraining(Section):
+    lr: Schedule = 1e-3
+    gamma: Share = 0.99
+    batch_size: Count = 32
+    restart_count: Count = 1
+    terminal_reward: bool = False
+    tracking_window: Count = 250
+
+
+class SlateModel(Section):
+    width: Count = 32
+    layers: Count = 2
+    heads: Count = 2
+    hidden: Annotated[list[Count], Field(min_length=1)] = [64, 64]
+
+    @model_validator(mode="after")
+    def _heads_divide_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("needs a width that is a multiple of its heads")
+        return self
+
+
+class SlateTraining(Section):
+    lr: Schedule = 1e-3
+    batch_size: Count = 1024
+    baseline: bool = True
+    baseline_lr: Schedule = 1e-3
+    baseline_warmup_num_batches: CountFromZero = 0
+    policy_gradient_interval: Count = 1
+    clamp: Literal["none", "universal", "aggressive"] = "none"
+    clamp_limit: Positive = 10.0
+
+    @model_validator(mode="after")
+    def _warm_up_has_a_baseline(self) -> Self:
+        if self.baseline_warmup_num_batches > 1 and not self.baseline:
+            raise ValueError("has a baseline_warmup_num_batches, and no baseline to warm up")
+        return self

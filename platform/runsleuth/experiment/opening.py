@@ -1,0 +1,75 @@
+"""From a command's arguments to a checked experiment and a folder that is ours. Imports neither Ray nor torch."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.document import Document
+from runsleuth.experiment.loading import load_experiment, revise
+from runsleuth.experiment.preflight import EnvFacts, preflight
+from runsleuth.experiment.resuming import check_same_sweep, resumed
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.space import plan, trial_experiment
+from runsleuth.files import user_path
+from runsleuth.runs.claiming import claimed, default_folder
+from runsleuth.runs.folder import RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
+from runsleuth.runs.location import Location, Mirror
+from runsleuth.runs.sweeps import PlannedTrial, read_sweep
+
+
+def _lasting(path: Path) -> Path:
+    """Ray deletes a job's working folder when the job ends, so what would go there goes under the home folder."""
+    unpacked = [folder for folder in path.parents if folder.name.startswith("_ray_pkg_")]
+    return Path.home() / path.relative_to(unpacked[0]) if unpacked else path
+
+
+def _location(out: str | None, name: str, resume: bool) -> Location:
+    if out is None:
+        return Location(str(default_folder(_lasting(user_path("runs")), name, resume)))
+    location = Location.of(out)
+    return location if location.remote else Location(str(_lasting(Path(location.text))))
+
+
+def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) -> Experiment:
+    return revise(Document(str(source), copy.deepcopy(experiment)), Path.cwd(), overrides)
+
+
+@contextmanager
+def opened_run(
+    file: str | None, overrides: Sequence[str], out: str | None, resume: bool
+) -> Iterator[tuple[Experiment, EnvFacts, Mirror]]:
+    """With `resume` and no file, the experiment is the folder's own. An empty folder is resumed by starting."""
+    own = resume and file is None and out is not None
+    experiment = None if own else load_experiment(file, overrides)
+    facts = preflight(experiment) if experiment else None
+    with claimed(_location(out, experiment.name if experiment else "", resume), "run", resume) as mirror:
+        run = RunFolder(mirror.path)
+        if run.exists():
+            record = run.record()
+            experiment = experiment or _stored(run.path / RECORD_FILE, record["experiment"], overrides)
+            facts = facts or preflight(experiment, record.get("evaluation_base"))
+            experiment = resumed(experiment, record, facts.provenance)
+        elif experiment is None or facts is None:
+            raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
+        yield experiment, facts, mirror
+
+
+def checked_plan(experiment: Experiment) -> tuple[list[PlannedTrial], list[Experiment]]:
+    trials = plan(experiment)
+    return trials, [trial_experiment(experiment, trial.seed, trial.values) for trial in trials]
+
+
+@contextmanager
+def opened_sweep(
+    file: str, overrides: Sequence[str], out: str | None, resume: bool
+) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
+    experiment = load_experiment(file, overrides)
+    trials, _ = checked_plan(experiment)
+    location, wanted = _location(out, experiment.name, resume), (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
+    with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:
+        if record := read_sweep(mirror.path):
+            check_same_sweep(experiment, trials, record)
+        yield experiment, trials, mirror

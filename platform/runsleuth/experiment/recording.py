@@ -1,0 +1,84 @@
+"""What a run folder is told as its run begins, changes and ends."""
+
+import errno
+import platform
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any
+
+from runsleuth import __version__
+from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.experiment.document import dump
+from runsleuth.experiment.resuming import changed_keys
+from runsleuth.experiment.schema import Experiment
+from runsleuth.files import write_whole
+from runsleuth.runs.folder import EPISODES_FILE, ERROR_FILE, EXPERIMENT_FILE, RunFolder
+
+RECORDED_PACKAGES = ("ray", "torch", "gymnasium", "numpy")
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def record_start(run: RunFolder, experiment: Experiment, iteration: int = 0, **facts: Any) -> None:
+    """For a run that goes on after `iteration`, the settings that have changed are kept with their old values."""
+    stored = experiment.stored()
+    versions = {"python": platform.python_version(), "runsleuth": __version__}
+    facts |= {"versions": versions | {name: metadata.version(name) for name in RECORDED_PACKAGES}}
+    if run.exists():
+        before = run.record()
+        old = {key: value for key, (value, _) in changed_keys(before["experiment"], stored).items()}
+        earlier = [entry | {"until": min(entry["until"], iteration)} for entry in before.get("earlier", [])]
+        facts["earlier"] = earlier + [{"until": iteration, "values": old}] * bool(old and iteration)
+        for stale in (ERROR_FILE, EPISODES_FILE):
+            (run.path / stale).unlink(missing_ok=True)
+    else:
+        facts["started"] = datetime.now(UTC).isoformat(timespec="seconds")
+    run.update(status="running", error=None, experiment=stored, **facts)
+    write_whole(run.path / EXPERIMENT_FILE, dump(without_none(stored)).encode())
+    run.publish()
+
+
+def without_none(experiment: Mapping[str, Any]) -> dict[str, Any]:
+    """Unset sections and limits. Inside `env.config`, None may mean something, and stays."""
+    return {
+        key: {name: own for name, own in value.items() if own is not None} if isinstance(value, dict) else value
+        for key, value in experiment.items()
+        if value is not None
+    }
+
+
+def _explained(error: Exception, run: RunFolder) -> Exception:
+    if isinstance(error, InputError | WorkError):
+        return error
+    if isinstance(error, OSError) and error.errno in FULL:
+        return WorkError(
+            f"cannot write to {run.path}: {error.strerror}. The last checkpoint is whole: make room, then add --resume."
+        )
+    cause: BaseException = error
+    while not str(cause) and cause.__cause__:  # RLlib wraps an env's error in an empty one
+        cause = cause.__cause__
+    return WorkError(f"training failed: {one_line(cause):.500}. The traceback is in {run.path / ERROR_FILE}")
+
+
+@contextmanager
+def recording_failure(run: RunFolder) -> Iterator[None]:
+    """Whatever goes wrong inside leaves as one of our errors, and is kept in the folder if the folder can take it."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if run.exists():
+            run.update(status="interrupted")
+        raise
+    except Exception as error:
+        failure = _explained(error, run)
+        try:
+            if run.exists():
+                write_whole(run.path / ERROR_FILE, traceback.format_exc().encode(errors="backslashreplace"))
+                run.update(status="failed", error=str(failure).replace(f"{run.path}/", ""))
+        except (OSError, WorkError):
+            failure = type(failure)(f"{failure} (The failure could not be recorded in the run folder.)")
+        if failure is error:
+            raise
+        raise failure from error

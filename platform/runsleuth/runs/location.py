@@ -1,0 +1,148 @@
+"""Where runs are kept: a folder, or an S3 prefix that a local folder mirrors. All other code sees only folders."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.files import user_path
+
+S3 = "s3://"
+# An object store has no rename, so these go up after the files that they vouch for, and are deleted before them.
+WRITTEN_LAST = ("checkpoint.json", "run.json")
+TRANSFERS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Location:
+    text: str  # an absolute path, or s3://bucket/prefix
+
+    @staticmethod
+    def of(given: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(given)
+        if not text.startswith(S3):
+            if "://" in text:
+                raise InputError(f"{text.partition('://')[0]}:// is not supported. Give a folder or {S3}bucket/prefix.")
+            return Location(str(user_path(text)))
+        bucket, *prefix = [part for part in text.removeprefix(S3).split("/") if part] or [""]
+        if not bucket or {"@", ":"} & set(bucket) or "?" in text:  # not quoted back, as it may hold a secret
+            raise InputError(
+                f"write {S3}bucket/prefix. Credentials and the endpoint go in AWS_ACCESS_KEY_ID, "
+                "AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+            )
+        return Location(S3 + "/".join([bucket, *prefix]))
+
+    @property
+    def remote(self) -> bool:
+        return self.text.startswith(S3)
+
+    @property
+    def path(self) -> str:
+        """Within its file system."""
+        return self.text.removeprefix(S3)
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.path).name
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.text}/{name}")
+
+    def __str__(self) -> str:
+        near = not self.remote and Path(self.text).is_relative_to(Path.cwd())
+        return os.path.relpath(self.text) if near else self.text
+
+    def filesystem(self) -> Any:
+        from pyarrow import fs
+
+        if not self.remote:
+            return fs.LocalFileSystem()
+        return fs.S3FileSystem(
+            region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
+            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            connect_timeout=5,
+            request_timeout=60,
+        )
+
+
+class Mirror:
+    """Keeps the local folder `path` and a location alike. A location that is itself a folder needs no copying."""
+
+    def __init__(self, location: Location, path: Path) -> None:
+        self.location, self.path = location, path
+        self._store = location.filesystem() if location.remote else None
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def _key(self, name: str) -> str:
+        return f"{self.location.path}/{name}"
+
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        files = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*") if path.is_file()}
+        visible = {name: path.stat() for name, path in files.items() if "/." not in f"/{name}"}
+        return {name: (status.st_mtime_ns, status.st_size) for name, status in visible.items()}
+
+    def _download(self, store: Any, name: str) -> None:
+        try:
+            with store.open_input_stream(self._key(name), compression=None) as source:
+                content = source.read()
+        except FileNotFoundError:
+            return  # a run that is still going has removed an old checkpoint since the listing
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_bytes(content)
+
+    def pull(self, wanted: Callable[[str], bool]) -> None:
+        if (store := self._store) is None:
+            return
+        from pyarrow import fs
+
+        try:
+            if store.get_file_info(self.location.path.partition("/")[0]).type == fs.FileType.NotFound:
+                raise InputError(f"cannot use {self.location}: the bucket does not exist")
+            listed = store.get_file_info(fs.FileSelector(self.location.path, allow_not_found=True, recursive=True))
+            names = [entry.path.removeprefix(self._key("")) for entry in listed if entry.is_file]
+            safe = [name for name in names if not {"", ".."} & set(name.split("/")) and wanted(name)]
+            with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
+                list(pool.map(lambda name: self._download(store, name), safe))
+        except OSError as error:
+            raise InputError(f"cannot read {self.location}: {one_line(error)}") from error
+        self._sent = self._versions()
+
+    def push(self) -> None:
+        if (store := self._store) is None:
+            return
+
+        def rank(name: str) -> int:
+            return WRITTEN_LAST.index(last) if (last := PurePosixPath(name).name) in WRITTEN_LAST else -1
+
+        now = self._versions()
+        try:
+            for name in sorted((name for name in now if now[name] != self._sent.get(name)), key=rank):
+                with store.open_output_stream(self._key(name), compression=None) as target:
+                    target.write((self.path / name).read_bytes())
+                self._sent[name] = now[name]
+            for name in sorted(self._sent.keys() - now.keys(), key=rank, reverse=True):
+                store.delete_file(self._key(name))
+                del self._sent[name]
+        except OSError as error:
+            raise WorkError(f"cannot write to {self.location}: {one_line(error)}") from error
+
+
+@contextmanager
+def mirrored(location: Location, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[Mirror]:
+    """The location as a local folder that has at least the `wanted` files. Errors name the location itself."""
+    if not location.remote:
+        yield Mirror(location, Path(location.text))
+        return
+    with tempfile.TemporaryDirectory(prefix="runsleuth-") as scratch:
+        mirror = Mirror(location, Path(scratch, location.name))
+        mirror.path.mkdir()
+        mirror.pull(wanted)
+        try:
+            yield mirror
+        except (InputError, WorkError) as error:
+            raise type(error)(str(error).replace(str(mirror.path), location.text)) from error

@@ -1,0 +1,119 @@
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from selenium import webdriver
+
+from commands import ROOT, runsleuth
+from made_up_runs import write_run
+
+HOSTILE = '<img src="x.png" onerror="document.title=1">$^$'
+FORMULA = "=1+1"
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def without_ray_or_torch(code, *arguments):
+    script = f"import sys; sys.modules.update(ray=None, torch=None); {code}"
+    done = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Of a real sweep of the debugger env, and of runs with awkward names."""
+    folder = tmp_path_factory.mktemp("report")
+    shutil.copytree(FIXTURES / "sweep-format-1", folder / "runs" / "copied")
+    for name, lr in ((HOSTILE, 1), (FORMULA, 2), ("_hidden", 3)):
+        rows = [{"env_steps": 4000 * step, "eval/episode_return": -9, "episode_return": -9} for step in range(1, 9)]
+        write_run(folder / "runs" / name, rows, name=name, lr=lr)
+    write_run(folder / "runs" / "<b>failed", [], status="failed", record={"error": HOSTILE})
+    arguments = ["report", folder / "runs", "--out", folder / "report.html", "--figures", folder / "figures"]
+    without_ray_or_torch("from runsleuth.cli import main; main()", *arguments)
+    return folder
+
+
+def test_load_and_summarize_need_neither_ray_nor_torch(report):
+    code = "from runsleuth.analysis import *; frame = load(sys.argv[1]); "
+    code += "print(summarize(frame, 'setting', 'eval/episode_return').seeds.sum())"
+    assert without_ray_or_torch(code, report / "runs" / "copied") == "4\n"
+
+
+def test_each_chart_is_an_svg_with_its_numbers_and_a_formula_stays_text(report):
+    names = {file.stem for file in (report / "figures").glob("*.svg") if ElementTree.parse(file)}
+    expected = {"evaluation", "training-return", "reward-components", "adjoint-norms", "clipped-share", "throughput"}
+    assert names == expected | {
+        "leaderboard",
+        "swept-training-lr",
+        "confusion",
+        "accuracy-by-cause",
+        "accuracy-by-difficulty",
+    }
+    tables = {
+        name: list(csv.DictReader((report / "figures" / f"{name}.csv").read_text().splitlines())) for name in names
+    }
+    assert {row["setting"]: row["iqm"] for row in tables["leaderboard"]}[f"'{FORMULA}"] == "-9.0"
+    assert not [cell for rows in tables.values() for row in rows for cell in row.values() if cell.startswith("=")]
+    assert {row["agent"] for row in tables["accuracy-by-cause"]} == {"agent", "random", "rules"}
+    assert {row["promoted_to"] for row in tables["training-return"]} == {"", "all"}
+
+
+@pytest.mark.skipif(not (shutil.which("chromedriver") or os.environ.get("CI")), reason="needs Chromium and its driver")
+@pytest.mark.parametrize("width", [1300, 380])
+def test_in_chromium_it_draws_with_no_error_no_request_and_no_markup_from_a_name(report, width):
+    options = webdriver.ChromeOptions()
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    for flag in ("--headless", "--disable-gpu", "--no-first-run", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    options.add_experimental_option(
+        "mobileEmulation", {"deviceMetrics": {"width": width, "height": 900, "mobile": False}}
+    )
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    page = (report / "report.html").as_uri()
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        browser.get(page)
+        browser.find_element("tag name", "summary").click()
+        charts = browser.execute_script(
+            "return [...document.querySelectorAll('figure svg')].map("
+            "svg => [svg.getBoundingClientRect().height, svg.querySelectorAll('path').length])"
+        )
+        events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+        requests = [event["params"] for event in events if event["method"] == "Network.requestWillBeSent"]
+        assert {request["request"]["url"] for request in requests if request["documentURL"] == page} == {page}
+        assert browser.get_log("browser") == []
+        assert not browser.find_elements("css selector", "img, script")
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= width
+        text = browser.find_element("tag name", "body").text
+    assert len(charts) == 11
+    assert all(height > 50 and paths > 3 for height, paths in charts)
+    for expected in (
+        HOSTILE,
+        "<b>failed",
+        "Wrong: case",
+        "training loss",
+        "over 1 to 2 seeds, too few for an interval",
+    ):
+        assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        (None, "", "holds no run"),
+        ("notes.txt", "", "holds no run"),
+        ("run.json", '{"name": "something else"}', "no format version"),
+        ("run.json", '{"format_version": 2}', "Upgrade runsleuth"),
+        ("sweep.json", '{"format_version": 2}', "Upgrade runsleuth"),
+        ("page.html", "<p>mine", "never overwritten"),
+    ],
+)
+def test_a_folder_that_is_not_ours_gets_one_line_and_exit_2(tmp_path, file, content, message):
+    if file:
+        (tmp_path / file).write_text(content)
+    done = runsleuth("report", tmp_path, "--out", tmp_path / "page.html")
+    assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (2, 1, True), done.stderr

@@ -1,0 +1,58 @@
+"""Ray nodes that a test starts with `ray start`, and ends by their process ids."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from commands import wait_for
+
+BIN = Path(sys.executable).parent
+TOKEN = "a-token-that-must-reach-no-log"
+
+
+def environment(**variables):
+    """With a home of its own, given as HOME, no ~/.ray/auth_token stands in for a missing token."""
+    own = {"PATH": f"{BIN}:{os.environ['PATH']}", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": TOKEN}
+    merged = os.environ | own | {name: value and str(value) for name, value in variables.items()}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [own.getsockname()[1] for own in sockets]
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        for member in family:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+@contextmanager
+def node(log, env, *options, prefix=()):
+    command = [
+        *prefix,
+        BIN / "ray",
+        "start",
+        "--block",
+        "--disable-usage-stats",
+        "--object-store-memory=200000000",
+        *options,
+    ]
+    with open(log, "w") as output:
+        process = subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        wait_for(lambda: "Ray runtime started" in Path(log).read_text() or process.poll() is not None)
+        assert process.poll() is None, Path(log).read_text()
+        yield process
+    finally:
+        kill_tree(process)
