@@ -5,12 +5,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runsleuth.analysis import load
+from runsleuth import load_policy
+from runsleuth.agents.envs import DEBUGGER, make_env
+from runsleuth.agents.evaluation import evaluate
+from runsleuth.analysis import load, summarize
 from runsleuth.env.bank import load_bank
 from runsleuth.evidence.curve_features import restart_features
 from runsleuth.evidence.features import features
 from runsleuth.experiment.contest import evaluate_named
 from runsleuth.experiment.loading import load_experiment
+from runsleuth.runs.episodes import read_episodes
+from runsleuth.slates.logs import Logs
 
 RUN, BANK = (Path(__file__).with_name("fixtures") / name for name in ("run-format-1", "bank-format-1"))
 
@@ -33,3 +38,26 @@ def test_the_features_of_env_version_0_are_frozen(location):
         stored = [*bank.features[index], *bank.restart_features[index, 0]]
         computed = [*features(case["evidence"]).values(), *restart_features(restarted, curves).values()]
         np.testing.assert_allclose(computed, stored, atol=1e-6)
+
+
+def test_a_format_1_sweep_loads_and_its_trials_and_winner_still_work():
+    sweep = RUN.with_name("sweep-format-1")
+    summary = summarize(load(sweep), "config/training.lr", "eval/episode_return")
+    assert (summary["config/training.lr"].tolist(), summary.seeds.tolist()) == ([0.03, 0.003], [2, 2])
+    assert load_experiment(sweep / "best.yaml").training.lr == 0.03
+    assert len(read_episodes(sweep / "setting-1-seed-0")["played"]["rules"]["cause"]) == 33
+
+
+def test_a_format_1_policy_plays_as_its_run_did():
+    expected = load(RUN.with_name("sweep-format-1") / "setting-2-seed-0")["eval/episode_return"].iloc[-1]
+    policy = load_policy(RUN.with_name("policy-format-1"))
+    assert evaluate(policy, make_env(DEBUGGER, {"split": "validation"}), 33)["episode_return"] == pytest.approx(
+        expected
+    )
+
+
+def test_format_1_logs_are_read_and_a_format_1_ranker_values_them_as_it_did():
+    scores = load_policy(RUN.with_name("ranker-format-1")).evaluate(
+        Logs(str(RUN.with_name("logs-format-1.parquet"))), "train", None
+    )
+    assert scores["snips"] == pytest.approx(0.522968, abs=1e-5)

@@ -1,6 +1,9 @@
 """How the benchmarks isolate a measurement, and print it."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
@@ -18,6 +21,15 @@ def alone(function: Callable[..., Result], *arguments: Any) -> Result:
     """In a process of its own, which inherits no threads, caches or Ray cluster."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def run_command(*arguments: object) -> float:
+    """Run `runsleuth`, and return its own process's peak memory in MB."""
+    command = [sys.executable, "-m", "runsleuth", *map(str, arguments)]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
+    return usage.ru_maxrss / 1024
 
 
 def spread(values: Iterable[float], style: str = ",.0f") -> str:

@@ -5,14 +5,12 @@ python experiments/benchmarks/scaling.py
 
 import os
 import pickle
-import subprocess
-import sys
 import tempfile
 import time
 
 import psutil
 
-from measuring import alone, print_table, spread
+from measuring import alone, print_table, run_command, spread
 from runsleuth.agents.envs import DEBUGGER
 from sides import BATCH, runsleuth_config
 
@@ -23,10 +21,7 @@ def peak_megabytes(steps: int) -> float:
     """Of the whole `train` command, in one process."""
     settings = [f"stop.env_steps={steps}", "workers.env_runners=0", "training.overlap_sampling=false"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "runsleuth", "train", "--out", folder, *(f"--set={one}" for one in settings)]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1024
+        return run_command("train", "--out", folder, *(f"--set={one}" for one in settings))
 
 
 def runner_costs(runners: int) -> dict[str, float]:

@@ -15,9 +15,9 @@ from runsleuth.analysis import load
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    home, (port, dashboard, client, agent) = tmp_path_factory.mktemp("home"), free_ports(4)
+    home, (port, dashboard, agent) = tmp_path_factory.mktemp("home"), free_ports(3)
     env = environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    ports = [f"--port={port}", f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}"]
+    ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
     ports += [f"--dashboard-agent-listen-port={agent}", "--min-worker-port=0", "--max-worker-port=0"]
     with (
         tempfile.TemporaryDirectory() as short,

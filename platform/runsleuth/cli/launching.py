@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from runsleuth.cli.output import JsonFlag, Overrides, Result, console, print_scores, print_table, quoted, run_command
+from runsleuth.cli.output import (
+    JsonFlag,
+    Overrides,
+    Result,
+    console,
+    interval,
+    print_scores,
+    print_table,
+    quoted,
+    run_command,
+)
 
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3://bucket/prefix. Default: one in runs/.")]
 Address = Annotated[str | None, typer.Option(metavar="ADDR", help="A running Ray cluster to use.")]
@@ -51,7 +61,7 @@ def _show_standings(result: Result) -> None:
         [
             row["setting"],
             "" if math.isnan(row["iqm"]) else row["iqm"],
-            "" if math.isnan(row["low"]) else f"{row['low']:.3f} to {row['high']:.3f}",
+            interval(row["low"], row["high"]),
             *(row[count] for count in ("seeds", *fates)),
         ]
         for row in board[:LEADERBOARD_ROWS]

@@ -1,6 +1,7 @@
 """How every command reports its result, or its failure."""
 
 import json
+import math
 import os
 import shlex
 import sys
@@ -53,9 +54,13 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     console().print(table)
 
 
+def interval(low: float, high: float) -> str:
+    return "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
+
+
 def _print_estimates(scores: Mapping[str, Any]) -> None:
     rows = [
-        [label, scores[name], f"{scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f}"]
+        [label, scores[name], interval(scores[f"{name}_low"], scores[f"{name}_high"])]
         for name, label in (("ips", "the agent, by IPS"), ("snips", "the agent, self-normalised"))
     ]
     print_table(["", "reward", "95% interval"], [*rows, ["the logging policy", scores["logged_reward"], ""]])

@@ -67,6 +67,8 @@ def _try_a_step(env: Env, seed: int) -> None:
     stepped: tuple[Any, ...] = env.step(RandomAgent(env, seed).act(started[0]))
     if len(stepped) != 5:
         raise InputError("step must return (observation, reward, terminated, truncated, info)")
+    if not _is_number(stepped[1]):
+        raise InputError(f"its reward must be a number, not {stepped[1]!r:.100}")
     components = stepped[4].get(COMPONENTS_KEY, {})
     if not isinstance(components, dict) or not all(map(_is_number, components.values())):
         raise InputError(f'info["{COMPONENTS_KEY}"] must be a dict of floats, not {components!r:.100}')

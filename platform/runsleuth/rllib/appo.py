@@ -9,6 +9,7 @@ from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS, TargetNetworkAPI
+from torch import nn
 
 from runsleuth.ray_private import WEIGHTS_AFTER_UPDATE
 from runsleuth.rllib.learner_base import OwnLearner
@@ -34,11 +35,12 @@ class TargetedActorCritic(ActorCritic, TargetNetworkAPI):
         return {TARGET_NETWORK_ACTION_DIST_INPUTS: self.target.forward_inference(batch)[Columns.ACTION_DIST_INPUTS]}
 
 
-class _WithoutTarget:
+class _WithoutTarget(nn.Module):
     def __init__(self, module: TargetedActorCritic) -> None:
+        super().__init__()
         self._module = module
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         return {name: value for name, value in self._module.state_dict().items() if not name.startswith("target.")}
 
 
