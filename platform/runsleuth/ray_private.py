@@ -13,6 +13,7 @@ import ray
 from ray._common import deprecation
 from ray._private import ray_constants, utils
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
@@ -83,10 +84,11 @@ def local_cpus() -> int:
 
 
 def autoscales() -> bool:
-    """Ray's launcher and KubeRay give each node a type. The older autoscaler shows in its reports alone."""
+    """Ray's launcher and KubeRay give each node a type. On a fixed cluster, the monitor makes one up from its id."""
     nodes = get_cluster_resource_state(internal_kv_get_gcs_client()).node_states
-    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
-    return any(node.ray_node_type_name for node in nodes) or "autoscaler_report" in status
+    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")  # of the older autoscaler
+    types = {*(node.ray_node_type_name for node in nodes), *status.get("autoscaler_report", {}).get("active_nodes", {})}
+    return bool(types - {"", *(format_readonly_node_type(node.node_id.hex()) for node in nodes)})
 
 
 def autoscaler_refuses(group: Any) -> bool:

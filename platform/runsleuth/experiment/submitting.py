@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -71,7 +72,9 @@ class Job:
         entrypoint = shlex.join(["python", "-m", "runsleuth", command, str(SUBMITTED_FILE), *arguments])
         name = folder_name(experiments[0].name.encode("ascii", "ignore").decode())
         text = dump(without_none(experiments[0].stored()))
-        with packed(experiments, {SUBMITTED_FILE: text}) as runtime_env, self._talking():
+        with packed(experiments, {SUBMITTED_FILE: text}) as runtime_env, TemporaryDirectory() as empty, self._talking():
+            Path(empty, "job").write_text(name)
+            runtime_env.setdefault("working_dir", empty)  # or the job would run wherever the head was started
             runtime_env["env_vars"] = JOB_VARIABLES | runtime_env.get("env_vars", {})
             self.id = self._client.submit_job(
                 entrypoint=entrypoint, runtime_env=runtime_env, submission_id=f"{name}-{uuid.uuid4().hex[:8]}"
