@@ -21,7 +21,10 @@ PPO_CLIPS = {
     **{f"global norm {limit}": ["adjoint_clip=0", f"training.grad_clip={limit}"] for limit in (0.1, 0.5)},
     **{f"row {limit}": [f"adjoint_clip={limit}"] for limit in (1, 3, 10)},
 }
-AIDS = {"no curriculum": ["curriculum=null"], "no log barrier": ["training.log_barrier_coeff=0"]}
+AIDS = {
+    "row 10, no curriculum": ["adjoint_clip=10", "curriculum=null"],
+    "row 10, no log barrier": ["adjoint_clip=10", "training.log_barrier_coeff=0"],
+}
 ROLLOUT_CLIPS = {
     "no clip": {},
     **{f"global norm {limit}": {"global_limit": limit} for limit in (1, 1000)},
