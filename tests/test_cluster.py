@@ -54,5 +54,5 @@ def test_a_dead_address_is_refused_at_once():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))  # ours, and not listening
         for address in (f"127.0.0.1:{unused.getsockname()[1]}", "no-port"):
-            with pytest.raises(InputError, match="no Ray cluster at"), ray_session(address):
+            with pytest.raises(InputError, match=r"no Ray cluster at|is not the address"), ray_session(address):
                 pass

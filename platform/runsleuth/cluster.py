@@ -34,9 +34,12 @@ def check_reachable(address: str) -> None:
     try:
         target = urlsplit(address if "://" in address else f"//{address}")
         if target.scheme.startswith("http") or not (target.hostname and target.port):
-            raise ValueError("give the head node's host:port")
+            raise ValueError(address)
+    except ValueError as error:
+        raise InputError(f'"{address}" is not the address of a Ray cluster: give its head\'s host:port') from error
+    try:
         socket.create_connection((target.hostname, target.port), timeout=CONNECT_SECONDS).close()
-    except (OSError, ValueError) as error:
+    except (OSError, UnicodeError) as error:
         raise InputError(f'no Ray cluster at "{address}": {error}') from error
 
 

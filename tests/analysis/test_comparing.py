@@ -59,7 +59,7 @@ def test_stopped_failed_and_cloned_trials_and_repeated_seeds_add_no_seed():
     )
     first, second = summarize(frame, "lr", "score").itertuples()
     assert (first.iqm, first.seeds, first.env_steps, second.seeds) == (2, 1, 200, 0)
-    assert "3 trials left out" in first.note
+    assert "3 left out" in first.note
 
 
 @given(SCORES, SCORES)

@@ -5,6 +5,7 @@ import pytest
 from made_up_runs import write_run
 from runsleuth.analysis import load
 from runsleuth.errors import InputError
+from runsleuth.runs.folder import RunFolder
 
 
 def test_a_run_has_the_promised_columns(trained_run):
@@ -65,3 +66,19 @@ def test_other_folders_and_newer_formats_are_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="format version 99"):
         load(tmp_path)
+
+
+def test_runs_of_two_algorithms_are_labelled_by_that_and_not_by_all_their_keys(tmp_path):
+    for folder, algorithm, training in (
+        ("a", "ppo", {"lr": 1, "gamma": 1}),
+        ("b", "ppo", {"lr": 2, "gamma": 1}),
+        ("c", "appo", {}),
+    ):
+        write_run(tmp_path / folder, [{}], record={}, **training)
+        run = RunFolder(tmp_path / folder)
+        run.update(experiment=run.record()["experiment"] | {"algorithm": algorithm})
+    assert load(tmp_path).setting.tolist() == [
+        "algorithm=ppo, training.lr=1",
+        "algorithm=ppo, training.lr=2",
+        "algorithm=appo",
+    ]

@@ -11,6 +11,7 @@ from selenium import webdriver
 
 from commands import ROOT, runsleuth
 from made_up_runs import write_run
+from runsleuth.analysis.report.page import write_report
 
 HOSTILE = '<img src="x.png" onerror="document.title=1">$^$'
 FORMULA = "=1+1"
@@ -117,3 +118,11 @@ def test_a_folder_that_is_not_ours_gets_one_line_and_exit_2(tmp_path, file, cont
         (tmp_path / file).write_text(content)
     done = runsleuth("report", tmp_path, "--out", tmp_path / "page.html")
     assert (done.returncode, len(done.stderr.splitlines()), message in done.stderr) == (2, 1, True), done.stderr
+
+
+def test_each_env_has_its_own_leaderboard_and_a_short_run_of_another_blanks_no_score(tmp_path):
+    write_run(tmp_path / "runs" / "long", [{}, {}, {"eval/episode_return": 0.25}], name="long")
+    write_run(tmp_path / "runs" / "short", [{"eval/episode_return": 500}], name="short", env="CartPole-v1")
+    write_report([str(tmp_path / "runs")], str(tmp_path / "page.html"), None)
+    _, debugger, cartpole = (tmp_path / "page.html").read_text().split('class="subject"')
+    assert ("<td>0.250</td>" in debugger, "<td>500.000</td>" in cartpole, "short" in debugger) == (True, True, False)

@@ -150,7 +150,7 @@ def test_a_sweep_runs_on_both_workers_into_s3(machines):
     sweep = {"scheduler": "pbt", "samples": 4, "space": {"training.lr": {"loguniform": [1e-4, 1e-2]}}}
     path, diary = witnessed(machines, "sweep", sweep=sweep, stop={"iterations": 5})
     status, output = finished(submit(machines, path, "--sweep", "--out", "s3://runs/sweep"))
-    assert (status, "The winner is in s3://runs/sweep/best.yaml" in output) == (0, True), output
+    assert (status, " is in s3://runs/sweep/best.yaml" in output) == (0, True), output
     assert {machine for _, machine, _ in diary()} == {"2", "3"}
     assert [row["status"] for row in loaded(machines, "s3://runs/sweep")] == ["finished"] * 20
 

@@ -96,6 +96,7 @@ def test_bank_info_counts_the_shipped_bank(bank):
         (["train", "--out", ""], "a path is empty"),
         (["evaluate", "ray.py"], "as in ray.py:MyAgent"),
         (["train", "absent.yaml"], "cannot read absent.yaml"),
+        (["train", "--resum"], "--resume"),
         (["evaluate", "rule"], 'Did you mean "rules"?'),
         (["evaluate", "damaged"], "not a run folder"),
         (["evaluate", "rules", "--split", "tst"], 'Did you mean "test"?'),

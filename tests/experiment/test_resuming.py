@@ -8,6 +8,7 @@ import pytest
 from commands import DEBUGGER, rows_in, toy, train, write_experiment
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.contest import evaluate_named
 from runsleuth.experiment.opening import opened_run
 from runsleuth.experiment.training import Training, latest_checkpoint
 from runsleuth.experiment.workers import Resources, resolve_workers
@@ -132,3 +133,16 @@ def test_no_secret_reaches_the_run_folder(tmp_path):
     train(write_experiment(tmp_path, toy("Ledger"), runtime_env=runtime_env), tmp_path / "run")
     assert not [file for file in (tmp_path / "run").rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
     assert RunFolder(tmp_path / "run").record()["experiment"]["runtime_env"]["env_vars"] == {"LEVEL": "3"}
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_rare_nan_reward_counts_as_0_everywhere_and_evaluate_repeats_the_runs_evaluation(tmp_path, stock):
+    settings = {"what": "reward", "value": "nan", "every": 7, "stock": stock}
+    result = train(write_experiment(tmp_path, toy("Spoiled"), settings, evaluation={"episodes": 3}), tmp_path / "run")
+    again = evaluate_named(str(tmp_path / "run"), None, None, 0, [])
+    assert (again["episodes"], again["episode_return"], result["evaluation"]["agent"]["episode_return"]) == (
+        3,
+        7.5,
+        7.5,
+    )
+    assert "reward_components/unattributed" not in rows_in(tmp_path / "run")[0]

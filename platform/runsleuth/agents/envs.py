@@ -22,6 +22,7 @@ from runsleuth.shipped import localized
 
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
 COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
+GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
 Env = gymnasium.Env[Any, Any]
 
 
@@ -33,7 +34,7 @@ def blaming(subject: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{subject}: {error}") from error
     except Exception as error:
-        raise InputError(f"{subject}: {one_line(error)}") from error
+        raise InputError(f"{subject}: {one_line(error).partition(GYMNASIUMS_POSTSCRIPT)[0]}") from error
 
 
 def empty_mask(env_id: str) -> WorkError:

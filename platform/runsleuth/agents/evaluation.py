@@ -1,5 +1,6 @@
 """Plays an agent on an env, and sums up how it did."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -60,7 +61,7 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
             if debugger and not env.action_space.contains(action):
                 raise WorkError(f"the agent chose {action!r}, which is not in {env.action_space}")
             observation, reward, terminated, truncated, info = env.step(action)
-            rewards.append(float(reward))
+            rewards.append(float(reward) if math.isfinite(reward) else 0.0)  # as in training's returns
             ended = terminated or truncated
         details = (grade(debugger.case(), debugger.log), debugger.case(), debugger.log, rewards) if debugger else ()
         yield Episode(sum(rewards), len(rewards), bool(info[SUCCESS_KEY]) if SUCCESS_KEY in info else None, *details)

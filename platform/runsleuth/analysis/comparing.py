@@ -42,8 +42,7 @@ class Group:
     def note(self) -> str:
         notes = [f"too few seeds for an interval, which needs {FEWEST_SEEDS}"] * (len(self.curves) < FEWEST_SEEDS)
         return "; ".join(
-            notes
-            + [f"{self.left_out} trials left out: failed, stopped, cloned or not yet measured"] * bool(self.left_out)
+            notes + [f"{self.left_out} left out as failed, stopped, cloned or unmeasured"] * bool(self.left_out)
         )
 
 
@@ -56,6 +55,8 @@ def groups_of(frame: pd.DataFrame, by: By, metric: str) -> list[Group]:
         if name not in frame:
             near = f'Did you mean "config/{name}"?' if f"config/{name}" in frame else suggest(name, map(str, frame))
             raise InputError(f'the frame has no column "{name}". {near}')
+    if not pd.api.types.is_numeric_dtype(frame[metric]):
+        raise InputError(f'the column "{metric}" does not hold numbers')
     counted = frame[metric].notna()
     if "status" in frame:
         counted &= ~frame["status"].isin(UNCOUNTED)

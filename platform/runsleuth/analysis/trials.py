@@ -29,6 +29,11 @@ class Trial:
     config: dict[str, Any]  # by dotted key
 
     @property
+    def subject(self) -> str:
+        """Its env or its logs. Scores compare only within one."""
+        return str(self.config.get("env.id") or self.config.get("logs") or "").rpartition("/")[2]
+
+    @property
     def cloned_from(self) -> str | None:
         return self.record["clones"][-1]["of"] if self.record.get("clones") else None
 
@@ -46,30 +51,30 @@ def describe_values(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())
 
 
+def _overlap(first: str, second: str) -> bool:
+    return f"{first}.".startswith(f"{second}.") or second.startswith(f"{first}.")
+
+
+def _varied_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
+    keys = (key for key in dict.fromkeys(key for config in configs for key in config) if not key.startswith(INCIDENTAL))
+    return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
+
+
 def _settings(records: Sequence[dict[str, Any]], configs: Sequence[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
     """For each run, a label and the values in which it differs from others of its name."""
-    namesakes = defaultdict(list)
+    kin = defaultdict(list)  # by name and algorithm, since another algorithm has other keys altogether
     for config in configs:
-        namesakes[config.get("name")].append(config)
-    varied = {
-        name: [
-            key
-            for key in dict.fromkeys(key for config in group for key in config)
-            if not key.startswith(INCIDENTAL) and any(config.get(key) != group[0].get(key) for config in group)
-        ]
-        for name, group in namesakes.items()
-    }
-    labels = []
+        kin[config.get("name"), config.get("algorithm")].append(config)
+    varied = {family: _varied_keys(group) for family, group in kin.items()}
+    algorithms, labels = Counter(name for name, _ in kin), []
     for record, config in zip(records, configs, strict=True):
         name, swept = config.get("name"), record.get("values", {})
-        others = [
-            key
-            for key in varied[name]
-            if not any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in swept)
-        ]
-        values = swept | {key: config.get(key) for key in others}
+        keys = [*["algorithm"] * (algorithms[name] > 1), *varied[name, config.get("algorithm")]]
+        values = swept | {
+            key: config[key] for key in keys if key in config and not any(_overlap(key, own) for own in swept)
+        }
         text = describe_values(values)
-        labels.append((text if text and len(namesakes) == 1 else f"{name}: {text}" if text else str(name), values))
+        labels.append((text if text and len(algorithms) == 1 else f"{name}: {text}" if text else str(name), values))
     return labels
 
 
@@ -77,6 +82,8 @@ def _settings(records: Sequence[dict[str, Any]], configs: Sequence[dict[str, Any
 def opened(paths: Sequence[str | os.PathLike[str]], *, episodes: bool = False) -> Iterator[list[Trial]]:
     """A trial's name is its folder's, or its whole location where two share a name."""
     wanted = (names.RECORD_FILE, names.RESULTS_FILE, names.SWEEP_FILE, *[names.EPISODES_FILE] * episodes)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError("give each folder as an argument of its own, as in load(*folders)")
     with ExitStack() as stack:
         runs: dict[str, Path] = {}
         for location in map(Location.of, paths):

@@ -31,4 +31,11 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
-    app(prog_name="runsleuth")
+    try:
+        sys.exit(app(prog_name="runsleuth", standalone_mode=False))
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer does not export the class of its usage errors
+            raise
+        message = error.format_message()
+        print(message if "Usage:" in message else f"error: {message}", file=sys.stderr)
+        sys.exit(2)

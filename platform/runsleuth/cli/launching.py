@@ -72,8 +72,9 @@ def _show_standings(result: Result) -> None:
     if math.isnan(board[0]["low"]):
         say("An interval needs 5 seeds. Without one, the order may be luck.")
     for name, error in result["failures"].items():
-        say(f"{name} failed: {error}")
-    say(f"\nThe winner is in {quoted(result['winner'])}")
+        say(f"{name}: {error}".replace(" in error.txt", f" in {quoted(result['sweep'])}/{name}/error.txt"))
+    tied = sum(row["iqm"] == board[0]["iqm"] for row in board)
+    say(f"\nThe {f'first of {tied} tied settings' if tied > 1 else 'winner'} is in {quoted(result['winner'])}")
 
 
 def sweep(

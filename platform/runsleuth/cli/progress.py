@@ -103,5 +103,7 @@ class SweepReport:
     def ended(self, trial: str, status: str, error: str | None) -> None:
         share = self._shares.pop(trial, 0)
         self._over += 1
-        detail = error or f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
+        detail = (error or "").removeprefix(
+            "training failed: "
+        ) or f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
         self._line(f"{trial} {status}{f' at {share:.0%}' * (status == 'stopped')}: {detail}")

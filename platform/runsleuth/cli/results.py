@@ -12,7 +12,7 @@ def evaluate(
         str, typer.Argument(help="A run folder, an exported policy, random, rules, oracle, or my_module:MyAgent.")
     ],
     split: Annotated[str | None, typer.Option(help="train, validation (the default), test or unseen.")] = None,
-    episodes: Annotated[int | None, typer.Option(min=1, help="Default: each case once, or 20 on another env.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Default: each case once, or as in training.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     overrides: Overrides = None,
     as_json: JsonFlag = False,

@@ -112,7 +112,8 @@ def evaluate_named(
     data: dict[str, Any] = {"name": name, "env": {"id": DEBUGGER}, "stop": {"iterations": 1}}
     if trained:
         data = copy.deepcopy(trained.source["experiment"])
-        data["evaluation"]["episodes"] = None  # that limit was to keep training fast
+        if not data["env"] or data["env"]["id"] == DEBUGGER:  # with a whole split to play, a limit was only for speed
+            data["evaluation"]["episodes"] = None
         if ranks_slates(trained.description):
             return {"agent": name, **_value_on_logs(trained, Document(name, data), split, episodes, overrides)}
         data["env"]["config"] = trained.source.get("evaluation_base", data["env"]["config"])

@@ -171,7 +171,9 @@ def _explain(details: ErrorDetails, experiment: type[Experiment]) -> str:
         hint = suggest(key, [known for where, known in _known_keys(experiment) if where == parent])
         elsewhere = [_dotted(where) for where, known in _known_keys(experiment) if known == key and where]
         others = [name for name, kind in KINDS.items() if (parent, key) in _known_keys(kind)]
-        if others:
+        if parent == SPACE and not hint.startswith("Did"):
+            hint = f'Write a dotted key, as in "{location[len(SPACE)]}.{key}: {{grid: [1, 2]}}".'
+        elif others:
             hint = f"It is only for algorithm {' or '.join(others)}."
         elif elsewhere and not hint.startswith("Did"):
             hint = f'It belongs under "{elsewhere[0]}".'

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from runsleuth.agents.baselines import RandomAgent
+from runsleuth.agents.baselines import RandomAgent, baselines_for
 from runsleuth.agents.envs import COMPONENTS_KEY, Env, blaming, is_natively_vectorised, make_env
 from runsleuth.agents.evaluation import evaluation_settings
 from runsleuth.agents.policy import describe_interface, first_difference
@@ -17,6 +17,8 @@ from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment, SlateExperiment
 from runsleuth.slates.logs import HELD_OUT, Logs
 
+ENV_METRICS = ("episode_return", "episode_length", "success_rate")
+GRADED_METRICS = (*ENV_METRICS, "diagnosis_accuracy", "recovery_rate", "score")
 ARRAY_PATH_KEYS = ("log_barrier_coeff", "overlap_sampling", "normalize_observations", "normalize_rewards")
 
 
@@ -32,6 +34,13 @@ def make_evaluation_env(experiment: Experiment, base: Mapping[str, Any] | None =
     """`base` stands in for `env.config` where a sweep has changed that."""
     env_id, base = experiment.env.id, experiment.env.config if base is None else base
     return make_env(env_id, evaluation_settings(env_id, base, experiment.evaluation.env) | changes)
+
+
+def _check_metric(experiment: Experiment, offered: tuple[str, ...]) -> None:
+    if experiment.metric.removeprefix("eval/") not in offered:
+        raise InputError(
+            f"this evaluation has no {experiment.metric}, only " + ", ".join(f"eval/{name}" for name in offered)
+        )
 
 
 def _check_mask(env_id: str, env: Env) -> None:
@@ -94,6 +103,7 @@ def held_out_split(experiment: SlateExperiment) -> str:
 
 
 def _survey_logs(experiment: SlateExperiment) -> EnvFacts:
+    _check_metric(experiment, ("episode_return", "ips", "snips"))
     workers = experiment.workers
     if workers.env_runners not in (AUTO, 0) or workers.envs_per_runner not in (AUTO, 1) or workers.learners > 1:
         raise InputError(
@@ -115,6 +125,7 @@ def preflight(experiment: Experiment, evaluation_base: Mapping[str, Any] | None 
         make_evaluation_env(experiment, evaluation_base) as evaluation_env,
     ):
         _check_mask(env_id, env)
+        _check_metric(experiment, GRADED_METRICS if len(baselines_for(env)) > 1 else ENV_METRICS)
         interface, reason = describe_interface(env), _stock_reason(env)
         if difference := first_difference(interface, describe_interface(evaluation_env)):
             raise InputError(f"the evaluation env does not fit: {difference}")

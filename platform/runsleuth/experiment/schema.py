@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_serializer, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_serializer, model_validator
 
-from runsleuth.errors import suggest
 from runsleuth.experiment import algorithm_keys as keys
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
 
@@ -111,10 +110,18 @@ class Dimension(Section):
         return {kind: value for kind, value in vars(self).items() if value is not None}
 
 
+def _known_metric(metric: str) -> str:
+    if metric in SCORES:
+        raise ValueError(f'is from training, which phases and reward weights distort. Did you mean "eval/{metric}"?')
+    if metric not in METRICS:
+        raise ValueError(f'must be one of {", ".join(METRICS)}, not "{metric}"')
+    return metric
+
+
 class Sweep(Section):
     seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     samples: Count = 1
-    metric: str | None = None
+    metric: Annotated[str, AfterValidator(_known_metric)] | None = None
     scheduler: Literal["none", "asha", "pbt"] = "none"
     space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
 
@@ -122,11 +129,6 @@ class Sweep(Section):
     def _can_rank(self) -> Self:
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("lists a seed twice")
-        if self.metric and self.metric not in METRICS:
-            raise ValueError(
-                f'has the metric "{self.metric}", and must have one of the evaluation\'s: returns in training '
-                f"are not comparable across phases or reward weights. {suggest(self.metric, METRICS)}"
-            )
         return self
 
 

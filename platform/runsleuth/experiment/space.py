@@ -50,6 +50,8 @@ def plan(experiment: Experiment) -> list[PlannedTrial]:
     for key in sweep.space:
         if reason := UNSWEPT.get(key.partition(".")[0]):
             raise InputError(f'sweep.space cannot vary "{key}": {reason}')
+        for bound in sweep.space[key].bounds or ():  # any draw could be refused where an end of the range is
+            varied(experiment, {key: bound, "sweep": None})
     grids = {key: dimension.grid for key, dimension in sweep.space.items() if dimension.grid is not None}
     if (trials := math.prod(map(len, grids.values())) * sweep.samples * len(seeds)) > MOST_TRIALS:
         raise InputError(f"the sweep would have {trials:,} trials, and the most is {MOST_TRIALS:,}")

@@ -1,5 +1,6 @@
 """An env runner that steps a vector env and returns arrays, with no object for each step or episode."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,10 +47,17 @@ class Steps:
     infos: list[dict[str, Any]] = field(default_factory=list)
 
 
+def _is_restarted() -> bool:
+    if not (ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
+        return False
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This API is deprecated")  # of a call that Ray itself makes in there
+        return bool(ray.get_runtime_context().was_current_actor_reconstructed)
+
+
 def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
     """RLlib's `seed + worker` would give env 1 of runner 1 the very episodes of env 0 of runner 2."""
-    context = ray.get_runtime_context() if worker and ray.is_initialized() else None
-    if context and context.get_actor_id() and context.was_current_actor_reconstructed:
+    if worker and _is_restarted():
         return None  # or it would replay its first life
     return None if seed is None else int(np.random.SeedSequence([seed, worker, stream]).generate_state(1)[0] >> 1)
 

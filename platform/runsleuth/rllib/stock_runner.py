@@ -10,7 +10,7 @@ from gymnasium.wrappers import TransformObservation
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from runsleuth.agents.envs import Env, make_env, refusing_empty_masks
+from runsleuth.agents.envs import COMPONENTS_KEY, Env, make_env, refusing_empty_masks
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, describe, flatten, is_masked, unmasked
 from runsleuth.ray_private import set_runner_seed
 from runsleuth.rllib.array_runner import runner_seed
@@ -41,7 +41,7 @@ class _Finite(gymnasium.Wrapper[Any, Any, Any, Any]):
         observation, reward, terminated, truncated, info = self.env.step(action)
         acted_blind, observation = self._spoiled, self._cleaned(observation)
         if not abs(float(reward)) <= LARGEST:
-            reward, info = 0.0, info | {SPOILED_BY: "rewards"}
+            reward, info = 0.0, info | {SPOILED_BY: "rewards", COMPONENTS_KEY: {}}
         elif acted_blind or (self._spoiled and not terminated):
             info = info | {SPOILED_BY: "observations"}
         return observation, reward, terminated, truncated, info

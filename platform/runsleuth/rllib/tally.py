@@ -22,7 +22,7 @@ def _sums() -> dict[Any, float]:
 
 @dataclass
 class Totals:
-    """What one runner's episodes came to. Non-finite rewards count as 0."""
+    """What one runner's episodes came to. A non-finite reward counts as 0, and so do its components."""
 
     worker: int = 0
     untold: int = 0  # runners that knew of no phase
@@ -81,6 +81,7 @@ class ArrayTally:
             self._open = np.pad(self._open, ((0, len(new)), (0, 0)))
         absent = np.zeros(rewards.shape[1])
         columns = np.array([live, rewards, *([step.get(name, absent) for step in reported] for name in self._names)])
+        columns[2:, ~np.isfinite(rewards)] = 0
         return np.where(live & np.isfinite(columns), columns, 0.0)
 
     def add(
@@ -134,7 +135,7 @@ class EpisodeTally:
         totals.steps += 1
         totals.count(phase, int(ended), _finite(reward))
         for name, value in info.get(COMPONENTS_KEY, {}).items():
-            totals.components[name] += _finite(value)
+            totals.components[name] += _finite(value) * math.isfinite(reward)
         if ended:
             totals.judged, totals.successes = int(SUCCESS_KEY in info), int(bool(info.get(SUCCESS_KEY)))
             self._finished.append(totals)

@@ -15,6 +15,7 @@ from runsleuth.runs.location import Location, Mirror, mirrored
 
 LOCK_FILE = ".lock"
 LOCK_SECONDS = 15  # the trials of a sweep whose driver was killed take a few seconds to follow it
+COMMANDS = {"run": "runsleuth train", "sweep": "runsleuth sweep FILE"}
 KINDS = {"run": names.RECORD_FILE, "sweep": names.SWEEP_FILE}
 
 
@@ -38,7 +39,11 @@ def _check_free(folder: Path, kind: str, resume: bool) -> None:
         if (folder / record).exists():
             if resume and held == kind:
                 return
-            advice = "Add --resume to go on with it, or choose" if held == kind else "Choose"
+            advice = (
+                "Add --resume to go on with it, or choose"
+                if held == kind
+                else f"{COMMANDS[held]} --resume goes on with it. Or choose"
+            )
             raise InputError(f"{folder} already holds a {held}, which is never overwritten. {advice} another --out.")
     for name in (names.EXPERIMENT_FILE, names.RESULTS_FILE, names.ERROR_FILE, names.CHECKPOINTS_FOLDER, "best.yaml"):
         if (folder / name).exists():

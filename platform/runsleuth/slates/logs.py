@@ -87,6 +87,8 @@ class Logs:
             for number, path in enumerate(self._files):
                 with pq.ParquetFile(path) as file:
                     check_format(path, int((file.schema_arrow.metadata or {}).get(VERSION_KEY, 1)), FORMAT_VERSION)
+                    if not file.metadata.num_rows:
+                        continue
                     check_types(file.schema_arrow)
                     sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
                 blocks += [(path, number, *own) for own in enumerate(np.cumsum([0, *sizes])[:-1].tolist())]

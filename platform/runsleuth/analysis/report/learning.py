@@ -114,8 +114,8 @@ def throughput(frame: pd.DataFrame, ranked: Sequence[str]) -> Chart:
 
 
 def ranking(board: pd.DataFrame, metric: str) -> Chart:
-    table = board.dropna(subset="iqm").head(SHOWN_ROWS).drop(columns="example")
-    caption = f"At {table['env_steps'].iloc[0]:,} env steps. {method(table['seeds'], 'Lines')}"
+    table = board.head(SHOWN_ROWS).drop(columns="example")
+    caption = f"At {table['env_steps'].iloc[0]:,} env steps. {method(table.dropna(subset='iqm')['seeds'], 'Lines')}"
     return Chart("leaderboard", "Scores", caption, table, charts.dots(metric))
 
 

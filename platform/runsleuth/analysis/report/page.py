@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial, opened
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, write_whole
+from runsleuth.runs.claiming import folder_name
 
 MARK = '<meta name="generator" content="runsleuth">'
 LEADERBOARD_ROWS = 100
@@ -55,6 +57,17 @@ def _standings(trials: Sequence[Trial], frame: pd.DataFrame) -> dict[str, Any]:
     }
 
 
+def _study(trials: Sequence[Trial], subject: str, subjects: list[str]) -> dict[str, Any]:
+    study: dict[str, Any] = _standings(trials, frame_of(trials)) | {"subject": subject if len(subjects) > 1 else None}
+    if len(subjects) > 1:
+        prefix = f"{subjects.index(subject) + 1}-{folder_name(subject.rpartition(':')[2])}"
+        study["sections"] = {
+            title: [replace(chart, name=f"{prefix}-{chart.name}") for chart in own]
+            for title, own in study["sections"].items()
+        }
+    return study
+
+
 def _check_target(out: Path) -> None:
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out a file's name, such as {out / 'report.html'}")
@@ -66,10 +79,11 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
     page, gallery = user_path(out), None if figures is None else user_path(figures)
     _check_target(page)
     with opened(folders, episodes=True) as trials:
-        content = _standings(trials, frame_of(trials))
+        subjects = list(dict.fromkeys(trial.subject for trial in trials))
+        studies = [_study([trial for trial in trials if trial.subject == own], own, subjects) for own in subjects]
     for folder in filter(None, (page.parent, gallery)):
         make_writable_folder(folder)
-    charts: list[Chart] = [chart for own in content["sections"].values() for chart in own]
+    charts: list[Chart] = [chart for study in studies for own in study["sections"].values() for chart in own]
     pictures = {chart.name: chart.svg() for chart in charts}
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     text = templates.get_template("page.html").render(
@@ -77,7 +91,7 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
         statuses=Counter(trial.record.get("status") for trial in trials),
         failed=[trial for trial in trials if trial.record.get("status") == "failed"],
         pictures=pictures,
-        **content,
+        studies=studies,
     )
     write_whole(page, text.encode(errors="replace"))
     for chart in charts if gallery else ():
