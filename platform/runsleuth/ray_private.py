@@ -110,6 +110,7 @@ class _Without(logging.Filter):
 
 
 def silence_notices() -> None:
-    """Drop two warnings that RLlib logs about its own defaults and its own calls. No user can act on them."""
+    """Drop warnings that RLlib logs about its own defaults, calls and imports. No user can act on them."""
     logging.getLogger("ray.rllib.algorithms.algorithm_config").addFilter(_Without("This is the new default behavior"))
     deprecation.logger.addFilter(_Without("`RLModule(config=[RLModuleConfig object])`"))
+    deprecation.logger.addFilter(_Without("appo_torch_rl_module.APPOTorchRLModule"))

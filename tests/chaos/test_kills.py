@@ -1,5 +1,6 @@
 """The driver dies at random moments, or its disk fills, and the run goes on from where it was."""
 
+import json
 import os
 import random
 import signal
@@ -7,9 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
+from ray.autoscaler._private.fake_multi_node.node_provider import (
+    FAKE_HEAD_NODE_ID,
+    FAKE_HEAD_NODE_TYPE,
+    FakeMultiNodeProvider,
+)
 
 from commands import rows_in, runsleuth, toy, wait_for, write_experiment
 from ray_nodes import environment, free_ports, node
@@ -19,7 +26,7 @@ from runsleuth.runs.folder import RunFolder
 
 pytestmark = pytest.mark.chaos
 PHASES = [{"name": f"{wage:02}", "env": {"wage": wage}, "promote_at": 0} for wage in range(1, 20)]
-OPTIONS = {"curriculum": {"window": 300, "phases": PHASES}, "checkpoint": {"every_iterations": 3}}
+OPTIONS = {"curriculum": {"window": 60, "phases": PHASES}, "checkpoint": {"every_iterations": 3}}
 
 
 def start(*arguments, **options):
@@ -87,10 +94,14 @@ def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
         wait_for(lambda before=before: stamps(out) != before)
         time.sleep(rng.uniform(0, 1))
         family = psutil.Process(process.pid).children(recursive=True)
+        trials = [member for member in family if "Trial" in member.name()]
         process.kill()
         assert process.wait() == -signal.SIGKILL
-        alive = psutil.wait_procs(family, timeout=30)[1]
+        alive = psutil.wait_procs(trials, timeout=30)[1]
         assert not [member for member in alive if member.status() != psutil.STATUS_ZOMBIE]
+        for member in family:  # Ray's agents can take a minute to notice
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
         for run in out.glob("setting-*"):
             assert progress(run) >= reached.get(run, (0, 0))
             reached[run] = progress(run)
@@ -142,24 +153,39 @@ def test_a_disk_that_really_fills_gives_one_line_and_a_whole_checkpoint(tmp_path
         subprocess.run(["umount", disk], check=True)
 
 
-@pytest.mark.parametrize("grows", [True, False])
-def test_an_autoscaling_cluster_is_given_its_time_unless_its_autoscaler_says_never(tmp_path, grows):
-    """The head is typed as Ray's launcher types it. Its autoscaler has no node to add, or we add one."""
+def test_an_autoscaling_cluster_is_given_its_time_unless_its_autoscaler_says_never(tmp_path):
+    """Ray's real autoscaler, with the provider that starts its nodes on this machine. It may add two."""
     [port], loopback = free_ports(1), {"HOME": tmp_path, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    env = environment(RAY_enable_autoscaler_v2="1", RAY_NODE_TYPE_NAME="head", **loopback)
-    options = ["--head", "--num-cpus=1", f"--port={port}", "--include-dashboard=false", *["--no-monitor"] * grows]
-    path = write_experiment(tmp_path, toy("Ledger"), workers={"env_runners": 2})
+    # As an external provider, since Ray's wheel lacks the defaults file that its own type would read.
+    provider = {"type": "external", "module": f"{FakeMultiNodeProvider.__module__}.FakeMultiNodeProvider"}
+    provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True}
+    provider |= {"disable_launch_config_check": True, "launch_multiple": True, "head_node_id": FAKE_HEAD_NODE_ID}
+    types = {
+        FAKE_HEAD_NODE_TYPE: {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+        "runners": {"resources": {"CPU": 1, "object_store_memory": 10**8}, "node_config": {}, "max_workers": 2},
+    }
+    config = {"cluster_name": "test", "max_workers": 2, "auth": {}, "available_node_types": types}
+    config |= {"provider": provider | {"gcs_address": f"127.0.0.1:{port}"}, "head_node_type": FAKE_HEAD_NODE_TYPE}
+    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config |= {f"{name}_commands": [] for name in commands} | {"file_mounts": {}, "cluster_synced_files": []}
+    (tmp_path / "cluster.json").write_text(json.dumps(config))
+    identity = dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
+    identity |= {"RAY_NODE_TYPE_NAME": FAKE_HEAD_NODE_TYPE, "RAY_FAKE_CLUSTER": "1"}
+    env = environment(RAY_enable_autoscaler_v2="1", **identity, **loopback)
+    options = ["--head", "--num-cpus=0", f"--port={port}", "--include-dashboard=false"]
+    options.append(f"--autoscaling-config={tmp_path / 'cluster.json'}")
+
+    def train(runners):
+        path = write_experiment(tmp_path, toy("Ledger"), workers={"env_runners": runners})
+        arguments = ["--out", tmp_path / "run", "--address", f"127.0.0.1:{port}"]
+        return runsleuth("train", path, *arguments, env=environment(**loopback))
+
     with tempfile.TemporaryDirectory() as short, node(tmp_path / "head.log", env, *options, f"--temp-dir={short}"):
-        began = time.monotonic()
-        process = start(
-            "train", path, "--out", tmp_path / "run", "--address", f"127.0.0.1:{port}", env=environment(**loopback)
+        began, refused = time.monotonic(), train(3)
+        assert (refused.returncode, "more than the autoscaler may ever add" in refused.stderr) == (2, True), (
+            refused.stderr
         )
-        assert any("Waiting for the autoscaler to add nodes: the workers need 2 CPU" in line for line in process.stdout)
-        if not grows:
-            assert "more than the autoscaler may ever add" in process.stdout.read()
-            assert (process.wait(), time.monotonic() - began < 30) == (2, True)
-            return
-        assert any("Waiting for new nodes" in line for line in process.stdout)
-        with node(tmp_path / "worker.log", environment(**loopback), f"--address=127.0.0.1:{port}", "--num-cpus=1"):
-            output = process.stdout.read()
-            assert process.wait() == 0, output
+        assert time.monotonic() - began < 30
+        done = train(2)
+    assert done.returncode == 0, done.stderr
+    assert "Waiting for the autoscaler to add nodes: the workers need 2 CPU" in done.stdout
