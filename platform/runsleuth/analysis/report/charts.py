@@ -101,7 +101,7 @@ def curves(label: str, *, log: bool = False, share: bool = False) -> Callable[[A
     return draw
 
 
-def dots(label: str) -> Callable[[Axes, pd.DataFrame], None]:
+def dots(label: str, *, from_zero: bool = False) -> Callable[[Axes, pd.DataFrame], None]:
     """Columns: `setting`, `iqm`, `low`, `high`."""
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
@@ -111,6 +111,8 @@ def dots(label: str) -> Callable[[Axes, pd.DataFrame], None]:
         axes.plot(table["iqm"], places, "o", color=COLOURS[0])
         axes.set_yticks(places, [_short(setting, 30) for setting in table["setting"]], fontsize=9)
         axes.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
+        if from_zero:
+            axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
 
     return draw
 

@@ -110,7 +110,7 @@ def throughput(frame: pd.DataFrame, ranked: Sequence[str]) -> Chart:
         columns=["env_steps", "note"]
     )
     caption = f"Over each whole run, evaluation included. {method(table['seeds'], 'Lines')}"
-    return Chart("throughput", "Throughput", caption, table, charts.dots("env steps a second"))
+    return Chart("throughput", "Throughput", caption, table, charts.dots("env steps a second", from_zero=True))
 
 
 def ranking(board: pd.DataFrame, metric: str) -> Chart:
