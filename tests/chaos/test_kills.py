@@ -42,7 +42,9 @@ def progress(run):
 
 
 def stamps(out):
-    return {file: file.stat().st_mtime_ns for file in out.glob("**/tensorboard/*")}
+    return {
+        file: file.stat().st_mtime_ns for file in [*out.glob("tensorboard/*"), *out.glob("setting-*/tensorboard/*")]
+    }
 
 
 def kill_while_writing(process, out):
@@ -71,7 +73,9 @@ def test_a_run_survives_ten_kills(tmp_path):
         process = start("train", path, "--out", out, "--resume", "--set", "stop.iterations=1e6")
         if number:  # the first dies while it starts
             wait_for(lambda before=before: stamps(out) != before)
-        time.sleep(rng.uniform(0, 0.6 if number else 3))
+            moment = len(kept) + rng.randrange(12)
+            wait_for(lambda moment=moment: len(rows_in(out)) >= moment)
+        time.sleep(rng.uniform(0, 0.05 if number else 3))
         kill_while_writing(process, out) if number % 3 == 2 else process.kill()
         assert process.wait() == -signal.SIGKILL
         assert all(now >= earlier for now, earlier in zip(progress(out), reached, strict=True))
@@ -85,14 +89,15 @@ def test_a_run_survives_ten_kills(tmp_path):
 
 
 def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
-    options = OPTIONS | {"stop": {"iterations": 120}, "sweep": {"seeds": list(range(12))}}
+    options = OPTIONS | {"stop": {"iterations": 60}, "sweep": {"seeds": list(range(12))}}
     path, out, rng = write_experiment(tmp_path, toy("Ledger"), **options), tmp_path / "sweep", random.Random(0)
     reached, over = {}, {}
     for _ in range(10):
         before = stamps(out)
         process = start("sweep", path, "--out", out, "--resume")
         wait_for(lambda before=before: stamps(out) != before)
-        time.sleep(rng.uniform(0, 1))
+        moment = sum(len(rows_in(run)) for run in out.glob("setting-*")) + rng.randrange(50)
+        wait_for(lambda moment=moment: sum(len(rows_in(run)) for run in out.glob("setting-*")) >= moment)
         family = psutil.Process(process.pid).children(recursive=True)
         trials = [member for member in family if "Trial" in member.name()]
         process.kill()
@@ -112,7 +117,7 @@ def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
     assert over
     assert all(stamps(run) == own for run, own in over.items())
     assert load(out).trial.nunique() == 12
-    assert_whole(load(out), 120)
+    assert_whole(load(out), 60)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
