@@ -26,7 +26,7 @@ PARTS = {
         (RewardComponentCallback, "on_train_result"),
         (CurriculumCallback, "on_train_result"),
     ],
-    "clip": [(AdjointClipMixin, "clip_action_adjoints"), (adjoint, "_needs_no_change"), (adjoint, "_clip")],
+    "clip": [(AdjointClipMixin, "clip_action_adjoints"), (adjoint, "_clip_on_cpu"), (adjoint, "_clip")],
 }
 
 

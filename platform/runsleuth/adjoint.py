@@ -50,7 +50,7 @@ class AdjointStats:
         wide = torch.float32 if self._counts.device.type == "mps" else torch.float64
         self._norm_sum = torch.zeros((), dtype=wide, device=device)
         self._norm_max = torch.zeros((), dtype=wide, device=device)
-        self._untouched = NO_ROWS  # of the gradients on a CPU in which no row needed a change
+        self._on_host = NO_ROWS  # what a learner on a CPU has counted there
 
     def metrics(self) -> dict[str, float]:
         """The four statistics of all rows so far. Each is 0 before the first row."""
@@ -58,10 +58,10 @@ class AdjointStats:
 
     def totals(self) -> Totals:
         rows, clipped, nonfinite = self._counts.tolist()
-        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item()) + self._untouched
+        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item()) + self._on_host
 
-    def record_untouched(self, rows: int, norm_sum: float, norm_max: float) -> None:
-        self._untouched += Totals(rows, 0, 0, norm_sum, norm_max)
+    def record_totals(self, totals: Totals) -> None:
+        self._on_host += totals
 
     def record(self, peak: Tensor, length: Tensor, clipped: Tensor, finite: Tensor, counted: Tensor | None) -> None:
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
@@ -84,17 +84,19 @@ def _check(tensor: Tensor, max_norm: float) -> None:
         raise ValueError(f"only floating-point tensors have adjoints, and this one is {tensor.dtype}")
 
 
-def _needs_no_change(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float) -> bool:
-    """A short cut for the usual case on a CPU, where reading a value costs no wait. If true, `stats` has the rows."""
+def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float) -> Tensor | None:
+    """A short cut for ordinary rows on a CPU, where reading a value costs no wait. None if it does not apply."""
     if torch.compiler.is_compiling() or not gradient.is_cpu or gradient.dtype != torch.float32 or not len(gradient):
-        return False
-    norms = torch.linalg.vector_norm(gradient.detach().flatten(1), dim=1)
+        return None
+    rows, limit = gradient.flatten(1), (max_norm or math.inf) / per_sample
+    norms = torch.linalg.vector_norm(rows, dim=1)
     largest = norms.max().item()
-    # Squares that overflowed or a NaN fail this too, and so does a batch so small that its squares underflow.
-    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and largest * per_sample <= (max_norm or math.inf)):
-        return False
-    stats.record_untouched(len(norms), norms.sum().item() * per_sample, largest * per_sample)
-    return True
+    # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
+    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
+        return None
+    clipped = int((norms > limit).count_nonzero()) if largest > limit else 0
+    stats.record_totals(Totals(len(norms), clipped, 0, norms.sum().item() * per_sample, largest * per_sample))
+    return (rows * (limit / norms).clamp_(max=1)[:, None]).view(gradient.shape) if clipped else gradient
 
 
 def _clip(
@@ -152,8 +154,8 @@ class _ClipAdjoint(torch.autograd.Function):
 class _ClipMeanAdjoint(_ClipAdjoint):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        unchanged = _needs_no_change(gradients[0], *ctx.settings)
-        return gradients[0] if unchanged else _clip(gradients[0], *ctx.settings), None, None, None
+        quick = _clip_on_cpu(gradients[0], *ctx.settings)
+        return _clip(gradients[0], *ctx.settings) if quick is None else quick, None, None, None
 
 
 def clip_adjoint(tensor: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
