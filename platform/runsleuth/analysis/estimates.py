@@ -46,4 +46,5 @@ def chance_to_beat(first: Array, second: Array) -> Any:
 def chance_interval(first: Array, second: Array) -> tuple[Any, Any]:
     if (seeds := min(len(first), len(second))) < FEWEST_SEEDS:
         return np.nan, np.nan
-    return _percentiles(chance_to_beat(_resampled(first), _resampled(second, stream=1)), seeds)
+    stream = int(sorted(first) > sorted(second))  # so that the pair the other way round has the mirror image
+    return _percentiles(chance_to_beat(_resampled(first, stream), _resampled(second, 1 - stream)), seeds)
