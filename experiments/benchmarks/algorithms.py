@@ -31,7 +31,7 @@ if __name__ == "__main__":
     for name, own in runs.items():
         scores = [scores_of(played(run, "test", 5)) for run in own]
         cells = [spread((one[score] for one in scores), ".3f") for score in SCORES]
-        rows.append([f"`{name}`", f"{load(*own).env_steps.max() / 1e6:.1f} million", *cells])
+        rows.append([f"`{name}`", f"{load(*own).env_steps.max() / 1e6:.2g} million", *cells])
     for name, agent in (best_checklist(5), *((name, name) for name in ("rules", "random", "oracle"))):
         scores = scores_of(played(agent, "test", 5))
         rows.append([name, "", *(f"{scores[score]:.3f}" for score in SCORES)])
