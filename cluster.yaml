@@ -43,6 +43,7 @@ available_node_types:
 # Only the dependencies. `runsleuth submit` ships the package itself with each job.
 file_mounts:
   ~/constraints.txt: ./constraints.txt
+cluster_synced_files: []
 setup_commands:
   - pip install --quiet --requirement ~/constraints.txt
 

@@ -12,11 +12,13 @@ from pathlib import Path
 
 import pandas as pd
 from ray import tune
+from ray.train._internal.storage import StorageContext
 from ray.tune.experiment import Trial
 from ray.tune.registry import register_trainable
 
 from measuring import print_table, spread
 from runsleuth.analysis import load
+from runsleuth.cluster import ray_session
 from runsleuth.runs.folder import RunFolder
 
 SAMPLE = RunFolder(Path(__file__).parents[2] / "tests" / "fixtures" / "run-format-1")
@@ -24,8 +26,6 @@ ITERATIONS, SIZES, ROUNDS = 200, (100, 1000), 3
 
 
 def write_both(folder: Path, trials: int) -> None:
-    from ray.train._internal.storage import StorageContext
-
     rows = [row | {"iteration": number} for number, row in enumerate(SAMPLE.results() * ITERATIONS, 1)][:ITERATIONS]
     lines, record = "".join(json.dumps(row) + "\n" for row in rows), SAMPLE.record()
     register_trainable("sample", tune.Trainable)
@@ -36,6 +36,7 @@ def write_both(folder: Path, trials: int) -> None:
         (run / "run.json").write_text(json.dumps(record | {"experiment": experiment}))
         (run / "results.jsonl").write_text(lines)
         trial = Trial("sample", config=experiment, storage=StorageContext(str(folder), "tune"), stub=True)
+        trial.placement_group_factory = tune.PlacementGroupFactory([{"CPU": 1}])
         trial.init_local_path()
         Path(trial.path).mkdir(parents=True)
         Path(trial.path, "result.json").write_text(lines)
@@ -57,8 +58,9 @@ def seconds(reader: str, folder: Path, trials: int) -> float:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for size in SIZES:
-            write_both(Path(scratch, str(size)), size)
+        with ray_session():  # Tune's trials ask Ray for their folders
+            for size in SIZES:
+                write_both(Path(scratch, str(size)), size)
         cases = [(reader, size) for size in SIZES for reader in ("load", "ExperimentAnalysis")]
         rounds = [
             {case: seconds(case[0], Path(scratch, str(case[1])), case[1]) for case in cases} for _ in range(1 + ROUNDS)

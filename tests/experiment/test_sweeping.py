@@ -8,7 +8,7 @@ from runsleuth.errors import InputError
 from runsleuth.experiment.contest import evaluate_named
 from runsleuth.runs.folder import RunFolder
 
-pytestmark = pytest.mark.usefixtures("cluster")
+# Each sweep starts its own cluster, as the command does: Tune may hold on to a core until its job ends.
 LEARNS = {"train_batch_size_per_learner": 256, "minibatch_size": 64, "num_epochs": 4}
 
 

@@ -32,7 +32,7 @@ def test_a_learner_in_this_process_takes_this_machines_gpu(monkeypatch, present,
     ("overrides", "message"),
     [
         (["workers={learners: 1, gpus_per_learner: 1}"], "asks for 1 GPU"),
-        (["workers.envs_per_runner=5000"], "only 4096 steps"),
+        (["workers.envs_per_runner=5000"], "a batch of 4096 is too small"),
     ],
 )
 def test_what_cannot_be_had_is_refused(overrides, message):

@@ -91,7 +91,6 @@ def test_it_learns_an_order_and_is_evaluated_and_exported(folder):
     assert runsleuth.load_policy(folder / "policy").act(observation)[0] == 1
 
 
-@pytest.mark.usefixtures("cluster")
 def test_it_can_be_swept(folder):
     options = OPTIONS | {
         "stop": {"iterations": 20},
