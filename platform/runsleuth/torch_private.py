@@ -1,6 +1,6 @@
 """Every use of a private torch name. A test fails when one of them moves."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,3 +20,8 @@ def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Ten
     if activation == "tanh":
         return cast(Tensor, torch.ops.aten.tanh_backward.default(adjoint, outputs))
     return cast(Tensor, torch.ops.aten.threshold_backward.default(adjoint, outputs, 0))
+
+
+def result_shape(node: Any) -> tuple[int, ...]:
+    """Of what an autograd node's operation gave on the way forward."""
+    return tuple(node._input_metadata[0].shape)

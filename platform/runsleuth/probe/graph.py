@@ -1,10 +1,13 @@
 """What the autograd graph of a loss says about the code that built it."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
 from torch import Tensor
 from torch.autograd.graph import Node
+
+from runsleuth.torch_private import result_shape
 
 ACTIVATIONS = {"Sigmoid", "Tanh", "Relu", "LeakyRelu", "Gelu", "Elu", "Silu", "PreluKernel", "Softplus", "Mish"}
 # A loss's own squashing step, and the step that is redundant before it.
@@ -17,6 +20,7 @@ class Graph:
     reached: set[int] = field(default_factory=set)  # ids of the leaf tensors
     activations: Counter[str] = field(default_factory=Counter)
     squashed_twice: bool = False
+    broadcast: bool = False  # a difference of [n, 1] and [n], as a hand-written loss may take
 
 
 def _operation(node: Node) -> str:
@@ -31,6 +35,11 @@ def _source(node: Node) -> str | None:
     return None if source is None else _operation(source)
 
 
+def _pairs_every_row(node: Node) -> bool:
+    shape, sources = result_shape(node), [own for own, _ in node.next_functions if own is not None]
+    return len(shape) == 2 and len(sources) == 1 and shape[0] == shape[1] == math.prod(result_shape(sources[0])) > 1
+
+
 def read_graph(loss: Tensor) -> Graph:
     graph = Graph()
     pending = [loss.grad_fn] if loss.grad_fn is not None else []
@@ -42,6 +51,8 @@ def read_graph(loss: Tensor) -> Graph:
             graph.reached.add(id(node.variable))
         elif operation in ACTIVATIONS:
             graph.activations[operation.lower()] += 1
+        elif operation == "Sub" and not graph.reached and not graph.activations:
+            graph.broadcast |= _pairs_every_row(node)
         elif operation in SQUASHES and _source(node) == SQUASHES[operation]:
             graph.squashed_twice = True
         for source, _ in node.next_functions:

@@ -1,6 +1,7 @@
 """Gradients, weights and modes of each layer, measured on sampled steps."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +18,8 @@ MAX_COPIED = 4096  # entries of each parameter: a full copy would double a large
 class Layer:
     """A module that owns parameters. Weight and bias count together: a bias before batch norm has no gradient."""
 
-    def __init__(self, name: str, module: nn.Module) -> None:
-        self.name = name
-        self.kind = type(module).__name__
-        self.parameters = list(module.parameters(recurse=False))
+    def __init__(self, name: str, kind: str, parameters: list[Any]) -> None:
+        self.name, self.kind, self.parameters = name, kind, parameters
         self.first = self.entries()
 
     @property
@@ -70,21 +69,29 @@ class Layers:
     def adopt(self, model: nn.Module) -> None:
         prefix = f"{type(model).__name__}{len(self.layers)}." if self.layers else ""
         for name, module in model.named_modules():
-            if isinstance(module, BATCHNORMS):
+            kind, own = type(module).__name__, list(module.parameters(recurse=False))
+            if isinstance(module, BATCHNORMS) and not _is_frozen_on_purpose(module):
                 self._batchnorms.append(module)
             elif isinstance(module, DROPOUTS) and module.p > 0:
                 self._dropouts.append(module)
-            if id(module) not in self.layers and any(True for _ in module.parameters(recurse=False)):
-                self.layers[id(module)] = Layer(prefix + (name or type(module).__name__), module)
+            if id(module) not in self.layers and own:
+                self.layers[id(module)] = Layer(prefix + (name or kind), kind, own)
+
+    def adopt_tensors(self, tensors: list[Tensor]) -> None:
+        self.layers |= {id(own): Layer(f"parameter {index}", "Tensor", [own]) for index, own in enumerate(tensors)}
 
     def trainable(self) -> list[Layer]:
         return [layer for layer in self.layers.values() if layer.trainable]
 
-    def sample(self, output: Tensor | None) -> None:
+    def sample(self, output: Tensor | None, scale: float) -> None:
         spread = None
         if output is not None and output.ndim and len(output) > 1:
             spread = output.detach().float().std(dim=0).mean().item()
         gradients = {layer.name: layer.gradient() for layer in self.trainable()}
+        if scale != 1 and not all(np.isfinite(norm) for norm, _ in gradients.values()):
+            return  # GradScaler is feeling for its scale, and will skip this step
+        gradients = {name: (norm / scale, zeros) for name, (norm, zeros) in gradients.items()}
+        self._before_step = [(layer, layer.entries()) for layer in self.trainable()]
         self._awaiting_step = Sample(gradients, _any_eval(self._batchnorms), _any_eval(self._dropouts), spread)
         self.samples.add(self._awaiting_step)
 
@@ -92,10 +99,6 @@ class Layers:
         if modules := self._batchnorms + self._dropouts:
             self._validation_passes += 1
             self._validation_in_train_mode += any(module.training for module in modules)
-
-    def before_step(self) -> None:
-        if self._awaiting_step is not None:
-            self._before_step = [(layer, layer.entries()) for layer in self.trainable()]
 
     def after_step(self) -> None:
         if self._awaiting_step is not None and self._before_step:
@@ -135,6 +138,12 @@ class Layers:
             "dropout_eval_in_training": _share([sample.dropout_eval for sample in self.samples.items]),
             "train_mode_in_validation": self._validation_in_train_mode / passes if passes else None,
         }
+
+
+def _is_frozen_on_purpose(batchnorm: nn.Module) -> bool:
+    """In eval mode with statistics that it has learned before, as a pretrained backbone's is."""
+    mean = getattr(batchnorm, "running_mean", None)
+    return not batchnorm.training and mean is not None and bool(mean.any())
 
 
 def _any_eval(modules: list[nn.Module]) -> bool | None:

@@ -2,10 +2,11 @@
 
 import inspect
 import os
+import sysconfig
 from collections import Counter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from runsleuth.evidence.records import Call, Code
@@ -14,14 +15,27 @@ from runsleuth.probe.layers import Layers
 from runsleuth.probe.losses import LossCall
 
 TRACED_STEPS = 8  # finding a call's line walks the stack, so later steps trace only new kinds of call
-NOT_USER_CODE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+LIBRARIES = (os.path.dirname(torch.__file__), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+OURS = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), part) for part in ("probe", "diagnose"))
+STALE_CHECKS = 16  # for each optimizer
 
 
-def _caller() -> tuple[str, int]:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(NOT_USER_CODE):
+def caller() -> tuple[str, int]:
+    """The innermost line of the user's own code, or failing that of a library other than torch."""
+    frame, fallback = inspect.currentframe(), None
+    while frame is not None:
+        place = frame.f_code.co_filename, frame.f_lineno
+        if not place[0].startswith((*OURS, "<")):
+            if not place[0].startswith(LIBRARIES) and "site-packages" not in place[0]:
+                return place
+            fallback = fallback or (None if place[0].startswith(LIBRARIES[0]) else place)
         frame = frame.f_back
-    return ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+    return fallback or ("", 0)
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    gradients = (own.grad for group in optimizer.param_groups for own in group["params"])
+    return any(gradient is not None and bool(gradient.to_dense().any()) for gradient in gradients)
 
 
 class Loop:
@@ -33,48 +47,75 @@ class Loop:
         self._loss: tuple[str, list[int], list[int], bool] | None = None
         self._unstepped = 0  # backward passes since the last step or zero_grad
         self._discarded = 0
-        self._just_stepped = False
-        self._check_stale = False
+        self._steps: Counter[Optimizer] = Counter()
+        self._uncleared: set[Optimizer] = set()  # whose gradients have not been seen cleared since their last step
         self._stale_checks = 0
         self._stale = 0
+        self._entries: dict[int, Tensor | None] = {}  # until the first backward pass: each called module's input
+        self._dead_ends: set[int] = set()
+
+    def entered(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        self._entries[id(module)] = next((tensor for tensor in inputs if tensor.grad_fn is not None), None)
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        self.called("step")
+        if 0 < self._steps[optimizer] <= STALE_CHECKS:
+            self._stale_checks += 1
+            self._stale += optimizer in self._uncleared
+        self._steps[optimizer] += 1
+        self._uncleared.discard(optimizer)
+        if self._steps[optimizer] <= STALE_CHECKS:
+            self._uncleared.add(optimizer)
 
     def called(self, name: str) -> None:
         if name == "scheduler_step" and not self._counts["forward"]:
             return  # a scheduler steps itself once as it is built
         if self._counts["backward"] < TRACED_STEPS or not self._counts[name]:
-            file, line = _caller()
+            file, line = caller()
             self._calls.setdefault((name, file, line), {"name": name, "file": file, "line": line})
         self._counts[name] += 1
         if name == "backward":
             self._unstepped += 1
         elif name == "step":
-            self._unstepped, self._just_stepped = 0, True
+            self._unstepped = 0
         elif name == "zero_grad":
             self._discarded += self._unstepped
             self._unstepped = 0
 
     def before_backward(self, loss: Tensor, call: LossCall | None, sampled: bool) -> None:
-        if self._just_stepped and self._check_stale:
-            # Read the gradients themselves: there are many ways to clear them without zero_grad.
-            self._stale += any(layer.gradient()[0] != 0 for layer in self._layers.trainable())
-            self._stale_checks += 1
-            self._check_stale = False
-        self._just_stepped = False
+        # Read the gradients themselves: there are many ways to clear them without zero_grad.
+        self._uncleared = set(filter(_has_gradients, self._uncleared))
         self.called("backward")
-        if not sampled:
+        if not sampled and self._counts["backward"] > TRACED_STEPS:
             return
-        self._check_stale = True
-        self._graph = read_graph(loss)
+        earlier, self._graph = self._graph.reached, read_graph(loss)
+        self._graph.reached |= earlier  # with several losses, each reaches its own layers
+        if self._entries:
+            self._find_dead_ends()
         if call is not None:
             self._loss = (call.name, list(call.prediction.shape), list(call.target.shape), call.broadcasts())
 
+    def _find_dead_ends(self) -> None:
+        """Layers that never ran, or that branch off the trunk and are ignored, as a pooler is. Neither is cut off."""
+        entries, self._entries = self._entries, {}
+        for key, layer in self._layers.layers.items():
+            if layer.trainable and self._graph.reached.isdisjoint(map(id, layer.parameters)):
+                fed = entries.get(key)
+                if key not in entries or (fed is not None and read_graph(fed).reached & self._graph.reached):
+                    self._dead_ends.add(key)
+
+    def unused(self) -> list[str]:
+        layers = (self._layers.layers[key] for key in self._dead_ends)
+        return [layer.name for layer in layers if self._graph.reached.isdisjoint(map(id, layer.parameters))]
+
     def describe(self, optimizers: list[Optimizer]) -> Code:
-        layers, trainable = self._layers.layers.values(), self._layers.trainable()
+        layers, trainable, unused = self._layers.layers.values(), self._layers.trainable(), self.unused()
         held = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
         owned = {id(parameter) for layer in layers for parameter in layer.parameters}
 
         def layers_outside(ids: set[int]) -> list[str]:
-            return [layer.name for layer in trainable if ids.isdisjoint(map(id, layer.parameters))]
+            outside = [layer.name for layer in trainable if ids.isdisjoint(map(id, layer.parameters))]
+            return [name for name in outside if name not in unused]
 
         loss, prediction_shape, target_shape, broadcast = self._loss or (None, None, None, False)
         return {
@@ -90,7 +131,7 @@ class Loop:
             "loss": loss,
             "prediction_shape": prediction_shape,
             "target_shape": target_shape,
-            "broadcast": broadcast,
+            "broadcast": broadcast or (loss is None and self._graph.broadcast),
             "squashed_twice": self._graph.squashed_twice,
             "activations": dict(self._graph.activations),
         }

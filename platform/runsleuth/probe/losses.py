@@ -23,7 +23,8 @@ class LossCall:
     def mean(self) -> float:
         """The loss for each target entry, whatever the reduction was."""
         if self.reduction == "sum":
-            return self.value.item() / max(self.labels().numel(), 1)
+            counted = self.labels().numel() if self.name in REGRESSION else int((self.labels() >= 0).sum())
+            return self.value.item() / max(counted, 1)
         return self.value.item() if self.value.ndim == 0 else self.value.detach().mean().item()
 
     def labels(self) -> Tensor:

@@ -16,7 +16,7 @@ from runsleuth.probe.data import describe_data
 from runsleuth.probe.hooks import listening, tensors_in
 from runsleuth.probe.layers import Layers
 from runsleuth.probe.loop import Loop
-from runsleuth.probe.losses import REGRESSION, LossCall, constant_prediction
+from runsleuth.probe.losses import MULTICLASS, REGRESSION, LossCall, constant_prediction
 from runsleuth.probe.rows import MAX_COLUMNS, TrainingRows, as_rows, fingerprints
 from runsleuth.probe.series import Curve
 from runsleuth.probe.validation import ScoredBatch, Validation
@@ -52,6 +52,8 @@ class Pass:
 class CurveProbe:
     """Records the loss and validation curves of whatever trains inside its `with` block."""
 
+    tracing = False
+
     def __init__(self) -> None:
         self._hooks = ExitStack()
         self._is_model: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -65,6 +67,8 @@ class CurveProbe:
         self._loss_name: str | None = None
         self._tokens = False
         self._steps = 0
+        self._scale = 1.0  # GradScaler's
+        self._outputs_are_logits = False
 
     def __enter__(self) -> Self:
         self._hooks.enter_context(listening(self))
@@ -82,7 +86,7 @@ class CurveProbe:
             return
         batch, current, with_gradients = batches[0], self._open, torch.is_grad_enabled()
         continues = current and not current.loss and current.with_gradients == with_gradients
-        if current and continues and module not in current.models:
+        if current and continues and (module not in current.models or batch.grad_fn is not None):
             current.models.append(module)
             return
         self._close_pass()
@@ -92,8 +96,31 @@ class CurveProbe:
             self._learning = self._open
 
     def output(self, module: nn.Module, output: object) -> None:
-        if self._open and self._open.with_gradients and module is self._open.models[-1]:
+        if self._open and module is self._open.models[-1]:
             self._open.output = max(tensors_in(output), key=torch.numel, default=None)
+
+    def compared(self, first: object, second: object) -> None:
+        """A validation that only counts right answers shows its labels here, so its loss can be worked out."""
+        scored, name = self._open, self._loss_name
+        if not (scored and scored.output is not None and name and self._outputs_are_logits) or scored.loss:
+            return
+        output, sides = scored.output, [side for side in (first, second) if isinstance(side, Tensor)]
+        if scored is self._learning and not scored.eval_mode:
+            return
+        if output.ndim != 2 or [(side.numel(), side.dtype) for side in sides] != [(len(output), torch.int64)] * 2:
+            return
+        guess, *others = sorted(
+            (side.flatten().to(output.device) for side in sides), key=lambda side: not side.equal(output.argmax(1))
+        )
+        if guess.equal(output.argmax(1)) and 0 <= others[0].min() <= others[0].max() < output.shape[1]:
+            scores = output.detach().float()
+            chances = scores.log_softmax(1) if name == "cross_entropy" else scores
+            scored.loss = LossCall(name, scores, others[0], -chances.gather(1, others[0][:, None]).mean(), "mean")
+
+    def scaled(self, scale: float) -> None:
+        self._scale = scale
+
+    def inner(self, module: nn.Module, inputs: list[Tensor]) -> None: ...
 
     def loss(self, call: LossCall) -> None:
         owner = self._learning if call.value.requires_grad else self._open
@@ -118,7 +145,9 @@ class CurveProbe:
             self._open = None
         self._close_pass()
         # A known loss is read at its source, before any division for accumulation or loss scaling.
-        value = learning.loss.mean() if learning and learning.loss else loss.detach().float().mean().item()
+        value = (
+            learning.loss.mean() if learning and learning.loss else loss.detach().float().mean().item() / self._scale
+        )
         self._losses.add(value)
         if not self._steps:
             self._first_loss = value
@@ -126,6 +155,9 @@ class CurveProbe:
             self._training.add(learning.hashes, learning.inputs, learning.labels())
             self._tokens = learning.tokens
             self._loss_name = learning.loss.name if learning.loss else None
+            self._outputs_are_logits = (
+                self._loss_name in MULTICLASS and getattr(learning.loss, "prediction", None) is learning.output
+            )
             self._trained.update({id(model): model for model in learning.models})
 
     def after_backward(self) -> None:
@@ -136,7 +168,7 @@ class CurveProbe:
 
     def before_step(self, optimizer: Optimizer) -> None: ...
 
-    def after_step(self) -> None: ...
+    def after_step(self, optimizer: Optimizer) -> None: ...
 
     def called(self, name: str, owner: object) -> None: ...
 
@@ -169,6 +201,10 @@ class Probe(CurveProbe):
         self._lr = Curve()
         self._sampled = False
         self._output: Tensor | None = None
+        self.tracing = True
+
+    def inner(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        self._loop.entered(module, inputs)
 
     def forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
         before = self._open
@@ -190,6 +226,9 @@ class Probe(CurveProbe):
         for model in learning.models if learning else []:
             if id(model) not in self._trained:
                 self._layers.adopt(model)
+        if not self._layers.layers and self._optimizers:  # its model is bare tensors
+            self._layers.adopt_tensors([own for group in self._optimizers[-1].param_groups for own in group["params"]])
+        self.tracing = False
         super().before_backward(loss)
         self._sampled = self._layers.samples.due(self._steps)
         self._output = learning.output if learning and self._sampled else None
@@ -200,7 +239,7 @@ class Probe(CurveProbe):
     def after_backward(self) -> None:
         super().after_backward()
         if self._sampled:
-            self._layers.sample(self._output)
+            self._layers.sample(self._output, self._scale)
             self._output = None
 
     def optimizer(self, optimizer: Optimizer) -> None:
@@ -209,15 +248,17 @@ class Probe(CurveProbe):
 
     def before_step(self, optimizer: Optimizer) -> None:
         self.optimizer(optimizer)
-        self._loop.called("step")
-        self._layers.before_step()
 
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
+        """A step counts from its end: one that is given a closure begins before its own backward pass."""
+        self._loop.stepped(optimizer)
         self._layers.after_step()
 
     def called(self, name: str, owner: object) -> None:
         if isinstance(owner, Optimizer):
             self.optimizer(owner)
+        if name == "scheduler":
+            return
         if name == "scheduler_step":
             self._scheduler = type(owner).__name__
         self._loop.called(name)

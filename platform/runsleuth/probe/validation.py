@@ -39,12 +39,23 @@ class Validation:
 
     def add(self, step: int, batch: ScoredBatch) -> None:
         if step != self._latest_step:
+            if self._latest_step == 0:  # a check of the untrained model is no point of the curve
+                self._rounds, self._count = Samples(capacity=16), 0
             self._latest, self._latest_step = [], step
             if self._rounds.due(self._count):
                 self._rounds.add(self._latest)
             self._count += 1
         if len(self._latest) < MAX_BATCHES:
             self._latest.append(batch)
+
+    @property
+    def rounds(self) -> int:
+        return self._count
+
+    def covers(self, training: TrainingRows) -> bool:
+        """Whether the latest round scored as many rows as were trained on, or as many batches as are kept."""
+        rows = {key for batch in self._latest for key in batch.hashes}
+        return len(rows) >= 0.95 * len(training.known) or len(self._latest) == MAX_BATCHES
 
     def summarize(self, training: TrainingRows, trained_models: set[int]) -> ValidationSummary:
         rounds = [batches for batches in self._rounds.items if batches is not self._latest] + [self._latest]
