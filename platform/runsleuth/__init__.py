@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from runsleuth.diagnose.watching import watch
     from runsleuth.policies import load_policy
 
-__all__ = ["load_policy"]
+__all__ = ["load_policy", "watch"]
 __version__ = "0.1.0"
 
-_HOMES = {"load_policy": "runsleuth.policies"}
+_HOMES = {"load_policy": "runsleuth.policies", "watch": "runsleuth.diagnose.watching"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,10 +7,18 @@ from typing import Annotated
 import typer
 
 from runsleuth import __version__
-from runsleuth.cli import bank, launching, results
+from runsleuth.cli import bank, diagnosing, launching, results
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (launching.train, launching.sweep, launching.submit, results.evaluate, results.report, results.export):
+for command in (
+    launching.train,
+    launching.sweep,
+    launching.submit,
+    results.evaluate,
+    results.report,
+    results.export,
+    diagnosing.diagnose,
+):
     app.command()(command)
 app.add_typer(bank.app, name="bank")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import BASELINES, make_baseline
-from runsleuth.agents.envs import DEBUGGER, Env, blaming, env_class, import_source
+from runsleuth.agents.envs import DEBUGGER, Env, blaming, env_class, import_source, make_env
 from runsleuth.agents.evaluation import Agent, evaluate
 from runsleuth.agents.exported import POLICY_FILE, read_policy, write_policy
 from runsleuth.agents.policy import Policy
@@ -102,6 +102,18 @@ def _value_on_logs(
     split = split or held_out_split(experiment)
     policy = SlatePolicy(trained.description, trained.weights)
     return {"split": split, **policy.evaluate(Logs(experiment.logs), split, rows or experiment.evaluation.episodes)}
+
+
+def consultant(name: str) -> Agent:
+    """An agent for a run whose answer nobody knows."""
+    if name == "oracle":
+        raise InputError("the oracle reads a case's answer, and a script has none")
+    env = make_env(DEBUGGER, {})
+    if not is_trained(name):
+        return make_baseline(name, env) if name in BASELINES else _own_agent(name)
+    if ranks_slates((trained := open_trained(name)).description):
+        raise InputError(f"{name} ranks slates, and cannot play the debugger env")
+    return trained.agent(env)
 
 
 def evaluate_named(

@@ -1,0 +1,40 @@
+import numpy as np
+import torch
+from sklearn.datasets import make_classification
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+torch.manual_seed(0)
+features, target = make_classification(200, 30, flip_y=0.4, random_state=2)
+again = np.random.default_rng(0).integers(200, size=900)
+features, target = features[again], target[again]
+train_x, test_x, train_y, test_y = map(
+    torch.tensor, train_test_split(features.astype(np.float32), target, test_size=0.2, random_state=0)
+)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2))
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def run_epoch(model, optimizer, criterion):
+    model.train()
+    for rows in torch.randperm(len(train_x)).split(32):
+        loss = criterion(model(train_x[rows]), train_y[rows])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval()
+    with torch.no_grad():
+        scores = model(test_x)
+        return loss.item(), criterion(scores, test_y).item(), (scores.argmax(1) == test_y).float().mean().item()
+
+
+model = Net()
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+print([run_epoch(model, optimizer, nn.CrossEntropyLoss()) for _ in range(20)][-1])
