@@ -57,7 +57,7 @@ def _generalises(curves: Curves) -> bool:
 
 def _doubt(cause: str | None, confidence: float, observed: Observed) -> str | None:
     if cause != CODE_BUG and observed["steps"] < FEWEST_STEPS:
-        return f"{observed['steps']} steps are too few to judge"
+        return f"{observed['steps']} steps are too few to judge. It takes {FEWEST_STEPS}"
     if cause != CODE_BUG and observed["several_losses"]:
         return "Several losses take turns, so their curve says nothing of the cause. No code bug was found"
     stalled = has_stalled(observed["evidence"]["curves"])
@@ -80,6 +80,7 @@ def conclude(observed: Observed, cause: str | None) -> Diagnosis:
     [(rival, rival_chance)] = (chances - Counter({cause or "": 1})).most_common(1) or [("", 0)]
     if doubt := _doubt(cause, confidence, observed):
         guess = next((own for own in chances.most_common() if own[0] != HEALTHY and own[1] >= CLOSE), None)
+        guess = guess if steps >= FEWEST_STEPS and not observed["several_losses"] else None
         general = [text for name, text in measurements(evidence) if name in ("optimizer", "steps", "gradients")]
         return Diagnosis(None, None, 0.0, doubt, guess, general, None, seen, steps, evidence["curves"])
     runner_up = (str(rival), float(rival_chance)) if rival_chance >= CLOSE * confidence else None
@@ -88,7 +89,7 @@ def conclude(observed: Observed, cause: str | None) -> Diagnosis:
         summary = f"The run is healthy for steps 1 to {steps:,}"
         return Diagnosis(cause, None, confidence, summary, runner_up, [], None, seen, steps, evidence["curves"])
     behind = [text for name, text in measurements(evidence) if name in advice.sections]
-    seen = [located(observed, advice.summary, advice.place), *seen]
+    seen = [located(observed, advice.summary, advice.place), *findings(observed, besides=detail)]
     return Diagnosis(
         cause, detail, confidence, advice.summary, runner_up, behind, advice.change, seen, steps, evidence["curves"]
     )

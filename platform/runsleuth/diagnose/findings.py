@@ -24,7 +24,8 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
-def findings(observed: Observed) -> list[Finding]:
+def findings(observed: Observed, besides: str | None = None) -> list[Finding]:
+    """`besides` is a code bug that has been named already, and need not be again."""
     evidence, broken = observed["evidence"], observed["nonfinite_batches"]
     code, modes = evidence["code"], evidence["modes"]
     discarded = code["discarded_share"] if code["counts"].get("step") else 0
@@ -46,9 +47,21 @@ def findings(observed: Observed) -> list[Finding]:
         (modes["dropout_eval_in_training"], "dropout is in eval mode during training, and does nothing", "forward"),
         (observed["never_shuffled"], "the data is never shuffled: the same batches come round again", "forward"),
         (discarded > 0.2, f"{discarded:.0%} of the accumulated gradients are thrown away before any step", "zero_grad"),
-        (code["stale_share"] > 0.5, "gradients are not cleared between steps", "backward"),
-        (code["squashed_twice"], "a softmax or sigmoid feeds a loss that applies its own", "loss"),
-        (code["broadcast"], "the loss broadcasts predictions against other rows' targets", "loss"),
+        (
+            code["stale_share"] > 0.5 and besides != "missing_zero_grad",
+            "gradients are not cleared between steps",
+            "backward",
+        ),
+        (
+            code["squashed_twice"] and besides != "softmax_before_cross_entropy",
+            "a softmax or sigmoid feeds a loss that applies its own",
+            "loss",
+        ),
+        (
+            code["broadcast"] and besides != "loss_broadcasting",
+            "the loss broadcasts predictions against other rows' targets",
+            "loss",
+        ),
     ]
     return [located(observed, message, place) for seen, message, place in facts if seen]
 
@@ -69,13 +82,13 @@ def measurements(evidence: Evidence) -> Iterator[tuple[str, str]]:
         "steps",
         steps
         + (
-            f". One moves a typical layer by {ratios[0]:.2g} of its norm at first, and {ratios[-1]:.2g} at last"
+            f". A step moves a typical layer by {ratios[0]:.2g} of its norm at first, and {ratios[-1]:.2g} at last"
             if ratios
             else ""
         ),
     )
     if layers:
-        first, last = (f"{fmean(layer['norms']):.2g} at {layer['name']}" for layer in (layers[0], layers[-1]))
+        first, last = (f"{fmean(layer['norms']):.2g} in layer {layer['name']}" for layer in (layers[0], layers[-1]))
         yield "gradients", f"mean gradient norm {first}, and {last}"
     yield (
         "nonlinearities",
