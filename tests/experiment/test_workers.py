@@ -11,7 +11,8 @@ def resolved(cpus, gpus, *overrides):
     experiment = load_experiment(None, ["training={train_batch_size_per_learner: 4096}", "workers={}", *overrides])
     result = resolve_workers(experiment, preflight(experiment), Resources(cpus, gpus, can_grow=False))
     assert result.training == experiment.training
-    return tuple(result.workers.model_dump().values())
+    workers = result.workers
+    return workers.env_runners, workers.envs_per_runner, workers.learners, workers.gpus_per_learner
 
 
 def test_auto_grows_with_the_machine_and_leaves_the_batch_alone():

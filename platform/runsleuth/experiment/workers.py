@@ -84,8 +84,8 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
             f"appo's batch of {batch} must be a multiple of a runner's sample: workers.envs_per_runner ({envs}) "
             f"times training.rollout_fragment_length ({for_env})"
         )
-    resolved = Workers(
-        env_runners=runners, envs_per_runner=envs, learners=workers.learners, gpus_per_learner=_gpus(workers, resources)
+    resolved = workers.model_copy(
+        update={"env_runners": runners, "envs_per_runner": envs, "gpus_per_learner": _gpus(workers, resources)}
     )
     return experiment.model_copy(update={"workers": resolved})
 
