@@ -45,6 +45,9 @@ def train(
             return launch.train(experiment, facts, mirror, address, TrainingReport())
 
     def show(result: Result) -> None:
+        if not result["evaluation"]:
+            console().print(f"\nThe evaluation was cut off. To run it: runsleuth evaluate {quoted(result['run'])}")
+            return
         where = f"{result['split']} split" if result["split"] else "evaluation env"
         console().print(f"\nOn the {where}:", style="bold")
         print_scores(result["evaluation"])

@@ -34,6 +34,7 @@ class Workers(Section):
     envs_per_runner: Annotated[Any, or_auto(1, whole=True)] = AUTO
     learners: CountFromZero = 0
     gpus_per_learner: Annotated[Any, or_auto(0, whole=False)] = AUTO
+    hang_seconds: Positive = 300.0
 
 
 class Phase(Section):
