@@ -11,6 +11,10 @@ from typing import Any, BinaryIO
 from runsleuth.errors import InputError, one_line
 
 
+class NewerFormatError(InputError):
+    """A later release stored this. It is not damaged, so nothing may be put in its place."""
+
+
 def user_path(path: str | os.PathLike[str]) -> Path:
     if not os.fspath(path):  # an unset shell variable, which would otherwise mean the current folder
         raise InputError('a path is empty. Write "." for the current folder.')
@@ -61,7 +65,7 @@ def check_format(path: Path, found: object, supported: int) -> None:
     if not isinstance(found, int) or found < 1:
         raise InputError(f"{path} is damaged: it has no format version")
     if found > supported:
-        raise InputError(
+        raise NewerFormatError(
             f"{path} has format version {found}, and this release reads up to {supported}. Upgrade runsleuth."
         )
 

@@ -55,7 +55,7 @@ def test_blank_lines_and_crlf_change_nothing_and_a_damaged_line_is_named(tmp_pat
     clean, results = load(tmp_path), tmp_path / "a" / "results.jsonl"
     results.write_bytes(results.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert load(tmp_path).equals(clean)
-    results.write_text('{"iteration": 1, "env_steps": 5}\nnonsense\n')
+    results.write_text('{"iteration": 1, "env_steps": 5, "seconds": 1}\nnonsense\n')
     with pytest.raises(InputError, match=r"a/results.jsonl, line 2 is damaged"):
         load(tmp_path)
 

@@ -65,7 +65,7 @@ def test_rows_after_the_checkpoint_are_run_again_and_none_is_doubled(path, tmp_p
     frame = load(run)
     assert (rows_in(run)[:4], frame.iteration.tolist(), "stale" in frame) == (before, [1, 2, 3, 4, 5, 6], False)
     assert frame["config/adjoint_clip"].tolist() == frame["learner/adjoint_clip"].tolist() == [3] * 4 + [0.5] * 2
-    assert [folder.name for folder in (run / "checkpoints").iterdir()] == ["000006"]
+    assert sorted(folder.name for folder in (run / "checkpoints").iterdir()) == ["000004", "000006"]
 
 
 def test_a_finished_run_is_left_as_it_is_and_an_empty_folder_is_started(path, tmp_path):
@@ -82,7 +82,9 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_across_a_resume(tmp_path)
     train(path, tmp_path / "run", "stop.iterations=4")
     train(path, tmp_path / "run", "stop.iterations=9", resume=True)
     best = max(rows_in(tmp_path / "run"), key=lambda row: (row["eval/episode_return"], row["iteration"]))["iteration"]
-    assert {int(folder.name) for folder in checkpoints_in(tmp_path / "run")} == {best, 9}
+    kept = {int(folder.name) for folder in checkpoints_in(tmp_path / "run")}
+    assert len(kept) == 2
+    assert kept >= {best, 9}
 
 
 def test_a_change_that_cannot_be_honoured_is_refused_by_name_and_nothing_is_touched(path, tmp_path):

@@ -19,7 +19,12 @@ def checkpoint(iteration):
         {"policy.0.weight": np.full((2, 2), iteration, np.float32)},
         {"policy.0.weight/step": np.array(3.0)},
     )
-    return Checkpoint(weights, optimizer, {"activation": "tanh"}, {"iteration": iteration})
+    return Checkpoint(
+        weights,
+        optimizer,
+        {"activation": "tanh"},
+        {"iteration": iteration, "env_steps": 100 * iteration, "seconds": 1.0},
+    )
 
 
 def test_it_comes_back_whole_and_only_the_latest_and_the_kept_remain(tmp_path):

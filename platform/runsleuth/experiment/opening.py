@@ -17,6 +17,7 @@ from runsleuth.files import user_path
 from runsleuth.runs.claiming import claimed, default_folder
 from runsleuth.runs.folder import RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
 from runsleuth.runs.location import Location, Mirror
+from runsleuth.runs.resume_point import resume_point
 from runsleuth.runs.sweeps import PlannedTrial, read_sweep
 
 
@@ -52,6 +53,7 @@ def opened_run(
             experiment = experiment or _stored(run.path / RECORD_FILE, record["experiment"], overrides)
             facts = facts or preflight(experiment, record.get("evaluation_base"))
             experiment = resumed(experiment, record, facts.provenance)
+            resume_point(run, warn=lambda _: None)  # refuses early. Whoever goes on from it gives the warnings.
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
         yield experiment, facts, mirror

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from runsleuth.errors import InputError
-from runsleuth.files import read_json, sync_folder, write_whole
-from runsleuth.runs.folder import CHECKPOINTS_FOLDER
+from runsleuth.files import NewerFormatError, read_json, sync_folder, write_whole
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RunFolder
 
 FORMAT_VERSION = 1
 STATE_FILE = "checkpoint.json"
 TENSORS_FILE = "tensors.safetensors"
 GROUPS = ("weights", "optimizer")
+COUNTS = ("iteration", "env_steps", "seconds")
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Checkpoint:
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """A run's whole checkpoints, oldest first."""
-    folders = (state.parent for state in (run / CHECKPOINTS_FOLDER).glob(f"*/{STATE_FILE}"))
-    return sorted((folder for folder in folders if folder.name.isdigit()), key=lambda folder: int(folder.name))
+    """Return the folders of the checkpoints that were written to their end, oldest first."""
+    return [folder for folder in RunFolder(run).checkpoint_folders() if (folder / STATE_FILE).exists()]
 
 
 def pack_tensors(tensors: dict[str, NDArray[Any]]) -> tuple[bytes, str]:
@@ -51,44 +52,107 @@ def unpack_tensors(path: Path, sha256: object) -> dict[str, NDArray[Any]]:
     return safetensors.numpy.load(content)
 
 
-def save_checkpoint(run: Path, checkpoint: Checkpoint, also_keep: int | None = None) -> Path:
-    """Add a checkpoint, and only once it is whole remove all others but that of iteration `also_keep`."""
-    folder = run / CHECKPOINTS_FOLDER / f"{checkpoint.progress['iteration']:06d}"
-    partial = folder.with_name(f".{folder.name}")
+def _state_digest(policy: dict[str, Any], progress: dict[str, Any]) -> str:
+    as_read = json.loads(json.dumps([policy, progress]))  # JSON turns keys into text, which sorts differently
+    return hashlib.sha256(json.dumps(as_read, sort_keys=True).encode()).hexdigest()
+
+
+def _write(folder: Path, checkpoint: Checkpoint) -> None:
     tensors, digest = pack_tensors(
         {f"{group}/{name}": value for group in GROUPS for name, value in getattr(checkpoint, group).items()}
     )
     state = {
         "format_version": FORMAT_VERSION,
         "tensors_sha256": digest,
+        "state_sha256": _state_digest(checkpoint.policy, checkpoint.progress),
         "policy": checkpoint.policy,
         "progress": checkpoint.progress,
     }
+    partial = folder.with_name(f".{folder.name}")
     try:
         partial.mkdir(parents=True, exist_ok=True)
         write_whole(partial / TENSORS_FILE, tensors)
         write_whole(partial / STATE_FILE, json.dumps(state).encode())
-        if folder.exists():  # an upload that was cut off
+        if folder.exists():  # the same iteration, saved again
             shutil.rmtree(folder)
         partial.rename(folder)
     finally:
         if partial.exists():
             shutil.rmtree(partial)
     sync_folder(folder.parent)
-    for old in folder.parent.iterdir():
-        if old != folder and old.name.lstrip(".").isdigit() and old.name != f"{also_keep or 0:06d}":
-            (old / STATE_FILE).unlink(missing_ok=True)  # first, so that a half-removed one is not taken for whole
-            shutil.rmtree(old)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        load_checkpoint(folder)
+    except InputError:
+        return False
+    return True
+
+
+def _keep_one_more(run: RunFolder, newest: Path, preferred: int | None) -> None:
+    """Leave one whole checkpoint beside the newest: the preferred one, or else the one before."""
+    others = [folder for folder in reversed(run.checkpoint_folders()) if folder != newest]
+    others.sort(key=lambda folder: int(folder.name) != preferred)
+    unusable = []
+    kept = None
+    for folder in others:
+        if int(folder.name) > int(newest.name):
+            unusable.append(folder)
+        elif kept:
+            (folder / STATE_FILE).unlink(missing_ok=True)  # first, so that a half-removed one is not taken for whole
+            shutil.rmtree(folder)
+        elif _is_whole(folder):
+            kept = folder
+        else:
+            unusable.append(folder)
+    run.set_aside(unusable)
+    for partial in newest.parent.glob(".*"):
+        if partial.name[1:].isdecimal():
+            shutil.rmtree(partial)
+
+
+def save_checkpoint(run: Path, checkpoint: Checkpoint, also_keep: int | None = None) -> Path:
+    """Add a checkpoint. Once it is whole, one other is kept: that of iteration `also_keep`, or else the one before."""
+    folder = run / CHECKPOINTS_FOLDER / f"{checkpoint.progress['iteration']:06d}"
+    _write(folder, checkpoint)
+    owner = RunFolder(run)
+    if owner.exists() and not owner.record().get("checkpointed"):
+        owner.update(checkpointed=True)  # tells a run that has lost its checkpoints from one that never had any
+    _keep_one_more(owner, folder, also_keep)
     return folder
 
 
 def load_checkpoint(folder: Path) -> Checkpoint:
-    state = read_json(folder / STATE_FILE, FORMAT_VERSION)
-    if not {"policy", "progress"} <= set(state):
-        raise InputError(f"{folder / STATE_FILE} is damaged: it lacks the policy or the progress")
+    path = folder / STATE_FILE
+    state = read_json(path, FORMAT_VERSION)
+    policy = state.get("policy")
+    progress = state.get("progress")
+    if not isinstance(policy, dict) or not isinstance(progress, dict):
+        raise InputError(f"{path} is damaged: it lacks the policy or the progress")
+    if not all(isinstance(progress.get(name), int | float) for name in COUNTS):
+        raise InputError(f"{path} is damaged: it lacks its counts")
+    if "state_sha256" in state and state["state_sha256"] != _state_digest(policy, progress):  # 0.1.0 wrote none
+        raise InputError(f"{path} is damaged: it is not as it was written")
     tensors = unpack_tensors(folder / TENSORS_FILE, state.get("tensors_sha256"))
     weights, optimizer = (
         {name.removeprefix(f"{group}/"): value for name, value in tensors.items() if name.startswith(f"{group}/")}
         for group in GROUPS
     )
-    return Checkpoint(weights, optimizer, state["policy"], state["progress"])
+    return Checkpoint(weights, optimizer, policy, progress)
+
+
+def newest_usable(run: RunFolder, check: Callable[[Checkpoint], None]) -> tuple[Checkpoint | None, list[str]]:
+    """Return the newest checkpoint that is whole and passes `check`, and why each newer one was passed over."""
+    problems = []
+    for folder in reversed(run.checkpoint_folders()):
+        try:
+            checkpoint = load_checkpoint(folder)
+            check(checkpoint)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            problems.append(str(error))
+        else:
+            return checkpoint, problems
+    return None, problems

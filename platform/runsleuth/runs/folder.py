@@ -3,13 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from runsleuth.errors import InputError, one_line
-from runsleuth.files import read_json, write_whole
+from runsleuth.files import read_json, sync_folder, write_whole
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
@@ -20,13 +21,16 @@ EPISODES_FILE = "episodes.json"
 SWEEP_FILE = "sweep.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
+DROPPED_FOLDER = "dropped"
+BLOCK_BYTES = 4096
 
 
 class RunFolder:
     """`publish` copies the folder to wherever the run is really kept, if that is elsewhere."""
 
     def __init__(self, path: Path, publish: Callable[[], None] = lambda: None) -> None:
-        self.path, self.publish = path, publish
+        self.path = path
+        self.publish = publish
 
     def exists(self) -> bool:
         return (self.path / RECORD_FILE).exists()
@@ -47,43 +51,132 @@ class RunFolder:
         self.publish()
 
     def append(self, row: Mapping[str, Any]) -> None:
-        with (self.path / RESULTS_FILE).open("a", encoding="utf-8") as results:
-            results.write(json.dumps(strict_json(row)) + "\n")
+        with (self.path / RESULTS_FILE).open("ab") as results:
+            results.write(_encoded(row) + b"\n")
+
+    def replace_last(self, row: Mapping[str, Any]) -> None:
+        """Rewrite the last row in place, in constant time. If the write fails, the old row is left."""
+        with (self.path / RESULTS_FILE).open("r+b", buffering=0) as results:
+            start, old = _last_line(results)
+            new = _encoded(row).ljust(len(old) - 1) + b"\n"
+            try:
+                # The room is taken first, with blanks that readers ignore, so that a full disk or a power cut
+                # cannot leave the row, on which a checkpoint may depend, without its end.
+                _write_at(results, start + len(old), b" " * (len(new) - len(old)))
+                os.fsync(results.fileno())
+                _write_at(results, start, new)
+            except BaseException:
+                with suppress(OSError):
+                    results.truncate(start + len(old))
+                    _write_at(results, start, old)
+                raise
 
     def sync_results(self) -> None:
         with (self.path / RESULTS_FILE).open("ab") as results:
             os.fsync(results.fileno())
 
-    def whole_lines(self) -> bytes:
-        """The results, less a last line that is still being written or was cut off."""
+    def _content(self) -> bytes:
         path = self.path / RESULTS_FILE
         try:
-            content = path.read_bytes()
+            with path.open("rb") as results:
+                # Reading on past this size could join an old last row to the end of the one that has replaced it.
+                return results.read(os.fstat(results.fileno()).st_size)
         except FileNotFoundError:
             return b""
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+    def whole_lines(self) -> bytes:
+        """Return the results, less a last line that is still being written or was cut off."""
+        content = self._content()
         return content[: content.rfind(b"\n") + 1]
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        for number, line in enumerate(self.whole_lines().splitlines(), start=1):
+    def _rows(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Yield each row, and the offset at which its line ends."""
+        end = 0
+        for number, line in enumerate(self.whole_lines().splitlines(keepends=True), start=1):
+            end += len(line)
+            if not line.strip():
+                continue
             try:
-                if line.strip():
-                    row = dict(json.loads(line))
-                    yield row | {"iteration": int(row["iteration"]), "env_steps": int(row["env_steps"])}
-            except (KeyError, TypeError, ValueError) as error:
+                yield _decoded(line), end
+            except (OverflowError, TypeError, ValueError) as error:
                 raise InputError(f"{self.path / RESULTS_FILE}, line {number} is damaged: {one_line(error)}") from error
 
     def results(self) -> list[dict[str, Any]]:
-        return list(self._rows())
+        return [row for row, _ in self._rows()]
+
+    def _unbroken(self) -> Iterator[tuple[dict[str, Any], int]]:
+        with suppress(InputError):
+            for iteration, (row, end) in enumerate(self._rows(), start=1):
+                if row["iteration"] != iteration:
+                    return
+                yield row, end
+
+    def unbroken_results(self) -> list[dict[str, Any]]:
+        """Return the rows from iteration 1 up to the first that is damaged or missing."""
+        return [row for row, _ in self._unbroken()]
+
+    def checkpoint_folders(self) -> list[Path]:
+        """Return the checkpoints' folders, whole or not, oldest first."""
+        folders = [folder for folder in (self.path / CHECKPOINTS_FOLDER).glob("*") if folder.name.isdecimal()]
+        return sorted(folders, key=lambda folder: int(folder.name))
+
+    def set_aside(self, checkpoints: Sequence[Path], lines: bytes = b"") -> None:
+        """Move checkpoints, and write lines of results, into a new numbered folder in `dropped`."""
+        if not checkpoints and not lines.strip():
+            return
+        numbered = (self.path / DROPPED_FOLDER / str(number) for number in count(1))
+        target = next(folder for folder in numbered if not folder.exists())
+        target.mkdir(parents=True)
+        if lines.strip():
+            write_whole(target / RESULTS_FILE, lines)
+        for checkpoint in checkpoints:
+            checkpoint.rename(target / checkpoint.name)
+        for folder in (target, target.parent, self.path):
+            sync_folder(folder)
 
     def keep_results_until(self, iteration: int) -> list[dict[str, Any]]:
-        """What follows is not even read: a power cut can leave anything there."""
-        rows = list(islice(self._rows(), iteration))
-        if [row["iteration"] for row in rows] != list(range(1, iteration + 1)):
+        """Take the run back to an iteration, and return its rows. Later rows and checkpoints are set aside."""
+        kept = list(self._unbroken())[:iteration]
+        if len(kept) < iteration:
             raise InputError(f"{self.path / RESULTS_FILE} is damaged: it lacks rows up to iteration {iteration}")
-        write_whole(self.path / RESULTS_FILE, "".join(json.dumps(row) + "\n" for row in rows).encode())
-        return rows
+        end = kept[-1][1] if kept else 0
+        later = [folder for folder in self.checkpoint_folders() if int(folder.name) > iteration]
+        self.set_aside(later, self._content()[end:])
+        with (self.path / RESULTS_FILE).open("ab") as results:
+            results.truncate(end)
+        return [row for row, _ in kept]
+
+
+def _encoded(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(strict_json(row)).encode()
+
+
+def _decoded(line: bytes) -> dict[str, Any]:
+    row = dict(json.loads(line))
+    for name in ("iteration", "env_steps", "seconds"):
+        if not isinstance(row.get(name), int | float):
+            raise ValueError(f'its "{name}" is not a number')
+    return row | {"iteration": int(row["iteration"]), "env_steps": int(row["env_steps"])}
+
+
+def _last_line(file: BinaryIO) -> tuple[int, bytes]:
+    """Return where the file's last line starts, and the line with its end."""
+    size = file.seek(0, os.SEEK_END)
+    start = size
+    tail = b""
+    while start > 0 and b"\n" not in tail[:-1]:
+        start = file.seek(max(start - BLOCK_BYTES, 0))
+        tail = file.read(size - start)
+    before = tail[:-1].rfind(b"\n") + 1
+    return start + before, tail[before:]
+
+
+def _write_at(file: BinaryIO, offset: int, content: bytes) -> None:
+    file.seek(offset)
+    while content:  # an unbuffered write may take only a part
+        content = content[file.write(content) :]
 
 
 def strict_json(value: Any) -> Any:

@@ -1,0 +1,54 @@
+"""The checkpoint from which a run can go on without losing anything."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from runsleuth.errors import InputError
+from runsleuth.runs.checkpoint import Checkpoint, checkpoints_in, newest_usable
+from runsleuth.runs.folder import DROPPED_FOLDER, EPISODES_FILE, RESULTS_FILE, RunFolder
+
+
+def _once_had_a_checkpoint(run: RunFolder, rows: Sequence[dict[str, Any]]) -> bool:
+    record = run.record()
+    if record.get("checkpointed"):
+        return True
+    # Release 0.1.0 did not record it, but saved at the end, at set iterations, and after the first evaluation.
+    if record.get("status") in ("finished", "stopped") or (run.path / EPISODES_FILE).exists():
+        return True
+    every = (record["experiment"].get("checkpoint") or {}).get("every_iterations")
+    outlived = rows[:-1]  # a kill can come between the last row and its checkpoint
+    return any(row["iteration"] == every or row.get("eval/episode_return") is not None for row in outlived)
+
+
+def resume_point(run: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
+    """Return the newest checkpoint that is whole and has all its rows, or None if the run starts from nothing.
+
+    Only reads. Raises InputError if the run once had a checkpoint and now has no usable one.
+    """
+    if not run.exists():
+        return None
+    has_results = bool(run.whole_lines().strip())
+    rows = run.unbroken_results()
+
+    def check_rows(checkpoint: Checkpoint) -> None:
+        iteration = checkpoint.progress["iteration"]
+        if iteration > len(rows):
+            raise InputError(
+                f"the checkpoint of iteration {iteration} is ahead of {run.path / RESULTS_FILE}, "
+                f"whose row {len(rows) + 1} is damaged or missing"
+            )
+
+    checkpoint, problems = newest_usable(run, check_rows)
+    if checkpoint:
+        for problem in problems:
+            warn(f"{problem}. Falling back to the checkpoint of iteration {checkpoint.progress['iteration']}.")
+        return checkpoint
+    if checkpoints_in(run.path) or (has_results and _once_had_a_checkpoint(run, rows)):
+        reason = "; ".join(problems) or "its checkpoints are gone"
+        raise InputError(
+            f"cannot resume {run.path}, which has no checkpoint to go on from: {reason}. "
+            "Nothing was changed. Restore its files from a copy, or move the folder away to start again."
+        )
+    if has_results:
+        warn(f"{run.path} ended before its first checkpoint, and starts again. Its rows are kept in {DROPPED_FOLDER}/.")
+    return None
