@@ -7,7 +7,9 @@ import ray
 import torch
 
 from runsleuth.errors import InputError
+from runsleuth.experiment import memory
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.memory_need import least_need
 from runsleuth.experiment.preflight import EnvFacts
 from runsleuth.experiment.schema import Experiment, Workers
 from runsleuth.ray_private import local_cpus
@@ -26,6 +28,7 @@ class Resources:
     gpus: float
     can_grow: bool  # a cluster that we joined may scale up, and this machine will not
     for_trial: bool = False  # the algorithm runs in a worker of Ray's, beside other trials
+    node_memory: tuple[float, ...] = ()  # the bytes of each node of a cluster that we joined
 
 
 def available_resources(joined: bool = False) -> Resources:
@@ -33,7 +36,9 @@ def available_resources(joined: bool = False) -> Resources:
     if not joined:
         return Resources(local_cpus(), torch.cuda.device_count(), can_grow=False)
     total = ray.cluster_resources()
-    return Resources(total.get("CPU", 0), total.get("GPU", 0), can_grow=True)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    node_memory = tuple(node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
+    return Resources(total.get("CPU", 0), total.get("GPU", 0), can_grow=True, node_memory=node_memory)
 
 
 def _gpus(workers: Workers, resources: Resources) -> float:
@@ -64,7 +69,16 @@ def _sampling(experiment: Experiment, facts: EnvFacts) -> tuple[int, int, int, i
     return batch, MIN_STEPS_FOR_RUNNER, MIN_STEPS_FOR_ENV, most
 
 
+def _check_memory(experiment: Experiment, facts: EnvFacts, resources: Resources) -> None:
+    layout = memory.lay_out(least_need(experiment, facts), experiment.workers)
+    if resources.node_memory:
+        memory.check_cluster(layout, resources.node_memory, driver_is_here=not resources.for_trial)
+    else:
+        memory.check_this_machine(layout)
+
+
 def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resources) -> Experiment:
+    """Return the experiment with no `auto` left. Raise `InputError` if it cannot run on these resources."""
     workers, (batch, for_runner, for_env, most_envs) = experiment.workers, _sampling(experiment, facts)
     runners, envs = workers.env_runners, workers.envs_per_runner
     if runners == AUTO:
@@ -87,7 +101,9 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
     resolved = workers.model_copy(
         update={"env_runners": runners, "envs_per_runner": envs, "gpus_per_learner": _gpus(workers, resources)}
     )
-    return experiment.model_copy(update={"workers": resolved})
+    experiment = experiment.model_copy(update={"workers": resolved})
+    _check_memory(experiment, facts, resources)
+    return experiment
 
 
 def cpus_each(experiment: Experiment, resources: Resources) -> float:

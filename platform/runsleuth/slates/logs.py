@@ -29,6 +29,7 @@ class Survey:
     rows: dict[str, int]  # by split
     sha256: str  # of the rows, however they are packed
     moments: dict[str, tuple[list[float], list[float]]]  # of the training rows' features: means and deviations
+    mean_candidates: float  # of a training row
 
 
 def _scrambled(numbers: Array) -> Array:
@@ -146,7 +147,7 @@ class Logs:
             mean = total / count
             deviation = np.sqrt(np.maximum(squares / count - mean**2, 0))
             moments[name] = mean.tolist(), np.where(deviation > 1e-6 * np.abs(mean), deviation, 1).tolist()
-        return Survey(rows, digest.hexdigest(), moments)
+        return Survey(rows, digest.hexdigest(), moments, float(sums["candidates"][0, 0]) / rows[TRAIN])
 
 
 @lru_cache(maxsize=8)
