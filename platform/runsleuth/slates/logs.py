@@ -3,8 +3,11 @@
 import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from runsleuth.catalog import SPLITS
 from runsleuth.errors import InputError, one_line, suggest
 from runsleuth.files import check_format, user_path
 from runsleuth.shipped import localized
+from runsleuth.slates import partitions
 from runsleuth.slates.rows import COLUMNS, Array, Slates, check_types, decode, joined
 
 FORMAT_VERSION, VERSION_KEY = 1, b"runsleuth_format_version"  # logs that others wrote need not say
@@ -71,41 +75,100 @@ def _rebatched(parts: Iterable[Slates], size: int) -> Iterator[Slates]:
         yield joined(waiting)
 
 
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Name the file in any error that reading it raises."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {one_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    path: Path
+    file_number: int
+    index: int
+    start: int  # its first row's number in the file
+    stored: list[str]  # the columns to read from the file
+    from_folders: dict[str, pa.Scalar]  # columns that have one value in the whole file
+
+    @property
+    def has_split(self) -> bool:
+        return SPLIT in self.stored or SPLIT in self.from_folders
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """Yield its rows, with the columns of its folders beside those of the file."""
+        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in filter(len, file.iter_batches(READ_ROWS, [self.index], self.stored, use_threads=False)):
+                for column, value in self.from_folders.items():
+                    if column not in self.stored:
+                        batch = batch.append_column(column, pa.repeat(value, len(batch)))
+                    elif column == SPLIT and batch[SPLIT].cast(pa.string()).unique().to_pylist() != [value.as_py()]:
+                        raise InputError(f'its folder says that "{SPLIT}" is "{value}", and its own column disagrees')
+                yield batch
+
+
+def _check_splits_agree(row_groups: list[_RowGroup]) -> None:
+    with_split = [group.path for group in row_groups if group.has_split]
+    without = [group.path for group in row_groups if not group.has_split]
+    if with_split and without:
+        raise InputError(
+            f'{with_split[0]} has a "{SPLIT}", and {without[0]} has none, so it may hold rows that must not be '
+            f'trained on. Give every file a "{SPLIT}" column, or a folder such as {SPLIT}={TRAIN}.'
+        )
+
+
 class Logs:
-    """A Parquet file, or a folder of them."""
+    """A Parquet file, or a folder of them. Folders named `column=value` stand for columns, as in Hive."""
 
     def __init__(self, location: str) -> None:
         self.path = localized(user_path(location))
-        self._files = sorted(self.path.rglob("[!._]*.parquet")) if self.path.is_dir() else [self.path]
+        self._root = self.path if self.path.is_dir() else self.path.parent
+        self._files = partitions.parquet_files(self.path) if self.path.is_dir() else [self.path]
         if not self.path.exists() or not self._files:
             raise InputError(f"no logs at {self.path}: give a Parquet file, or a folder of them")
         self._widths: tuple[int, int] | None = None
 
+    def _folder_columns(self, path: Path, stored: list[str]) -> dict[str, pa.Scalar]:
+        above = partitions.partition_of(self._root)
+        if above.get(SPLIT) == TRAIN:
+            del above[SPLIT]  # with no other split in sight, some of these rows have to be held out
+        values = {column: text for column, text in above.items() if column not in stored}
+        values |= partitions.partition_below(self._root, path)
+        return {column: partitions.column_value(column, text) for column, text in values.items()}
+
+    def _row_groups_of(self, path: Path, file_number: int) -> list[_RowGroup]:
+        with _naming(path), pq.ParquetFile(path) as file:
+            schema = file.schema_arrow
+            check_format(path, int((schema.metadata or {}).get(VERSION_KEY, 1)), FORMAT_VERSION)
+            if not file.metadata.num_rows:
+                return []
+            stored = [name for name in (*COLUMNS, SPLIT, CASE) if name in schema.names]
+            from_folders = self._folder_columns(path, stored)
+            added = [pa.field(column, value.type) for column, value in from_folders.items() if column not in stored]
+            check_types(pa.schema([*schema, *added]))
+            sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
+        starts = accumulate(sizes[:-1], initial=0)
+        return [_RowGroup(path, file_number, index, start, stored, from_folders) for index, start in enumerate(starts)]
+
     def _stretches(self, rng: np.random.Generator | None = None) -> Iterator[tuple[Slates, Array]]:
-        """Rows with their splits: in order, or with `rng` by row groups in a random order."""
-        blocks = []
-        try:
-            for number, path in enumerate(self._files):
-                with pq.ParquetFile(path) as file:
-                    check_format(path, int((file.schema_arrow.metadata or {}).get(VERSION_KEY, 1)), FORMAT_VERSION)
-                    if not file.metadata.num_rows:
-                        continue
-                    check_types(file.schema_arrow)
-                    sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-                blocks += [(path, number, *own) for own in enumerate(np.cumsum([0, *sizes])[:-1].tolist())]
-            for index in range(len(blocks)) if rng is None else rng.permutation(len(blocks)):
-                path, number, row_group, start = blocks[index]
-                with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                    names = [name for name in (*COLUMNS, SPLIT, CASE) if name in file.schema_arrow.names]
-                    for batch in filter(len, file.iter_batches(READ_ROWS, [row_group], names, use_threads=False)):
-                        slates = decode(batch, start, _groups(batch, (number << 40) + start), self._widths)
-                        self._widths = slates.state.shape[1], slates.candidates.shape[2]
-                        yield slates, _splits(batch, slates.group, start)
-                        start += len(batch)
-        except InputError as error:
-            raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise InputError(f"cannot read {path} as Parquet: {one_line(error)}") from error
+        """Yield rows with their splits: in order, or with `rng` by row groups in a random order."""
+        row_groups = [group for number, path in enumerate(self._files) for group in self._row_groups_of(path, number)]
+        _check_splits_agree(row_groups)
+        if rng is not None:
+            row_groups = [row_groups[index] for index in rng.permutation(len(row_groups))]
+        for row_group in row_groups:
+            start = row_group.start
+            with _naming(row_group.path):
+                for batch in row_group.batches():
+                    groups = _groups(batch, (row_group.file_number << 40) + start)
+                    slates = decode(batch, start, groups, self._widths)
+                    self._widths = slates.state.shape[1], slates.candidates.shape[2]
+                    yield slates, _splits(batch, slates.group, start)
+                    start += len(batch)
 
     def _rows(self, split: str, rng: np.random.Generator | None = None) -> Iterator[Slates]:
         return (slates[splits == split] for slates, splits in self._stretches(rng) if (splits == split).any())
@@ -127,7 +190,7 @@ class Logs:
 
     def survey(self) -> Survey:
         """Reads and checks every row."""
-        versions = tuple((path.stat().st_mtime_ns, path.stat().st_size) for path in self._files)
+        versions = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in self._files)
         return _survey(str(self.path), versions)
 
     def measure(self) -> Survey:

@@ -14,6 +14,7 @@ from runsleuth.errors import InputError
 Array = NDArray[Any]
 COLUMNS = {"state": 1, "candidates": 2, "order": 1, "probability": 0, "reward": 0}  # how deeply each is a list
 PADDING = -1
+NUMBER_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,11 @@ def check_types(schema: pa.Schema) -> None:
             raise InputError(f'the column "{name}" is missing. {hint}')
         if schema.names.count(name) > 1:
             raise InputError(f'the column "{name}" is there twice')
-        kind, found = schema.field(name).type, 0
+        kind = schema.field(name).type
+        found = 0
         while pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
             kind, found = kind.value_type, found + 1
-        numeric = any(
-            test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
-        )
+        numeric = any(test(kind) for test in NUMBER_TYPES)
         if found != depth or not numeric:
             wanted = ("numbers", "lists of numbers", "lists of lists of numbers")[depth]
             raise InputError(f'the column "{name}" must hold {wanted}, not {schema.field(name).type}')
