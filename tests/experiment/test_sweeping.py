@@ -6,6 +6,7 @@ from commands import DEBUGGER, rows_in, sweep, toy, train, write_experiment
 from runsleuth.analysis import load, summarize
 from runsleuth.errors import InputError
 from runsleuth.experiment.contest import evaluate_named
+from runsleuth.experiment.loading import load_experiment
 from runsleuth.runs.folder import RunFolder
 
 # Each sweep starts its own cluster, as the command does: Tune may hold on to a core until its job ends.
@@ -76,3 +77,16 @@ def test_a_trial_may_have_remote_runners_and_another_algorithm(tmp_path):
     result, _ = sweep(write_experiment(tmp_path, toy("Lock"), **options), tmp_path / "sweep")
     assert result["trials"] == {"finished": 1}
     assert set(load(tmp_path / "sweep")["best_worker/index"]) <= {1, 2}
+
+
+def test_pbt_mutates_a_block_as_a_whole_and_the_winner_keeps_the_files_other_keys(tmp_path):
+    blocks = [{"lr": 1e-9, "gamma": 0.5}, {"lr": 0.02, "lambda_": 0.9}]
+    plan = {"scheduler": "pbt", "space": {"training": {"grid": blocks}}}
+    options = {"training": LEARNS, "stop": {"iterations": 5}, "evaluation": {"episodes": 30}}
+    _, fates = sweep(write_experiment(tmp_path, toy("Lock"), sweep=plan, **options), tmp_path / "sweep")
+    frame = load(tmp_path / "sweep")
+    assert list(fates.values()) == ["finished"] * 2
+    assert frame.cloned_from.notna().any()
+    settings = frame[["config/training.lr", "config/training.gamma", "config/training.minibatch_size"]]
+    assert set(settings.itertuples(index=False, name=None)) == {(1e-9, 0.5, 64), (0.02, 0.99, 64)}
+    assert load_experiment(tmp_path / "sweep" / "best.yaml").training.train_batch_size_per_learner == 256

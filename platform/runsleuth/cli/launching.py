@@ -93,8 +93,10 @@ def sweep(
     def work() -> Result:
         from runsleuth.cli.progress import SweepReport
         from runsleuth.experiment.opening import opened_sweep
+        from runsleuth.experiment.space import check_stored_trials
 
         with opened_sweep(file, overrides or (), out, resume) as (experiment, trials, mirror):
+            check_stored_trials(experiment, trials, mirror.path)
             from runsleuth.experiment import standings, sweeping
 
             sweeping.sweep(experiment, trials, mirror, address, SweepReport())

@@ -1,10 +1,10 @@
 """From an experiment file and `--set` overrides to a checked `Experiment`."""
 
 import copy
+import inspect
 import os
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ from runsleuth.agents.envs import env_class, path_settings
 from runsleuth.errors import InputError, suggest
 from runsleuth.experiment.document import Document, Location, read_document
 from runsleuth.experiment.fields import Section
-from runsleuth.experiment.schema import KINDS, Dimension, Experiment, SlateExperiment, checked, kind_of
+from runsleuth.experiment.schema import KINDS, Dimension, Experiment, Origin, SlateExperiment, checked, kind_of
 from runsleuth.files import user_path
+from runsleuth.runs.folder import flattened
 from runsleuth.shipped import localized
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 SPACE = ("sweep", "space")
+GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
 
 
 class Draft:
@@ -71,9 +73,22 @@ class Draft:
         value.parse(text, root=location)
         parent[location[-1]], self._overrides[location] = value.data, value.source
 
-    def put(self, key: str, value: Any) -> None:
+    def lay(self, key: str, value: Any) -> None:
+        """Give a dotted key a swept value. A mapping is laid over the block that is there."""
         parent, location = self._place(key, self._document.source)
-        parent[location[-1]] = copy.deepcopy(value)
+        parent[location[-1]] = _laid_over(parent[location[-1]], copy.deepcopy(value))
+
+    def fit_to_algorithm(self, swept: set[str]) -> None:
+        """Drop the file's keys of `training` that the present algorithm does not have."""
+        known = {name for where, name in _known_keys(kind_of(self._data)) if where == ("training",)}
+        _keep_only(self._data.get("training"), known | _names_under("training", swept))
+
+    def fit_to_env(self, swept: set[str]) -> None:
+        """Drop the file's keys of `env.config` that the present env does not take."""
+        env = self._data["env"]
+        if isinstance(env, dict) and isinstance(env.get("id"), str) and isinstance(env.get("config"), dict):
+            taken = accepted_settings(self._anchored_id(("env", "id"), env["id"]), env["config"])
+            _keep_only(env["config"], taken.keys() | _names_under("env.config", swept))
 
     def _override_of(self, location: Location) -> str | None:
         prefixes = (location[:length] for length in range(len(location), 0, -1))
@@ -110,15 +125,47 @@ class Draft:
             raise self._error(location, str(error)) from error
         return env_id
 
+    def _option_places(self, key: str) -> Iterator[tuple[Any, Location, Any]]:
+        """Find a dotted key among the sweep's options, swept alone or inside a block.
+
+        Each place is the list or mapping that holds the value, the value's location, and the whole option.
+        """
+        space = (self._data.get("sweep") or {}).get("space") or {}
+        for swept_key, dimension in space.items():
+            if not f"{key}.".startswith(f"{swept_key}."):
+                continue
+            inner = key.split(".")[len(swept_key.split(".")) :]
+            for kind, options in dimension.items():
+                for index, option in enumerate(options or ()):
+                    parent = _parent_of(options, (index, *inner))
+                    if parent is not None:
+                        yield parent, (*SPACE, swept_key, kind, index, *inner), option
+
+    def _anchor(self, parent: Any, location: Location, anchored: Callable[[Location, str], object]) -> None:
+        if parent is not None and isinstance(parent[location[-1]], str):
+            parent[location[-1]] = str(anchored(location, parent[location[-1]]))
+
     def _anchor_all(self, key: str, anchored: Callable[[Location, str], object]) -> None:
         """Rewrite a dotted key's text wherever it is given: in its place, and among the sweep's options."""
-        *sections, last = key.split(".")
-        own = reduce(lambda parent, name: parent.get(name) or {}, sections, self._data)
-        if isinstance(own.get(last), str):
-            own[last] = str(anchored((*sections, last), own[last]))
-        swept = ((self._data.get("sweep") or {}).get("space") or {}).get(key) or {}
-        for kind, options in swept.items():
-            swept[kind] = [str(anchored((*SPACE, key, kind), one)) if isinstance(one, str) else one for one in options]
+        location = tuple(key.split("."))
+        self._anchor(_parent_of(self._data, location), location, anchored)
+        for parent, option_location, _ in self._option_places(key):
+            self._anchor(parent, option_location, anchored)
+
+    def _anchor_path_settings(self) -> None:
+        """Anchor the settings that an env calls paths. An option that names its own env goes by that env."""
+        file_id = self._data["env"]["id"]
+        for setting in path_settings(file_id):
+            for place in (("env", "config", setting), ("evaluation", "env", setting)):
+                self._anchor(_parent_of(self._data, place), place, self._anchored)
+        swept_ids = [parent[location[-1]] for parent, location, _ in self._option_places("env.id")]
+        env_ids = {env_id for env_id in (file_id, *swept_ids) if isinstance(env_id, str)}
+        for env_id in env_ids:
+            for setting in path_settings(env_id):
+                for parent, location, option in self._option_places(f"env.config.{setting}"):
+                    is_env_block = location[len(SPACE)] == "env"
+                    if not is_env_block or option.get("id", env_id) == env_id:
+                        self._anchor(parent, location, self._anchored)
 
     def _anchor_runtime_env(self) -> None:
         own = self._data.get("runtime_env") or {}
@@ -132,17 +179,52 @@ class Draft:
         if isinstance(own.get("py_modules"), list):
             own["py_modules"] = [anchored("py_modules", path) for path in own["py_modules"]]
 
-    def finish(self) -> Experiment:
+    def finish(self, home: Path | None = None) -> Experiment:
+        """Check the experiment, and make its paths absolute. `home` is the folder of its file, if it has one."""
         experiment = self._validated()
         self._anchor_runtime_env()
         if isinstance(experiment, SlateExperiment):
             self._anchor_all("logs", self._anchored)
-            return self._validated()
-        self._anchor_all("env.id", self._anchored_id)
-        for setting in path_settings(self._data["env"]["id"]):
-            for section in ("env.config", "evaluation.env"):
-                self._anchor_all(f"{section}.{setting}", self._anchored)
-        return self._validated()
+        else:
+            self._anchor_all("env.id", self._anchored_id)
+            self._anchor_path_settings()
+        defaults = type(experiment.training).model_fields.keys() - (self._data.get("training") or {}).keys()
+        return self._validated().with_origin(Origin(home, frozenset(defaults)))
+
+
+def _parent_of(data: Any, location: Location) -> Any:
+    """Return the mapping or list that holds the value at a location, or None if there is no such value."""
+    parent = None
+    for part in location:
+        if isinstance(part, str) and not (isinstance(data, dict) and part in data):
+            return None
+        parent = data
+        data = data[part]
+    return parent
+
+
+def _laid_over(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+
+
+def _names_under(block: str, keys: set[str]) -> set[str]:
+    return {key.removeprefix(f"{block}.").partition(".")[0] for key in keys if key.startswith(f"{block}.")}
+
+
+def _keep_only(block: Any, names: set[str]) -> None:
+    if isinstance(block, dict):
+        for name in block.keys() - names:
+            del block[name]
+
+
+def accepted_settings(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings that the env's constructor takes."""
+    parameters = inspect.signature(env_class(env_id)).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(settings)
+    return {name: value for name, value in settings.items() if name in parameters or name in GYMNASIUMS_SETTINGS}
 
 
 def _dotted(location: Location) -> str:
@@ -202,22 +284,29 @@ def load_experiment(file: str | os.PathLike[str] | None, overrides: Sequence[str
     document = read_document(localized(path), source=QUICKSTART.name if file is None else os.fspath(file))
     if isinstance(document.data, dict):
         document.data.setdefault("name", path.stem)
-    return revise(document, path.parent, overrides)
+    return revise(document, path.parent, overrides, home=None if file is None else path.parent)
 
 
-def revise(document: Document, folder: Path, overrides: Sequence[str]) -> Experiment:
+def revise(document: Document, folder: Path, overrides: Sequence[str], home: Path | None = None) -> Experiment:
+    """Apply `--set` to a document whose paths are relative to `folder`. `home` is where its file lies, if anywhere."""
     draft = Draft(document, folder)
     for assignment in overrides:
         draft.override(assignment)
-    return draft.finish()
+    return draft.finish(home)
 
 
 def varied(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
-    """The experiment with some dotted keys changed, and checked again."""
-    draft = Draft(Document("sweep.space", experiment.model_dump()), Path.cwd())
-    for key, value in values.items():
-        draft.put(key, value)
-    return draft.finish()
+    """Return the experiment without its sweep, with swept values laid over it by dotted key, and checked again."""
+    home = experiment.origin.folder
+    draft = Draft(Document("sweep.space", experiment.as_written() | {"sweep": None}), home or Path.cwd())
+    for key in sorted(values, key=lambda key: key.count(".")):  # a block goes under the keys inside it
+        draft.lay(key, values[key])
+    swept = flattened(values, ".")
+    if swept.get("algorithm", experiment.algorithm) != experiment.algorithm:
+        draft.fit_to_algorithm(set(swept))
+    if experiment.env and swept.get("env.id", experiment.env.id) != experiment.env.id:
+        draft.fit_to_env(set(swept))
+    return draft.finish(home)
 
 
 def data_paths(experiment: Experiment) -> set[str]:

@@ -2,9 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    model_serializer,
+    model_validator,
+)
 
 from runsleuth.experiment import algorithm_keys as keys
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
@@ -98,6 +108,11 @@ class Dimension(Section):
     def bounds(self) -> list[float] | None:
         return self.uniform or self.loguniform
 
+    @property
+    def options(self) -> list[Any]:
+        """List the values of a grid or a choice. A range has none."""
+        return self.grid or self.choice or []
+
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         if sum(value is not None for value in vars(self).values()) != 1:
@@ -133,6 +148,14 @@ class Sweep(Section):
         return self
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What is known of an experiment's file, beyond its values. It is neither stored nor compared."""
+
+    folder: Path | None = field(default=None, compare=False)
+    default_training_keys: frozenset[str] = field(default=frozenset(), compare=False)  # those that it does not write
+
+
 class Experiment(Section):
     """What all algorithms share. `checked` gives the right subclass."""
 
@@ -150,6 +173,20 @@ class Experiment(Section):
     checkpoint: Checkpoints = Checkpoints()
     stop: Stop
     sweep: Sweep | None = None
+    _origin: Origin = PrivateAttr(default=Origin())
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    def with_origin(self, origin: Origin) -> Self:
+        experiment = self.model_copy()
+        experiment._origin = origin
+        return experiment
+
+    def as_written(self) -> dict[str, Any]:
+        """Return the values without the defaults of `training`, which depend on the algorithm and on one another."""
+        return self.model_dump(exclude={"training": set(self.origin.default_training_keys)})
 
     @property
     def metric(self) -> str:

@@ -1,16 +1,17 @@
 """Turns a sweep's space into trials. Every setting is drawn once, and then repeated over the seeds."""
 
 import math
-from collections.abc import Mapping
-from itertools import product
+from collections.abc import Mapping, Sequence
+from itertools import combinations, product
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runsleuth.errors import InputError
 from runsleuth.experiment.loading import varied
-from runsleuth.experiment.schema import Dimension, Experiment
-from runsleuth.runs.folder import flattened
+from runsleuth.experiment.schema import Dimension, Experiment, checked
+from runsleuth.runs.folder import RunFolder, flattened
 from runsleuth.runs.sweeps import PlannedTrial
 
 MOST_TRIALS = 10_000
@@ -20,6 +21,24 @@ UNSWEPT = {
     "evaluation": "every trial must be judged the same way",
     "runtime_env": "all trials share one",
 }
+
+FREE_BLOCKS = ("stop", "workers", "checkpoint")  # a resumed sweep may change these in any case
+
+
+def keys_set_by(key: str, dimension: Dimension) -> set[str]:
+    """Return the dotted keys that a swept key sets: itself, or those inside its blocks."""
+    if dimension.bounds:
+        return {key}
+    return {inner for option in dimension.options for inner in flattened({key: option}, ".")}
+
+
+def _check_apart(space: Mapping[str, Dimension]) -> None:
+    """Refuse two swept keys that set one value, since a trial would be ranked under a value that it never had."""
+    keys = {key: keys_set_by(key, dimension) for key, dimension in space.items()}
+    for first, second in combinations(keys, 2):
+        shared = keys[first] & keys[second]
+        if shared:
+            raise InputError(f'sweep.space sets "{min(shared)}" twice, under "{first}" and "{second}". Keep one.')
 
 
 def is_whole(experiment: Experiment, key: str) -> bool:
@@ -51,7 +70,8 @@ def plan(experiment: Experiment) -> list[PlannedTrial]:
         if reason := UNSWEPT.get(key.partition(".")[0]):
             raise InputError(f'sweep.space cannot vary "{key}": {reason}')
         for bound in sweep.space[key].bounds or ():  # any draw could be refused where an end of the range is
-            varied(experiment, {key: bound, "sweep": None})
+            varied(experiment, {key: bound})
+    _check_apart(sweep.space)
     grids = {key: dimension.grid for key, dimension in sweep.space.items() if dimension.grid is not None}
     if (trials := math.prod(map(len, grids.values())) * sweep.samples * len(seeds)) > MOST_TRIALS:
         raise InputError(f"the sweep would have {trials:,} trials, and the most is {MOST_TRIALS:,}")
@@ -74,3 +94,29 @@ def plan(experiment: Experiment) -> list[PlannedTrial]:
 def trial_experiment(experiment: Experiment, seed: int, values: Mapping[str, Any]) -> Experiment:
     """It keeps nothing of the sweep but the metric, by which its best checkpoint is chosen."""
     return varied(experiment, {**values, "seed": seed, "sweep": {"metric": experiment.metric}})
+
+
+def check_stored_trials(experiment: Experiment, trials: Sequence[PlannedTrial], folder: Path) -> None:
+    """Refuse to resume a sweep whose trials began with other settings than their values give today.
+
+    An earlier release let a swept block reset the block's other keys.
+    """
+    for trial in trials:
+        try:
+            record = RunFolder(folder / trial.name).record()
+        except InputError:
+            continue  # it has not begun, or is damaged, which the sweep itself reports
+        values = record.get("values", trial.values)
+        blocks = {key.partition(".")[0] for key, value in values.items() if isinstance(value, dict)}
+        compared = {"training", *blocks} - set(FREE_BLOCKS)  # the default of minibatch_size follows the batch
+        before = flattened(checked(record["experiment"]).model_dump(include=compared), ".")
+        now = flattened(trial_experiment(experiment, trial.seed, values).model_dump(include=compared), ".")
+        for key in before | now:
+            old = before.get(key)
+            new = now.get(key)
+            has_moved = all(isinstance(value, str) and Path(value).is_absolute() for value in (old, new))
+            if old != new and not has_moved:
+                raise InputError(
+                    f'cannot resume: {trial.name} began with "{key}" at {old}, and its swept values laid over the '
+                    f"file give {new}. Its results could not be compared with the rest, so choose another --out."
+                )
