@@ -13,7 +13,8 @@ import numpy as np
 
 from measuring import print_table, spread
 from runsleuth import adjoint
-from runsleuth.agents.envs import DEBUGGER, make_vector_env
+from runsleuth.agents.envs import DEBUGGER
+from runsleuth.agents.vector import native_vector_env
 from runsleuth.rllib import AdjointClipMixin, CurriculumCallback, RewardComponentCallback, array_runner
 from runsleuth.rllib.tally import ArrayTally
 from sides import runsleuth_config
@@ -32,7 +33,7 @@ PARTS = {
 
 def env_steps_a_second(seed: int) -> float:
     """Under random legal actions, whose choice is not timed. Steps that only reset an env are not counted."""
-    envs, rng = make_vector_env(DEBUGGER, {}, ENVS), np.random.default_rng(seed)
+    envs, rng = native_vector_env(DEBUGGER, {}, ENVS), np.random.default_rng(seed)
     (seen, _), playing, steps, seconds = envs.reset(seed=seed), ENVS, 0, 0.0
     # Seldom diagnose, so that episodes are about as long as a trained agent's.
     odds = np.array([0.25 if name.startswith("mark_") else 1 for name in envs.action_names])

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runsleuth.agents.envs import DEBUGGER, make_vector_env
+from runsleuth.agents.envs import DEBUGGER
+from runsleuth.agents.vector import native_vector_env
 
 BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
 GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3
@@ -97,7 +98,7 @@ class SameStepEnvs:
     """The same native vector envs, reset within the step that ends an episode, as the next two sides expect."""
 
     def __init__(self, env_id: str, count: int, seed: int) -> None:
-        self.native, self.masked = make_vector_env(env_id, {}, count), env_id == DEBUGGER
+        self.native, self.masked = native_vector_env(env_id, {}, count), env_id == DEBUGGER
         self._see(self.native.reset(seed=seed * 10_000)[0])
 
     def _see(self, seen: Any) -> None:

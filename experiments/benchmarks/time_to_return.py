@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from measuring import alone, print_table, spread
-from runsleuth.agents.envs import DEBUGGER, make_vector_env
+from runsleuth.agents.envs import DEBUGGER
+from runsleuth.agents.vector import native_vector_env
 from sides import Setup
 
 TARGET, SEEDS, MOST_STEPS, EVALUATE_EVERY = 0.65, range(5), 1_000_000, 4
@@ -25,8 +26,8 @@ SETUPS = [Setup(side, 256, CORES) for side in ("runsleuth", "Stable-Baselines3",
 @torch.no_grad()
 def validation_return(policy: torch.nn.Module) -> float:
     """Each case once, with the likeliest legal action."""
-    cases = make_vector_env(DEBUGGER, {"split": "validation"}, 1).sessions.pool
-    envs = make_vector_env(DEBUGGER, {"split": "validation"}, len(cases))
+    cases = native_vector_env(DEBUGGER, {"split": "validation"}, 1).sessions.pool
+    envs = native_vector_env(DEBUGGER, {"split": "validation"}, len(cases))
     envs.reset(seed=0)
     envs.sessions.reset(np.arange(len(cases)), cases)
     seen, playing, total = envs.sessions.observe(), np.ones(len(cases), bool), 0.0

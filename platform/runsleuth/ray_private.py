@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
-from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put, internal_kv_get_gcs_client
 
 WEIGHTS_AFTER_UPDATE = "_rl_module_state_after_update"  # where APPO looks for them in a learner's results
 JOB_CONFIG_VARIABLE = RAY_JOB_CONFIG_JSON_ENV_VAR
@@ -99,9 +100,45 @@ def autoscaler_refuses(group: Any) -> bool:
     )
 
 
-def set_runner_seed(runner: Any, seed: int | None) -> None:
-    """The seed of a stock env runner's first reset."""
+class SharedFlag:
+    """A flag that any process of the cluster can read, even while its actor is busy. It needs no actor itself."""
+
+    def __init__(self) -> None:
+        self._key = f"runsleuth-flag-{uuid.uuid4().hex}"
+
+    def set(self) -> None:
+        _internal_kv_put(self._key, b"set")
+
+    def is_set(self) -> bool:
+        return _internal_kv_get(self._key) is not None
+
+
+def adopt_env(runner: Any, envs: Any, seed: int | None) -> None:
+    """Do what a stock runner does with a vector env that it has just made. `seed` is for its first reset."""
+    runner.env = envs
+    runner.num_envs = envs.num_envs
     runner._seed = seed
+    runner._needs_initial_reset = True
+    from ray.rllib.callbacks.utils import make_callback  # Importing RLlib takes seconds, and only runners need it.
+    from ray.rllib.env.env_context import EnvContext
+
+    context = EnvContext(runner.config.env_config, runner.worker_index, num_workers=runner.num_workers)
+    make_callback(
+        "on_environment_created",
+        callbacks_objects=runner._callbacks,
+        callbacks_functions=runner.config.callbacks_on_environment_created,
+        kwargs={"env_runner": runner, "metrics_logger": runner.metrics, "env": envs.unwrapped, "env_context": context},
+    )
+
+
+def has_learner_connector(config: Any) -> bool:
+    """Say whether the user has added to the pipeline that turns episodes into a learner's batch."""
+    return config._learner_connector is not None
+
+
+def kill_remote_runners(group: Any) -> None:
+    """End them without asking. The group's own `stop` waits for ever for one that hangs."""
+    group._worker_manager.clear()
 
 
 class _Without(logging.Filter):
@@ -112,5 +149,7 @@ class _Without(logging.Filter):
 def silence_notices() -> None:
     """Drop warnings that RLlib logs about its own defaults, calls and imports. No user can act on them."""
     logging.getLogger("ray.rllib.algorithms.algorithm_config").addFilter(_Without("This is the new default behavior"))
+    # The error is raised as well, and its traceback goes into the run folder.
+    logging.getLogger("ray.rllib").addFilter(_Without("This env will not be recreated"))
     deprecation.logger.addFilter(_Without("`RLModule(config=[RLModuleConfig object])`"))
     deprecation.logger.addFilter(_Without("appo_torch_rl_module.APPOTorchRLModule"))

@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Dict
 from ray.rllib.utils.spaces.space_utils import batch, get_base_struct_from_space, unbatch, unsquash_action
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 from tree import map_structure
 
 from commands import DEBUGGER, running, toy
+from runsleuth.agents.adapter import describe_interface
 from runsleuth.agents.envs import make_env
-from runsleuth.agents.policy import Policy, describe_interface
+from runsleuth.agents.policy import Policy
+from runsleuth.agents.vector import network_view
 from runsleuth.errors import InputError
 from runsleuth.rllib.state import weights_of
-from runsleuth.rllib.stock_runner import stock_env
 
 
 def shapes(observations, actions):
@@ -34,13 +36,15 @@ def test_it_picks_the_actions_that_rllib_would(tmp_path, env_id, settings, train
     with running(tmp_path, env_id, settings, training=training | {"lr": 0.01}) as algorithm:
         algorithm.train()
         weights, module = weights_of(algorithm), algorithm.get_module()
-    raw, flat = make_env(env_id, settings), stock_env(env_id, settings)
+    raw, flat = make_env(env_id, settings), network_view(make_env(env_id, settings))
     policy = Policy(describe_interface(raw) | {"activation": "tanh"}, weights)
     for seed in range(20):
         with torch.no_grad():
             inputs = module.forward_inference({"obs": convert_to_torch_tensor(batch([flat.reset(seed=seed)[0]]))})
             chosen = module.get_inference_action_dist_cls().from_logits(inputs["action_dist_inputs"])
             [action] = unbatch(map_structure(lambda part: part.numpy(), chosen.to_deterministic().sample()))
+        if isinstance(raw.action_space, Dict):  # The network acts in a Tuple of the parts, by sorted key.
+            action = dict(zip(sorted(raw.action_space), action, strict=True))
         expected = unsquash_action(action, get_base_struct_from_space(raw.action_space))
         ours = policy.act(raw.reset(seed=seed)[0])
         assert raw.action_space.contains(ours)

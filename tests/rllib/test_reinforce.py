@@ -13,7 +13,9 @@ def reinforcing(folder, env_id, config=None, envs=5, **training):
 
 def attempts_of(algorithm):
     by_problem = defaultdict(list)
-    for problem, *outcome in (attempt for own in algorithm.env_runner.env.get_attr("attempts") for attempt in own):
+    for problem, *outcome in (
+        attempt for own in algorithm.env_runner.env.unwrapped.get_attr("attempts") for attempt in own
+    ):
         by_problem[problem].append(outcome)
     return by_problem
 
@@ -40,7 +42,7 @@ def test_on_our_env_a_retry_meets_the_very_same_case(tmp_path):
 def test_the_terminal_reward_replaces_the_envs(tmp_path):
     with reinforcing(tmp_path, toy("Lock"), {"pay": 50}, envs=1, terminal_reward=True, gamma=0.5) as algorithm:
         rounds = algorithm.env_runner.sample_share(20).columns
-        [attempts] = algorithm.env_runner.env.get_attr("attempts")
+        [attempts] = algorithm.env_runner.env.unwrapped.get_attr("attempts")
     for own, (_, won, presses) in zip(rounds, attempts, strict=True):
         last = 1 + 2**-0.1 + 0.01 * len(set(presses)) ** 0.5 if won else -0.01
         assert own["returns"].tolist() == pytest.approx([last / 2, last])

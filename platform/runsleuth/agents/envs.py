@@ -5,23 +5,23 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from runsleuth.agents.spaces import MASK, is_masked
 from runsleuth.errors import InputError, WorkError, one_line, suggest
 from runsleuth.files import user_path
 from runsleuth.shipped import localized
 
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
 COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
+ENV_INDEX = "env_index"  # a constructor that names this is given a number of its own
 GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
 Env = gymnasium.Env[Any, Any]
 
@@ -31,14 +31,12 @@ def blaming(subject: str) -> Iterator[None]:
     """Report a failure in the user's own code as bad input."""
     try:
         yield
-    except InputError as error:
+    except (InputError, WorkError) as error:
         raise InputError(f"{subject}: {error}") from error
+    except SystemExit as error:
+        raise InputError(f"{subject}: it called sys.exit({error.code!r})") from error
     except Exception as error:
         raise InputError(f"{subject}: {one_line(error).partition(GYMNASIUMS_POSTSCRIPT)[0]}") from error
-
-
-def empty_mask(env_id: str) -> WorkError:
-    return WorkError(f'env "{env_id}" gave an action mask with no legal action')
 
 
 def _short_hash(text: str) -> str:
@@ -72,10 +70,7 @@ def find_spec(env_id: str) -> EnvSpec:
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
     if callable(creator := getattr(module, name, None)):
-        registered = f"runsleuth-{_short_hash(env_id)}/{name}"
-        if registered not in gymnasium.registry:
-            gymnasium.register(registered, entry_point=creator)
-        return gymnasium.registry[registered]
+        return EnvSpec(f"runsleuth/{name}", entry_point=creator)
     if name in gymnasium.registry:
         return gymnasium.registry[name]
     if name.startswith("TrainingDebugger"):
@@ -97,75 +92,36 @@ def path_settings(env_id: str) -> tuple[str, ...]:
     return tuple(getattr(env_class(env_id), "path_settings", ()))
 
 
-def _with_local_paths(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+def with_local_paths(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings, with each path replaced by its shipped copy where this process has one."""
     paths = [name for name in path_settings(env_id) if isinstance(settings.get(name), str)]
     return {**settings, **{name: str(localized(user_path(settings[name]))) for name in paths}}
 
 
-def make_env(env_id: str, settings: Mapping[str, Any]) -> Env:
+def takes_env_index(env_id: str) -> bool:
+    """Say whether the env's constructor names `env_index`, itself or in a base class that gets its `**kwargs`."""
+    creator = env_class(env_id)
+    for constructor in getattr(creator, "__mro__", [creator]):
+        try:
+            parameters = inspect.signature(constructor).parameters
+        except (TypeError, ValueError):  # A constructor written in C has no signature.
+            return False
+        if ENV_INDEX in parameters:
+            return True
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return False
+    return False
+
+
+def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0) -> Env:
+    """Make one env. A constructor that names `env_index` gets it, unless the settings give their own."""
     with blaming(f'cannot make env "{env_id}"'):
-        return gymnasium.make(find_spec(env_id).id, disable_env_checker=True, **_with_local_paths(env_id, settings))
-
-
-def is_natively_vectorised(env_id: str) -> bool:
-    spec = find_spec(env_id)
-    return spec.vector_entry_point is not None and not spec.additional_wrappers
-
-
-class _RefusingEmptyMasks(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def _checked(self, observation: Any) -> Any:
-        if not np.any(observation[MASK]):
-            raise empty_mask(self.env.spec.name if self.env.spec else str(self.env))
-        return observation
-
-    def reset(self, **options: Any) -> Any:
-        observation, info = self.env.reset(**options)
-        return self._checked(observation), info
-
-    def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return (
-            observation if terminated or truncated else self._checked(observation),
-            reward,
-            terminated,
-            truncated,
-            info,
-        )
-
-
-def refusing_empty_masks(env: Env) -> Env:
-    """With no legal action, whatever an agent chose would be illegal. Only an episode's last mask may be empty."""
-    return _RefusingEmptyMasks(env) if is_masked(env.observation_space) else env
-
-
-class _FloatComponents(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """A vector env gives each entry of `info` the type of the first env's, so a 0 there would turn 0.5 into 0."""
-
-    def step(self, action: Any) -> Any:
-        *result, info = self.env.step(action)
-        if COMPONENTS_KEY in info:
-            info = info | {COMPONENTS_KEY: {name: float(value) for name, value in info[COMPONENTS_KEY].items()}}
-        return *result, info
-
-
-def make_vector_env(
-    env_id: str, settings: Mapping[str, Any], count: int, seeded: Callable[[Env], Env] | None = None
-) -> gymnasium.vector.VectorEnv[Any, Any, Any]:
-    """The env's own vector form if it has one that resets on the next step, else a loop over single envs.
-
-    With `seeded`, `reset` must take a seed for each env, and that wraps the envs of a loop.
-    """
-    if is_natively_vectorised(env_id):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*autoreset_mode.*")  # a missing one is handled just below
-            envs = gymnasium.make_vec(find_spec(env_id).id, count, **_with_local_paths(env_id, settings))
-        resets_later = envs.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP
-        if resets_later and (not seeded or envs.metadata.get("seeds_each_env")):
-            return envs
-        envs.close()
-
-    def single() -> Env:
-        env = _FloatComponents(make_env(env_id, settings))
-        return seeded(env) if seeded else env
-
-    return gymnasium.vector.SyncVectorEnv([single] * count, copy=False)
+        spec = find_spec(env_id)
+        creator = env_class(env_id)
+        if isinstance(getattr(creator, "metadata", None), property):
+            # A Wrapper's metadata is a property of its instances, and Gymnasium expects a dict on the class.
+            spec = replace(spec, entry_point=partial(creator))
+        arguments = with_local_paths(env_id, settings)
+        if takes_env_index(env_id):
+            arguments.setdefault(ENV_INDEX, env_index)
+        return gymnasium.make(spec, disable_env_checker=True, **arguments)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Protocol
 
-from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class, refusing_empty_masks
+from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class
+from runsleuth.agents.hangs import refusing_exit
+from runsleuth.agents.random_state import seed_global_streams
+from runsleuth.agents.steps import PlainSteps
 from runsleuth.env.case import Case
 from runsleuth.env.grader import Grade, grade
 from runsleuth.env.log import Entry, answer, opening
@@ -51,7 +54,8 @@ def evaluation_settings(env_id: str, training: Mapping[str, Any], own: Mapping[s
 def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Iterator[Episode]:
     """On the debugger env each case is played at most once, in a fixed order. The agent sees only observations."""
     debugger = env.unwrapped if isinstance(env.unwrapped, TrainingDebugger) else None
-    env = refusing_empty_masks(env)
+    env = PlainSteps(env)
+    seed_global_streams(seed)
     available = len(debugger.sessions.pool) if debugger else episodes or DEFAULT_EPISODES
     for number in range(min(episodes or available, available)):
         observation, info = env.reset(seed=None if number else seed, options={"case": number} if debugger else None)
@@ -68,7 +72,8 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
 
 
 def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> dict[str, float]:
-    return scores_of(list(play(agent, env, episodes, seed)))
+    with refusing_exit(env.spec.name if env.spec else str(env)):
+        return scores_of(list(play(agent, env, episodes, seed)))
 
 
 def scores_of(played: Sequence[Episode]) -> dict[str, float]:

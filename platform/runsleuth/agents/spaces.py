@@ -1,6 +1,5 @@
-"""Gymnasium spaces as JSON, and the maps between their values and a network's vectors."""
+"""Gymnasium spaces as JSON, which is how checkpoints and exported policies store them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,76 +9,98 @@ from numpy.typing import NDArray
 from runsleuth.errors import InputError
 
 Description = dict[str, Any]
-MASK, OBSERVATIONS = "action_mask", "observations"
+MASK = "action_mask"
+OBSERVATIONS = "observations"
+STRETCH = "stretch"  # False in the description of a Box whose actions are only clipped to its bounds
 SMALLEST_IMAGE = 8  # pixels a side; a smaller grid is read as a vector
 
 
 def is_masked(space: Space[Any]) -> bool:
+    """Say whether observations of this space come with a mask of the legal actions."""
     return isinstance(space, spaces.Dict) and set(space.keys()) == {MASK, OBSERVATIONS}
 
 
 def unmasked(space: Space[Any]) -> Space[Any]:
+    """Return the part of an observation space that a network reads."""
     return space[OBSERVATIONS] if isinstance(space, spaces.Dict) and is_masked(space) else space
 
 
 def channel_axis(space: Space[Any]) -> int | None:
-    """For an image, 0 or 2, whichever end is shorter. None for anything else."""
+    """Return 0 or 2 for an image, whichever end is shorter, and None for anything else."""
     if not isinstance(space, spaces.Box) or len(space.shape) != 3 or sorted(space.shape)[1] < SMALLEST_IMAGE:
         return None
     axis = 0 if space.shape[0] < space.shape[2] else 2
     return axis if space.shape[1] >= SMALLEST_IMAGE else None
 
 
-def describe(space: Space[Any], *, bounds: bool = False) -> Description:
+def describe(space: Space[Any], *, actions: bool = False) -> Description:
+    """Return a space as JSON values, or refuse one that no network can read or write.
+
+    Of `actions` it also keeps the bounds and the type, which every action sent to the env must respect.
+    """
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        return _describe_parts(space, actions)
+    if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
+        raise InputError(f"a {type(space).__name__} space has no fixed size, so no network here can read or write it")
+    if actions and 0 in (space.shape or ()):
+        raise InputError(f"the action space {space} has no entries")
+    if isinstance(space, spaces.Box) or (isinstance(space, spaces.MultiBinary) and not actions):
+        box: Description = {"kind": "box", "shape": [int(size) for size in space.shape], "dtype": str(space.dtype)}
+        return box | _describe_bounds(space) if actions and isinstance(space, spaces.Box) else box
+    choices = _describe_choices(space)
+    return choices | {"dtype": str(space.dtype)} if actions and space.dtype != np.int64 else choices
+
+
+def _describe_parts(space: spaces.Tuple | spaces.Dict, actions: bool) -> Description:
+    if not len(space):
+        raise InputError(f"the space {space} has no parts")
+    if isinstance(space, spaces.Tuple):
+        return {"kind": "tuple", "parts": [describe(part, actions=actions) for part in space]}
+    keys = sorted(space.keys())  # Stored weights lay out the parts in this order.
+    return {"kind": "dict", "keys": keys, "parts": [describe(space[key], actions=actions) for key in keys]}
+
+
+def _describe_choices(space: spaces.Discrete[Any] | spaces.MultiDiscrete | spaces.MultiBinary) -> Description:
     if isinstance(space, spaces.Discrete):
         return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.MultiDiscrete):
-        return {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
-    if isinstance(space, spaces.Box | spaces.MultiBinary):
-        description: Description = {
-            "kind": "box",
-            "shape": [int(size) for size in space.shape],
-            "dtype": str(space.dtype),
-        }
-        if bounds and isinstance(space, spaces.Box) and space.is_bounded():
-            description |= {"low": space.low.tolist(), "high": space.high.tolist()}
-        return description
-    if isinstance(space, spaces.Tuple):
-        return {"kind": "tuple", "parts": [describe(part, bounds=bounds) for part in space]}
-    if isinstance(space, spaces.Dict):
-        keys = sorted(space.keys())  # the order in which RLlib lays out a Dict action
-        return {"kind": "dict", "keys": keys, "parts": [describe(space[key], bounds=bounds) for key in keys]}
-    raise InputError(f"a {type(space).__name__} space has no fixed size, so no network here can read or write it")
+    if isinstance(space, spaces.MultiBinary):
+        space = spaces.MultiDiscrete(np.full(space.shape, 2))
+    return {"kind": "multi_discrete", "n": space.nvec.tolist(), "start": space.start.tolist()}
 
 
-def flatten(description: Description, value: Any) -> NDArray[np.float32]:
-    """An observation as one vector, with choices one-hot."""
-    if description["kind"] == "box":
-        return np.asarray(value, np.float32).ravel()
+def _describe_bounds(space: spaces.Box) -> Description:
+    """JSON has no infinity, so a missing bound is None. A Box with no bound at all has neither key."""
+    if not (space.bounded_below.any() or space.bounded_above.any()):
+        return {}
+    return {
+        "low": _or_none(space.low, space.bounded_below),
+        "high": _or_none(space.high, space.bounded_above),
+    }
+
+
+def _or_none(bounds: NDArray[Any], present: NDArray[np.bool_]) -> Any:
+    values = bounds.astype(object)
+    values[~np.broadcast_to(present, bounds.shape)] = None
+    return values.tolist()
+
+
+def completed_actions(stored: Description, offered: Description) -> Description:
+    """Add to a stored description of actions what format 1 could leave out, from the env that is `offered`.
+
+    That is the type of a choice, and the bounds of a Box that lacks some. Weights that never knew of those bounds
+    act in the env's own units, so their actions are only clipped, and not stretched.
+    """
+    if stored["kind"] != offered["kind"]:
+        return stored
+    if "parts" in stored and len(stored["parts"]) == len(offered["parts"]):
+        return stored | {"parts": list(map(completed_actions, stored["parts"], offered["parts"]))}
+    if "low" in offered and "low" not in stored and None in np.ravel([offered["low"], offered["high"]]).tolist():
+        return stored | {"low": offered["low"], "high": offered["high"], STRETCH: False}
+    return {"dtype": offered["dtype"]} | stored if "dtype" in offered else stored
+
+
+def without_scaling(description: Description) -> Description:
+    """Return the space alone, less how one particular network's outputs are scaled to it."""
     if "parts" in description:
-        keys = description.get("keys", range(len(description["parts"])))
-        return np.concatenate([flatten(part, value[key]) for key, part in zip(keys, description["parts"], strict=True)])
-    choices = zip(np.ravel(description["n"]), np.ravel(value) - np.ravel(description["start"]), strict=True)
-    return np.concatenate([np.arange(count) == choice for count, choice in choices]).astype(np.float32)
-
-
-def scale_action(description: Description, actions: NDArray[Any]) -> NDArray[Any]:
-    """A network acts in [-1, 1], which is stretched over a bounded Box."""
-    if "low" in description:
-        low, high = np.asarray(description["low"]), np.asarray(description["high"])
-        actions = (low + (actions + 1) * (high - low) / 2).clip(low, high)
-    return actions.astype(description["dtype"])
-
-
-def likeliest_action(description: Description, outputs: Iterator[float]) -> Any:
-    """Read one action off a network's outputs: logits for a choice, means then log deviations for a Box."""
-    if "parts" in description:
-        parts = [likeliest_action(part, outputs) for part in description["parts"]]
-        return dict(zip(description["keys"], parts, strict=True)) if "keys" in description else tuple(parts)
-    if description["kind"] == "box":
-        shape = description["shape"]
-        means = np.fromiter(outputs, np.float32, 2 * int(np.prod(shape))).reshape(2, *shape)[0]
-        return scale_action(description, means)
-    choices = [np.fromiter(outputs, np.float32, count).argmax() for count in np.ravel(description["n"])]
-    action = np.reshape(choices, np.shape(description["n"])) + description["start"]
-    return int(action) if description["kind"] == "discrete" else action
+        return description | {"parts": list(map(without_scaling, description["parts"]))}
+    return {key: value for key, value in description.items() if key != STRETCH}

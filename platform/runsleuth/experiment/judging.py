@@ -1,12 +1,16 @@
 """Scores a run's policy on its evaluation env or held-out logs, and at the end beside the baselines."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import baselines_for, make_baseline
-from runsleuth.agents.evaluation import Episode, evaluate, evaluation_settings, play, scores_of
+from runsleuth.agents.envs import Env
+from runsleuth.agents.evaluation import Episode, evaluation_settings, play, scores_of
+from runsleuth.agents.hangs import close_broken, watching_env
 from runsleuth.agents.policy import Policy
+from runsleuth.agents.random_state import keeping_random_state
 from runsleuth.experiment.preflight import held_out_split, make_evaluation_env
 from runsleuth.experiment.schema import Experiment, SlateExperiment
 from runsleuth.runs.episodes import Played, write_episodes
@@ -33,42 +37,96 @@ def _replays(episodes: list[Episode]) -> list[Played]:
 
 
 class EnvJudge:
-    def __init__(self, experiment: Experiment, base: Mapping[str, Any] | None) -> None:
-        self._env, self._episodes = make_evaluation_env(experiment, base), experiment.evaluation.episodes
+    """Holds the evaluation env, from its first use on, and the episodes of the latest evaluation."""
+
+    def __init__(self, experiment: Experiment, base: Mapping[str, Any] | None, env_index: int) -> None:
+        self._experiment = experiment
+        self._base = base
+        self._env_index = env_index
+        self._env: Env | None = None
+        self._played: dict[str, list[Episode]] = {}
         self.split = evaluation_settings(experiment.env.id, {}, experiment.evaluation.env).get("split")
 
-    def score(self, description: Mapping[str, Any], weights: Mapping[str, Any]) -> Scores:
-        return evaluate(Policy(description, weights), self._env, self._episodes)
+    @contextmanager
+    def _using_env(self) -> Iterator[Env]:
+        env_id = self._experiment.env.id
+        with keeping_random_state(env_id), watching_env(env_id, self._experiment.workers.hang_seconds):
+            if self._env is None:
+                self._env = make_evaluation_env(self._experiment, self._base, self._env_index)
+            yield self._env
 
-    def compare(self, description: Mapping[str, Any], weights: Mapping[str, Any], run: Path) -> dict[str, Scores]:
-        """The agent's scores and its baselines'. The episodes go into the run folder."""
-        baselines = {name: make_baseline(name, self._env) for name in baselines_for(self._env)}
-        agents = {AGENT: Policy(description, weights), **baselines}
-        played = {name: list(play(agent, self._env, self._episodes)) for name, agent in agents.items()}
-        write_episodes(run, {name: list(map(_outcome, own)) for name, own in played.items()}, _replays(played[AGENT]))
-        return {name: scores_of(own) for name, own in played.items()}
+    def open(self) -> None:
+        """Make the env, unless it is open."""
+        self.forget()
+        with self._using_env():
+            pass
+
+    def forget(self) -> None:
+        """Drop the episodes of the latest evaluation."""
+        self._played = {}
+
+    def play_agent(self, description: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+        """Evaluate a policy. If this is cut off, the episodes that had ended still count."""
+        self._played = {AGENT: []}
+        with self._using_env() as env:
+            for episode in play(Policy(description, weights), env, self._experiment.evaluation.episodes):
+                self._played[AGENT].append(episode)
+
+    def play_baselines(self) -> None:
+        """Play as many episodes with each baseline as the agent has played."""
+        with self._using_env() as env:
+            for name in baselines_for(env):
+                self._played[name] = list(play(make_baseline(name, env), env, len(self._played[AGENT])))
+
+    def scores(self) -> dict[str, Scores]:
+        """Return the scores of the latest evaluation, by agent."""
+        return {name: scores_of(episodes) for name, episodes in self._played.items() if episodes}
+
+    def store(self, run: Path) -> None:
+        """Write the latest evaluation's episodes into a run folder."""
+        if self._played.get(AGENT):
+            outcomes = {name: list(map(_outcome, episodes)) for name, episodes in self._played.items()}
+            write_episodes(run, outcomes, _replays(self._played[AGENT]))
 
     def close(self) -> None:
-        self._env.close()
+        """Close the env. Its next use opens another."""
+        env = self._env
+        self._env = None
+        if env is not None:
+            with keeping_random_state(self._experiment.env.id):
+                close_broken(self._experiment.env.id, env.close)
 
 
 class SlateJudge:
+    """Estimates a ranker's reward from held-out logs. The logging policy's reward is among its scores."""
+
     def __init__(self, experiment: SlateExperiment) -> None:
-        self._logs, self.split, self._rows = (
-            Logs(experiment.logs),
-            held_out_split(experiment),
-            experiment.evaluation.episodes,
-        )
+        self._logs = Logs(experiment.logs)
+        self._rows = experiment.evaluation.episodes
+        self._scores: dict[str, Scores] = {}
+        self.split = held_out_split(experiment)
 
-    def score(self, description: Mapping[str, Any], weights: Mapping[str, Any]) -> Scores:
-        return SlatePolicy(description, weights).evaluate(self._logs, self.split, self._rows)
+    def open(self) -> None:
+        self.forget()
 
-    def compare(self, description: Mapping[str, Any], weights: Mapping[str, Any], run: Path) -> dict[str, Scores]:
-        return {AGENT: self.score(description, weights)}  # which has the logging policy's reward too
+    def forget(self) -> None:
+        self._scores = {}
+
+    def play_agent(self, description: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+        self._scores = {AGENT: SlatePolicy(description, weights).evaluate(self._logs, self.split, self._rows)}
+
+    def play_baselines(self) -> None:
+        pass
+
+    def scores(self) -> dict[str, Scores]:
+        return self._scores
+
+    def store(self, run: Path) -> None:
+        pass
 
     def close(self) -> None:
         pass
 
 
-def judge_for(experiment: Experiment, base: Mapping[str, Any] | None) -> EnvJudge | SlateJudge:
-    return SlateJudge(experiment) if isinstance(experiment, SlateExperiment) else EnvJudge(experiment, base)
+def judge_for(experiment: Experiment, base: Mapping[str, Any] | None, env_index: int) -> EnvJudge | SlateJudge:
+    return SlateJudge(experiment) if isinstance(experiment, SlateExperiment) else EnvJudge(experiment, base, env_index)

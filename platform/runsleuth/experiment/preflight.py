@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 
+from runsleuth.agents.adapter import SpaceAdapter, describe_interface, first_difference
 from runsleuth.agents.baselines import RandomAgent, baselines_for
-from runsleuth.agents.envs import COMPONENTS_KEY, Env, blaming, is_natively_vectorised, make_env
+from runsleuth.agents.envs import Env, blaming, make_env
 from runsleuth.agents.evaluation import evaluation_settings
-from runsleuth.agents.policy import describe_interface, first_difference
+from runsleuth.agents.hangs import watching_env
 from runsleuth.agents.spaces import MASK, is_masked, unmasked
+from runsleuth.agents.vector import native_vector_env, network_view
 from runsleuth.errors import InputError
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment, SlateExperiment
@@ -30,10 +31,12 @@ class EnvFacts:
     stock_reason: str | None  # why the array path cannot serve this env
 
 
-def make_evaluation_env(experiment: Experiment, base: Mapping[str, Any] | None = None, **changes: Any) -> Env:
+def make_evaluation_env(
+    experiment: Experiment, base: Mapping[str, Any] | None = None, env_index: int = 0, /, **changes: Any
+) -> Env:
     """`base` stands in for `env.config` where a sweep has changed that."""
     env_id, base = experiment.env.id, experiment.env.config if base is None else base
-    return make_env(env_id, evaluation_settings(env_id, base, experiment.evaluation.env) | changes)
+    return make_env(env_id, evaluation_settings(env_id, base, experiment.evaluation.env) | changes, env_index)
 
 
 def _check_metric(experiment: Experiment, offered: tuple[str, ...]) -> None:
@@ -68,23 +71,10 @@ def _check_phases(experiment: Experiment, env: Env) -> None:
 
 
 def _try_a_step(env: Env, seed: int) -> None:
-    started = env.reset(seed=seed)
-    if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
-        raise InputError("reset must return (observation, info)")
-    if is_masked(env.observation_space) and not any(started[0][MASK]):
-        raise InputError("its action mask has no legal action")
-    stepped: tuple[Any, ...] = env.step(RandomAgent(env, seed).act(started[0]))
-    if len(stepped) != 5:
-        raise InputError("step must return (observation, reward, terminated, truncated, info)")
-    if not _is_number(stepped[1]):
-        raise InputError(f"its reward must be a number, not {stepped[1]!r:.100}")
-    components = stepped[4].get(COMPONENTS_KEY, {})
-    if not isinstance(components, dict) or not all(map(_is_number, components.values())):
-        raise InputError(f'info["{COMPONENTS_KEY}"] must be a dict of floats, not {components!r:.100}')
-
-
-def _is_number(value: Any) -> bool:
-    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf"
+    """Reset and step the env as a runner would."""
+    seen = network_view(env)
+    observation, _ = seen.reset(seed=seed)
+    seen.step(RandomAgent(env, seed).act(observation))
 
 
 def _stock_reason(env: Env) -> str | None:
@@ -116,32 +106,45 @@ def _survey_logs(experiment: SlateExperiment) -> EnvFacts:
     return EnvFacts({"kind": "slates", "moments": survey.moments}, provenance, False, None)
 
 
-def preflight(experiment: Experiment, evaluation_base: Mapping[str, Any] | None = None) -> EnvFacts:
+def _check_algorithm_fits(experiment: Experiment, env: Env, stock_reason: str | None) -> None:
+    if experiment.algorithm == "reinforce" and not isinstance(env.action_space, spaces.Discrete | spaces.Box):
+        raise InputError(
+            f'reinforce needs Discrete or Box actions, and env "{experiment.env.id}" has {env.action_space}'
+        )
+    for key in ARRAY_PATH_KEYS:
+        if stock_reason and getattr(experiment.training, key, None):
+            raise InputError(f"training.{key} is not available for an env with {stock_reason}")
+    if getattr(experiment.training, "log_barrier_coeff", 0) and not isinstance(env.action_space, spaces.Discrete):
+        raise InputError("training.log_barrier_coeff needs Discrete actions")
+
+
+def preflight(experiment: Experiment, evaluation_base: Mapping[str, Any] | None = None, env_index: int = 0) -> EnvFacts:
+    """Check the env or the logs, and return what launching needs to know. Only one env is open at a time."""
     if isinstance(experiment, SlateExperiment):
         return _survey_logs(experiment)
     env_id = experiment.env.id
-    with (
-        make_env(env_id, experiment.env.config) as env,
-        make_evaluation_env(experiment, evaluation_base) as evaluation_env,
-    ):
+    settings = experiment.env.config
+    with make_env(env_id, settings, env_index) as env:
         _check_mask(env_id, env)
         _check_metric(experiment, GRADED_METRICS if len(baselines_for(env)) > 1 else ENV_METRICS)
-        interface, reason = describe_interface(env), _stock_reason(env)
-        if difference := first_difference(interface, describe_interface(evaluation_env)):
-            raise InputError(f"the evaluation env does not fit: {difference}")
+        with blaming(f'env "{env_id}" cannot be trained on'):
+            interface = describe_interface(env)
+            SpaceAdapter(interface)
+        stock_reason = _stock_reason(env)
+        _check_algorithm_fits(experiment, env, stock_reason)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
-        with blaming(f'env "{env_id}" fails its first reset and step'):
+        with (
+            blaming(f'env "{env_id}" fails its first reset and step'),
+            watching_env(env_id, experiment.workers.hang_seconds),
+        ):
             _try_a_step(env, experiment.seed)
-        if isinstance(env.action_space, spaces.MultiBinary):
-            raise InputError(f'env "{env_id}": RLlib has no distribution for MultiBinary actions. Use MultiDiscrete.')
-        if experiment.algorithm == "reinforce" and not isinstance(env.action_space, spaces.Discrete | spaces.Box):
-            raise InputError(f'reinforce needs Discrete or Box actions, and env "{env_id}" has {env.action_space}')
-    for key in ARRAY_PATH_KEYS:
-        if reason and getattr(experiment.training, key, None):
-            raise InputError(f"training.{key} is not available for an env with {reason}")
-    if getattr(experiment.training, "log_barrier_coeff", 0) and interface["action"]["kind"] != "discrete":
-        raise InputError("training.log_barrier_coeff needs Discrete actions")
-    return EnvFacts(
-        interface, provenance, is_natively_vectorised(env_id), reason if experiment.algorithm == "ppo" else None
-    )
+    with make_evaluation_env(experiment, evaluation_base, env_index) as env:
+        difference = first_difference(interface, describe_interface(env))
+    if difference:
+        raise InputError(f"the evaluation env does not fit: {difference}")
+    with blaming(f'cannot make the vector form of env "{env_id}"'):
+        native = native_vector_env(env_id, settings, count=1)
+    if native:
+        native.close()
+    return EnvFacts(interface, provenance, native is not None, stock_reason if experiment.algorithm == "ppo" else None)

@@ -17,6 +17,7 @@ from runsleuth.rllib.clip_mixin import LIMIT_KEY
 from runsleuth.rllib.learners import ArrayPPOLearner, ClippedPPOLearner
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.ppo import ArrayPPO, StockPPO
+from runsleuth.rllib.runner_base import DEFAULT_OPTIONS
 from runsleuth.rllib.sampling import PROBE_SECONDS
 from runsleuth.rllib.stock_runner import StockEnvRunner
 
@@ -93,6 +94,7 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
         config.environment(experiment.env.id, env_config=experiment.env.config)
         config.callbacks([RewardComponentCallback, *curricula])
         config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes
+    config.runner_options = DEFAULT_OPTIONS | {"hang_seconds": workers.hang_seconds}
     config.training(grad_clip_by="global_norm")
     config.fault_tolerance(env_runner_health_probe_timeout_s=PROBE_SECONDS)
     config.debugging(seed=experiment.seed, log_sys_usage=False)

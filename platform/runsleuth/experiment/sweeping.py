@@ -6,6 +6,8 @@ sweep is simply a new Tune run of the trials that are not over.
 
 import logging
 import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -18,12 +20,13 @@ from ray import tune
 
 from runsleuth.cluster import joins_cluster, ray_session
 from runsleuth.errors import InputError
-from runsleuth.experiment.launch import terminating_as_interrupt
+from runsleuth.experiment.interrupts import handling_signals, terminating_as_interrupt
 from runsleuth.experiment.readiness import await_resources, check_nodes, joined_cluster
 from runsleuth.experiment.recording import record_start
 from runsleuth.experiment.schedulers import make_scheduler
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.space import trial_experiment
+from runsleuth.experiment.training import env_index_count
 from runsleuth.experiment.trial import SCORE, SweepContext, Trial, resolved_trial
 from runsleuth.experiment.workers import Bundle, available_resources, trial_bundles
 from runsleuth.runs.folder import RECORD_FILE, RunFolder
@@ -37,6 +40,8 @@ TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the new output has a banner that no verbosity turns off
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",  # `await_resources` has seen to that
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # `_stopping_trials` passes Ctrl-C on
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # An env finds its files in the same current folder as under `train`.
     "TUNE_FORCE_TRIAL_CLEANUP_S": "60",  # time for an interrupted trial to save
 }
 
@@ -95,8 +100,9 @@ def _is_over(run: RunFolder, experiment: Experiment) -> bool:
 
 
 def _prepare(context: SweepContext, trials: Sequence[PlannedTrial], keeper: _Bookkeeper) -> dict[str, list[Bundle]]:
-    """Give each trial its folder, and return the resources of those that can start."""
+    """Give each trial its folder and its range of env indices, and return the resources of those that can start."""
     bundles = {}
+    widest = 0
     for trial in trials:
         with _trial_record(context.location / trial.name) as run:
             if not run.exists():
@@ -104,9 +110,14 @@ def _prepare(context: SweepContext, trials: Sequence[PlannedTrial], keeper: _Boo
                 record_start(run, experiment, values=trial.values)
             run.update(status="pending")
         try:
-            bundles[trial.name] = trial_bundles(resolved_trial(context, trial.name, trial.values)[0], context.resources)
+            resolved, _ = resolved_trial(context, trial.name, trial.values)
         except InputError as error:
             keeper.end(trial.name, "failed", str(error))
+            continue
+        bundles[trial.name] = trial_bundles(resolved, context.resources)
+        widest = max(widest, env_index_count(resolved))
+    # Every range is as wide as the widest, since a clone under PBT takes its donor's workers.
+    context.first_env_indices.update({name: place * widest for place, name in enumerate(bundles)})
     return bundles
 
 
@@ -114,6 +125,23 @@ def _clear_tune_folder(location: Location) -> None:
     store, path = location.filesystem(), (location / TUNE_FOLDER).path
     if store.get_file_info(path).type != fs.FileType.NotFound:
         store.delete_dir(path)
+
+
+def _raise_interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _stopping_trials(context: SweepContext) -> Iterator[None]:
+    """At Ctrl-C, tell the trials as well as Tune, which cannot reach one that is stuck in a step."""
+
+    def request_stop() -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=context.stopping.set).start()  # The main thread may be inside a call to Ray.
+        signal.raise_signal(signal.SIGUSR1)  # Once Tune runs, it takes this as its own request to stop.
+
+    with handling_signals(_raise_interrupt, signal.SIGUSR1), handling_signals(request_stop, signal.SIGINT):
+        yield
 
 
 def _tune(
@@ -145,7 +173,7 @@ def _tune(
         ),
     )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # the watcher tells of each trial's fate, in a line
-    with mock.patch.dict(os.environ, TUNE_SETTINGS | dict(os.environ)):
+    with mock.patch.dict(os.environ, TUNE_SETTINGS | dict(os.environ)), _stopping_trials(context):
         tuner.fit()
 
 

@@ -1,26 +1,44 @@
 """One run in progress: a live algorithm, and the folder that must outlive it."""
 
 import math
+import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 
+from runsleuth import watchdog
+from runsleuth.agents.adapter import completed
+from runsleuth.agents.hangs import EnvHungError
+from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.deadline import Deadline, OutOfTimeError
 from runsleuth.experiment.events import EventFile
-from runsleuth.experiment.judging import Scores, judge_for
+from runsleuth.experiment.judging import AGENT, Scores, judge_for
 from runsleuth.experiment.preflight import EnvFacts
+from runsleuth.experiment.recording import recording_failure
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.workers import Resources
 from runsleuth.rllib import state
-from runsleuth.runs.checkpoint import Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
+from runsleuth.rllib.runner_base import runner_options, training_env_count
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
 from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
 
 Row = dict[str, Any]
-COUNTS = ("iteration", "env_steps", "seconds")
 PUBLISH_SECONDS = 30  # between uploads of the results to S3, where no checkpoint comes sooner
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a run is told by whoever runs it: a command, or a sweep."""
+
+    resources: Resources
+    say: Callable[[str], None]
+    stop_requested: Callable[[], bool]
+    first_env_index: int = 0
 
 
 def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
@@ -28,90 +46,200 @@ def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
     return load_checkpoint(checkpoints[-1]) if checkpoints else None
 
 
+def env_index_count(experiment: Experiment) -> int:
+    """Count the env indices that a run may use. The last is its evaluation's."""
+    return training_env_count(experiment.workers.env_runners, experiment.workers.envs_per_runner) + 1
+
+
 class Training:
-    """Starts from `checkpoint`, or from nothing. Rows that came after the checkpoint are dropped, and run again."""
+    """Starts from `checkpoint`, or from nothing. Rows that came after the checkpoint are set aside, and run again."""
 
     def __init__(
         self,
         experiment: Experiment,
         facts: EnvFacts,
-        resources: Resources,
         run: RunFolder,
         checkpoint: Checkpoint | None,
+        surroundings: Surroundings,
     ) -> None:
-        self._experiment, self._run = experiment, run
+        self._experiment = experiment
+        self._run = run
+        self._say = surroundings.say
         self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"})
-        self._start = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
-        rows = run.keep_results_until(self._start["iteration"])
-        self.row: Row = rows[-1] if rows else dict(self._start)
-        self._saved = self._start["iteration"]
+        if checkpoint and experiment.env:
+            self._description["action"] = completed(checkpoint.policy, facts.interface)["action"]
+        start = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
+        rows = run.keep_results_until(start["iteration"])
+        self.row: Row = rows[-1] if rows else start
+        self._saved = start["iteration"] if checkpoint else None
+        self._evaluated: int | None = None
+        self._takes_turns = False  # whether the evaluation env can be open only while the training envs are closed
+        self._cut_off = False
         stored = {int(folder.name) for folder in checkpoints_in(run.path)}
-        self._best = max(
-            ((self._merit(row), row["iteration"]) for row in rows if row["iteration"] in stored), default=None
-        )
+        with_checkpoint = [row for row in reversed(rows) if row["iteration"] in stored]
+        self._best: Row = max(with_checkpoint, key=self._merit, default={})
 
-        config = algorithm_config(experiment, facts, resources)
-        if checkpoint:  # the run's own seed would replay its first episodes
-            config.debugging(seed=int(np.random.SeedSequence([experiment.seed, self._saved]).generate_state(1)[0] >> 1))
+        evaluation_index = surroundings.first_env_index + env_index_count(experiment) - 1
+        self.judge = judge_for(experiment, run.record().get("evaluation_base"), evaluation_index)
         with ExitStack() as stack:
-            self.algorithm: Any = config.build_algo()
+            stack.callback(self.judge.close)
+            self.algorithm = self._built(facts, surroundings)
             stack.callback(self.algorithm.stop)
             if checkpoint:
                 state.restore(self.algorithm, checkpoint)
-            self.judge = judge_for(experiment, run.record().get("evaluation_base"))
-            stack.callback(self.judge.close)
-            self._events = EventFile(run.path / EVENTS_FOLDER, self._start["env_steps"])
+            self._events = EventFile(run.path / EVENTS_FOLDER, start["env_steps"])
             stack.callback(self._events.close)
             self.close = stack.pop_all().close
-        self._began = self._published = time.monotonic()
+        self._deadline = Deadline(experiment.stop.seconds, start["seconds"], surroundings.stop_requested, self._say)
+        self._published = time.monotonic()
+
+    def _built(self, facts: EnvFacts, surroundings: Surroundings) -> Any:
+        config = algorithm_config(self._experiment, facts, surroundings.resources)
+        options = runner_options(config)
+        options["first_env_index"] = surroundings.first_env_index
+        options["actions"] = self._description.get("action")
+        if self.row["iteration"]:  # The run's own seed would replay its first episodes.
+            seeds = np.random.SeedSequence([self._experiment.seed, self.row["iteration"]])
+            config.debugging(seed=int(seeds.generate_state(1)[0] >> 1))
+        return config.build_algo()
 
     def _merit(self, row: Row) -> float:
         score = row.get(self._experiment.metric)
         return score if score is not None and math.isfinite(score) else -math.inf
 
-    def _share(self, row: Row) -> float:
-        return min(self._experiment.stop.share_done(row["env_steps"], row["iteration"], row["seconds"]), 1)
-
     @property
     def share_done(self) -> float:
-        return self._share(self.row)
+        row = self.row
+        return min(self._experiment.stop.share_done(row["env_steps"], row["iteration"], row["seconds"]), 1)
 
     def step(self, milestones: int = 1) -> Row:
         """Train one iteration and store it. It is evaluated if it ends one of `milestones` equal parts of the run."""
-        experiment, row = self._experiment, state.result_row(self.algorithm.train())
-        row["iteration"] = self.row["iteration"] + 1
-        row["seconds"] = self._start["seconds"] + time.monotonic() - self._began
-        at_milestone = int(self._share(row) * milestones) > int(self.share_done * milestones)
-        if at_milestone or row["iteration"] % experiment.evaluation.every_iterations == 0:
-            scores = self.judge.score(self._description, state.weights_of(self.algorithm))
-            row |= {f"eval/{name}": value for name, value in scores.items()}
-        self._run.append(row)
-        self._events.add(row)
-        self.row = row
-        if best := self._merit(row) > -math.inf and (self._best is None or self._merit(row) >= self._best[0]):
-            self._best = (self._merit(row), row["iteration"])
-        if best or at_milestone or row["iteration"] % experiment.checkpoint.every_iterations == 0:
+        milestones_before = int(self.share_done * milestones)
+        iteration = self.row["iteration"] + 1
+        self.row = self._train(iteration) | {"iteration": iteration, "seconds": self._deadline.seconds}
+        self._run.append(self.row)
+        at_milestone = int(self.share_done * milestones) > milestones_before
+        if at_milestone or iteration % self._experiment.evaluation.every_iterations == 0:
+            self._evaluate()
+        elif iteration % self._experiment.checkpoint.every_iterations == 0:
             self.save()
         elif time.monotonic() > self._published + PUBLISH_SECONDS:
             self._publish()
-        return row
+        self._events.add(self.row)
+        return self.row
+
+    def _train(self, iteration: int) -> Row:
+        """Return an iteration's figures. One that `stop.seconds` cuts off has no new steps."""
+        try:
+            with self._deadline.limiting(f"iteration {iteration}", self._abort):
+                return state.result_row(self.algorithm.train())
+        except EnvHungError:
+            self.save()
+            raise
+        except OutOfTimeError as error:
+            if iteration == 1:
+                self.save()
+                raise WorkError(f"{error}, so nothing was trained. Raise it, or see why the env is so slow.") from error
+            self._say(f"{error}.")
+            self._cut_off = True
+            return {name: self.row[name] for name in ("env_steps", "phase") if name in self.row} | {"episodes": 0}
+
+    def _evaluate(self) -> None:
+        """Add the policy's scores to the last row. Its weights are saved first, since the env may crash."""
+        self.save()
+        is_last = self.share_done == 1
+        if is_last or self._takes_turns:
+            self.algorithm.close_envs(may_hang=self._cut_off)
+        try:
+            with self._deadline.limiting("the evaluation", self._abort):
+                self._open_judge()
+                self.judge.play_agent(self._description, state.weights_of(self.algorithm))
+        except OutOfTimeError as error:
+            ended = self.judge.scores().get(AGENT, {}).get("episodes", 0)
+            self._say(f"{error}. Only the {ended} episodes that had ended count.")
+            self._cut_off = True
+            self.row["seconds"] = self._deadline.seconds
+        except EnvHungError as error:
+            self.judge.close()
+            self.judge.forget()
+            if is_last:
+                raise WorkError(f"in the last evaluation, {error}. The weights are saved.") from error
+            self._say(f"In the evaluation, {error}. Training goes on without these scores.")
+            return
+        if self._takes_turns and not is_last:
+            self.judge.close()
+        self.row |= {f"eval/{name}": value for name, value in self.judge.scores().get(AGENT, {}).items()}
+        self._run.replace_last(self.row)
+        self._evaluated = self.row["iteration"]
+        if self._merit(self.row) >= self._merit(self._best):
+            self._best = self.row
+        self._publish()
+
+    def _open_judge(self) -> None:
+        """An env that holds a port or a device may refuse to open a second time."""
+        try:
+            self.judge.open()
+        except InputError as refusal:
+            if self._takes_turns or self.share_done == 1:
+                raise
+            self.algorithm.close_envs()
+            self.judge.open()
+            self._takes_turns = True
+            self._say(
+                f"The env does not open twice at once ({refusal}). So training's envs are closed for each "
+                "evaluation, which cuts their episodes short. A constructor that takes env_index can avoid that."
+            )
 
     def checkpoint(self) -> Checkpoint:
         captured = state.capture(self.algorithm, self._description)
         return replace(captured, progress=captured.progress | {name: self.row[name] for name in COUNTS})
 
     def save(self) -> None:
-        if self._saved != self.row["iteration"]:
-            self._run.sync_results()  # a checkpoint must never be ahead of the rows
-            save_checkpoint(self._run.path, self.checkpoint(), also_keep=self._best[1] if self._best else None)
-            self._saved = self.row["iteration"]
-            self._publish()
+        """Store a checkpoint of the last row, unless there is one."""
+        if self._saved == self.row["iteration"]:
+            return
+        self._run.sync_results()  # A checkpoint must never be ahead of the rows.
+        best = self._best["iteration"] if self._merit(self._best) > -math.inf else None
+        save_checkpoint(self._run.path, self.checkpoint(), also_keep=best)
+        self._saved = self.row["iteration"]
+        self._publish()
 
     def _publish(self) -> None:
-        self._run.publish()
+        """An upload that fails does not end the run: the next one sends whatever is missing."""
+        try:
+            self._run.publish()
+        except WorkError as error:
+            self._say(f"{error}. Training goes on, and the upload is tried again later.")
         self._published = time.monotonic()
 
     def finish(self) -> dict[str, Scores]:
-        scores = self.judge.compare(self._description, state.weights_of(self.algorithm), self._run.path)
+        """Play the baselines, and mark the run as finished. Return the last scores, by agent."""
+        if self._evaluated != self.row["iteration"]:  # It was resumed at its end.
+            self._evaluate()
+        if self.judge.scores():
+            try:
+                with self._deadline.limiting("the baselines' evaluation", self._abort):
+                    self.judge.play_baselines()
+            except (EnvHungError, OutOfTimeError) as error:
+                self._say(f"Not all baselines were scored: {error}.")
+        self.judge.store(self._run.path)
         self._run.update(status="finished")
-        return scores
+        return self.judge.scores()
+
+    def _abort(self, reason: BaseException) -> NoReturn:
+        """Save and end the process, from the watchdog's thread, since the main one is stuck in native code."""
+        interrupted = isinstance(reason, KeyboardInterrupt)
+        advice = (
+            f"The env is stuck in code that cannot be interrupted. Iteration {self.row['iteration']} is saved, and "
+            "--resume goes on. With workers.env_runners above 0, such a runner is restarted instead."
+        )
+        try:
+            print(
+                f"Interrupted. {advice}" if interrupted else f"error: {reason}. {advice}", file=sys.stderr, flush=True
+            )
+            with recording_failure(self._run):
+                self.save()
+                raise reason if interrupted else WorkError(f"{reason}. {advice}")
+        finally:
+            sys.stdout.flush()
+            watchdog.exit_with_children(130 if interrupted else 1)

@@ -1,9 +1,10 @@
 """A trial as Tune sees it. Its own run folder holds its state, so a retried or resumed trial goes on from there."""
 
 import json
+import sys
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.recording import record_start, recording_failure
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.space import trial_experiment
-from runsleuth.experiment.training import COUNTS, Training, latest_checkpoint
+from runsleuth.experiment.training import Surroundings, Training
 from runsleuth.experiment.workers import Resources, resolve_workers
-from runsleuth.runs.checkpoint import Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
+from runsleuth.ray_private import SharedFlag
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
 from runsleuth.runs.claiming import claimed
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.location import Location
+from runsleuth.runs.resume_point import resume_point
 
 MILESTONES = 5  # a scheduler compares trials after each fifth of their run
 REPORT_SECONDS = 2  # so that progress shows, and an interruption is heard
@@ -33,12 +36,14 @@ class SweepContext:
     location: Location
     resources: Resources
     seeds: dict[str, int]  # by trial
+    first_env_indices: dict[str, int] = field(default_factory=dict)  # by trial
+    stopping: SharedFlag = field(default_factory=SharedFlag)  # set at Ctrl-C, for the trials that are stuck in a step
 
 
 def resolved_trial(context: SweepContext, name: str, values: dict[str, Any]) -> tuple[Experiment, Any]:
     """The trial's experiment with no `auto` left, and the facts of its env."""
     experiment = trial_experiment(context.experiment, context.seeds[name], values)
-    facts = preflight(experiment, evaluation_base(context.experiment))
+    facts = preflight(experiment, evaluation_base(context.experiment), context.first_env_indices.get(name, 0))
     return resolve_workers(experiment, facts, context.resources), facts
 
 
@@ -59,7 +64,7 @@ class Trial(tune.Trainable):
         self._donation: tuple[str, Checkpoint] | None = None
 
     def _begin(self, run: RunFolder) -> Training:
-        context, checkpoint = self.context, latest_checkpoint(run)
+        context, checkpoint = self.context, resume_point(run, self._say)
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
         clones = run.record().get("clones", [])
         experiment, facts = resolved_trial(context, self.trial_name, self.config["plan"]["values"])
@@ -80,7 +85,13 @@ class Trial(tune.Trainable):
             "evaluation_base": evaluation_base(context.experiment),
         }
         record_start(run, experiment, iteration, env=facts.provenance, **sweep)
-        return Training(experiment, facts, context.resources, run, checkpoint)
+        first_env_index = context.first_env_indices[self.trial_name]
+        surroundings = Surroundings(context.resources, self._say, context.stopping.is_set, first_env_index)
+        return Training(experiment, facts, run, checkpoint, surroundings)
+
+    def _say(self, text: str) -> None:
+        """Ray passes a worker's stderr on to the driver."""
+        print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)
 
     def _advance(self, training: Training) -> dict[str, Any]:
         assert self.context.experiment.sweep
@@ -95,6 +106,8 @@ class Trial(tune.Trainable):
             PERCENT: 100 * passed // milestones,
             "done": training.share_done == 1,
         }
+        if passed > before and not training.judge.scores():
+            raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
         if passed > before and metric not in training.row:
             offered = ", ".join(name for name in training.row if name.startswith("eval/"))
             raise InputError(f'the evaluation gives no "{metric}", only {offered}')
@@ -116,6 +129,11 @@ class Trial(tune.Trainable):
         except (InputError, WorkError) as error:
             self._release()
             return {"error": str(error), PERCENT: 0, "done": True}
+        except KeyboardInterrupt:
+            if not self.context.stopping.is_set():
+                raise
+            self.cleanup()
+            return {PERCENT: 0}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """For PBT alone, which pauses trials and hands one's state to another."""

@@ -1,26 +1,25 @@
 """An env runner that steps a vector env and returns arrays, with no object for each step or episode."""
 
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import ray
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
-from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as keys
 
 from runsleuth import objectives
-from runsleuth.agents.envs import empty_mask, make_vector_env
 from runsleuth.agents.policy import VARIANCE_FLOOR
-from runsleuth.agents.spaces import MASK, OBSERVATIONS, describe, scale_action
+from runsleuth.agents.spaces import MASK, OBSERVATIONS
+from runsleuth.agents.steps import empty_mask
+from runsleuth.agents.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env, native_vector_env
 from runsleuth.objectives import Moments
 from runsleuth.rllib.callbacks import phase_of, send_totals
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.nonfinite import KEPT, report_rows
+from runsleuth.rllib.runner_base import AdaptedRunner, runner_options
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
@@ -47,37 +46,23 @@ class Steps:
     infos: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _is_restarted() -> bool:
-    if not (ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
-        return False
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This API is deprecated")  # of a call that Ray itself makes in there
-        return bool(ray.get_runtime_context().was_current_actor_reconstructed)
+class ArrayEnvRunner(AdaptedRunner):
+    """Replaces the stock runner's sampling with array operations. No episode callback fires."""
 
-
-def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
-    """RLlib's `seed + worker` would give env 1 of runner 1 the very episodes of env 0 of runner 2."""
-    if worker and _is_restarted():
-        return None  # or it would replay its first life
-    return None if seed is None else int(np.random.SeedSequence([seed, worker, stream]).generate_state(1)[0] >> 1)
-
-
-class ArrayEnvRunner(SingleAgentEnvRunner):
-    """Keeps the stock runner's module, state and spaces, and replaces its sampling. No episode callback fires."""
-
-    config: Any
-    env: Any
     module: ActorCritic
 
-    def make_envs(self) -> Any:
-        return make_vector_env(str(self.config.env), self.config.env_config, self.num_envs)
+    def make_envs(self) -> VectorEnv:
+        return AdaptedVectorEnv(self.make_unadapted_envs(), runner_options(self.config)["actions"])
+
+    def make_unadapted_envs(self) -> VectorEnv:
+        config = self.config
+        native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+        return native or looped_vector_env(config.env, config.env_config, self.env_indices())
 
     def make_env(self) -> None:
-        self.num_envs = self.config.num_envs_per_env_runner
-        self.env = self.make_envs()
-        self._action_space = describe(self.env.single_action_space, bounds=True)
+        super().make_env()
         self._discrete = isinstance(self.env.single_action_space, spaces.Discrete)
-        self._noise = np.random.default_rng(runner_seed(self.config.seed, self.worker_index or 0, stream=0))
+        self._noise = np.random.default_rng(self.seed_for(stream=0))
         self._tally = ArrayTally(self.num_envs)
         self._observation: Any = None  # the first reset waits, so that a curriculum can set its phase
         self._live = np.ones(self.num_envs, bool)
@@ -87,7 +72,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
     def sample(self, *, num_timesteps: int | None = None, **kwargs: Any) -> Any:
         """A `Fragment` of `num_timesteps` rows, less those that are not finite."""
         wanted = num_timesteps or self.config.get_rollout_fragment_length(self.worker_index) * self.num_envs
-        steps = self._collect(wanted)
+        steps = self.watched(lambda: self._collect(wanted))
         live, rewards = np.array(steps.live), np.array(steps.rewards, np.float64)
         totals = self._tally.add(rewards, live[:-1], ~live[1:], steps.infos, phase_of(self))
         self._report(totals, int(live[:-1].sum()))
@@ -98,8 +83,7 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
 
     def _collect(self, wanted: int) -> Steps:
         if self._observation is None:
-            seed = runner_seed(self.config.seed, self.worker_index or 0, stream=1)
-            self._observation, _ = self.env.reset(seed=seed)
+            self._observation, _ = self.env.reset(seed=self.seed_for(stream=1))
         steps = Steps()
         self._see(steps)
         while wanted > 0:
@@ -138,14 +122,12 @@ class ArrayEnvRunner(SingleAgentEnvRunner):
             # A draw in (0, total] never lands on an action of probability 0.
             draws = torch.from_numpy(1 - self._noise.random((self.num_envs, 1), np.float32)) * cumulative[:, -1:]
             actions = (cumulative < draws).sum(dim=1)
-            for_env = actions.numpy() + self._action_space["start"]
         else:
             mean, log_std = inputs.chunk(2, dim=1)
             actions = mean + log_std.exp() * torch.from_numpy(self._noise.standard_normal(mean.shape, np.float32))
-            for_env = scale_action(self._action_space, actions.numpy().reshape(-1, *self._action_space["shape"]))
         steps.inputs.append(inputs)
         steps.actions.append(actions)
-        return np.asarray(for_env)
+        return actions.numpy()
 
     def _scale_rewards(self, rewards: Array, live: Array) -> tuple[Array, Moments | None]:
         """Divide by the running deviation of the discounted return."""

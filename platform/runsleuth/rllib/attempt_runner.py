@@ -10,17 +10,18 @@ import torch
 from ray.rllib.core.columns import Columns
 
 from runsleuth import objectives
-from runsleuth.agents.envs import SUCCESS_KEY, Env, make_vector_env
+from runsleuth.agents.envs import SUCCESS_KEY, Env
 from runsleuth.agents.evaluation import MAX_EPISODE_STEPS
 from runsleuth.agents.spaces import MASK
+from runsleuth.agents.vector import VectorEnv, looped_vector_env, native_vector_env
 from runsleuth.errors import WorkError
 from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Steps
 from runsleuth.rllib.callbacks import phase_of
 from runsleuth.rllib.nonfinite import KEPT, report_rows
-from runsleuth.rllib.stock_runner import flattened
 from runsleuth.rllib.tally import ArrayTally, Totals, pool
 
 RETURNS = "returns"
+SEEDS = 2**31  # Envs hand their seed on to np.random.seed and to simulators that take a C int.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class _PlaysWhenSeeded(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Rests from the end of an episode until it is given its next problem's seed, whatever a vector env asks of it."""
 
     def __init__(self, env: Env) -> None:
-        super().__init__(flattened(env))
+        super().__init__(env)
         self._playing, self._last = False, self.observation_space.sample()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -51,13 +52,22 @@ class _PlaysWhenSeeded(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class AttemptRunner(ArrayEnvRunner):
-    def make_envs(self) -> Any:
-        return make_vector_env(str(self.config.env), self.config.env_config, self.num_envs, seeded=_PlaysWhenSeeded)
+    def make_unadapted_envs(self) -> VectorEnv:
+        config = self.config
+        native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+        if native and native.metadata.get("seeds_each_env"):
+            return native
+        if native:
+            native.close()
+        return looped_vector_env(config.env, config.env_config, self.env_indices(), _PlaysWhenSeeded)
+
+    def sample_share(self, count: int) -> Attempts:
+        """Attempt `count` problems. A retry resets with its problem's seed again."""
+        return self.watched(lambda: self._attempt(count))
 
     @torch.no_grad()
-    def sample_share(self, count: int) -> Attempts:
-        """A retry resets with its problem's seed again."""
-        waiting = [(seed, self.config.restart_count) for seed in self._noise.integers(1 << 62, size=count).tolist()]
+    def _attempt(self, count: int) -> Attempts:
+        waiting = [(seed, self.config.restart_count) for seed in self._noise.integers(SEEDS, size=count).tolist()]
         attempts, totals = Attempts([], Counter(problems=count)), []
         while waiting:
             now, waiting = waiting[: self.num_envs], waiting[self.num_envs :]

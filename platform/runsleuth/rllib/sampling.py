@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,12 @@ from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from runsleuth.errors import WorkError
-from runsleuth.ray_private import NoLogFolder, runner_arguments_by_value
+from runsleuth.agents.hangs import CLOSING_SECONDS, EnvHungError, watching_env
+from runsleuth.errors import InputError, WorkError
+from runsleuth.ray_private import NoLogFolder, kill_remote_runners, runner_arguments_by_value
 from runsleuth.rllib.callbacks import is_told, phase_entry
+from runsleuth.rllib.runner_base import runner_options, training_env_count
+from runsleuth.watchdog import uninterrupted
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm import Algorithm as _Algorithm
@@ -27,7 +30,12 @@ SAMPLE_TAG = "sample"
 PROBE_SECONDS = 0.5  # RLlib's 30 would stall every iteration for as long as a node is gone
 SECONDS_BETWEEN_PROBES = 5
 FRUITLESS_RESTARTS, PATIENCE_SECONDS = 2, 30 * 60
+PATIENT_CLOSING_SECONDS = 60
 logger = logging.getLogger(__name__)
+
+
+def _close_envs(runner: Any) -> None:
+    runner.stop()
 
 
 class Resilient(NoLogFolder, _Algorithm):
@@ -42,8 +50,24 @@ class Resilient(NoLogFolder, _Algorithm):
     _sampled = _restarts = 0
 
     def setup(self, config: Any) -> None:
+        training_envs = training_env_count(config.num_env_runners, config.num_envs_per_env_runner)
+        runner_options(self.config)["training_envs"] = training_envs
         with runner_arguments_by_value():
             super().setup(config)
+        self.learner_group.update = uninterrupted()(self.learner_group.update)
+
+    def close_envs(self, *, may_hang: bool = False) -> None:
+        """Close the envs of every runner. One that is stuck in a sample is not waited for long."""
+        seconds = CLOSING_SECONDS if may_hang else PATIENT_CLOSING_SECONDS
+        with suppress(EnvHungError), watching_env(self.config.env, seconds):
+            self.env_runner.stop()
+        self.env_runner_group.foreach_env_runner(_close_envs, local_env_runner=False, timeout_seconds=seconds)
+
+    def cleanup(self) -> None:
+        with suppress(Exception):  # A failure to close must not hide how the run ended.
+            self.close_envs(may_hang=True)
+        kill_remote_runners(self.env_runner_group)
+        super().cleanup()
 
     def step(self) -> Any:
         with nullcontext() if ray.is_initialized() else runner_arguments_by_value():
@@ -89,7 +113,7 @@ def _sample(weights: Any, enter_phase: Callable[[Any], None] | None, shares: dic
         enter_phase(runner)
     try:
         return runner.sample_share(shares[runner.worker_index]), runner.get_metrics()
-    except WorkError as error:
+    except (InputError, WorkError) as error:
         return error, None  # raised here, RLlib would restart the runner and meet the same fault again
 
 
@@ -107,15 +131,17 @@ class ArraySampling(Resilient):
             answers, self._requested = [answer for _, answer in sorted(ready, key=itemgetter(0))], False
             if getattr(self.config, "overlap_sampling", False):
                 self._request(size)
+        if answers:
+            self.env_runner.stop()  # in case the driver has been standing in for them
         answers = answers or [self._sample_here(size)]
         for sample, _ in answers:
-            if isinstance(sample, WorkError):
+            if isinstance(sample, InputError | WorkError):
                 raise sample
         self.metrics.aggregate([metrics for _, metrics in answers], key=ENV_RUNNER_RESULTS)
         return [sample for sample, _ in answers]
 
     def _sample_here(self, size: int) -> Any:
-        if self.config.num_env_runners and self.env_runner.env is None:
+        if self.config.num_env_runners and not self.env_runner.has_open_envs():
             logger.warning("No env runner is left. The driver samples whenever that is so.")
             self.env_runner.make_env()
             if enter_phase := phase_entry(self):

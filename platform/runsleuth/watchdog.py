@@ -1,0 +1,129 @@
+"""Breaks into the main thread when a piece of work has gone on for too long.
+
+A thread asks each active guard, a few times a second, whether its work must end. If so it sends the main thread a
+signal, which also ends a sleep or a read from a socket. Native code may never come back to Python. Then the
+outermost guard's last resort runs, in the watching thread.
+"""
+
+import faulthandler
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+import psutil
+
+TICK_SECONDS = 0.25
+RETRY_SECONDS = 2  # between signals, so that the interrupted code has time to clean up
+LAST_RESORT_SECONDS = 8
+SETTLING_SECONDS = 1  # after an `uninterrupted` block, in which what it did can be accounted for
+
+
+class _BreakIn(KeyboardInterrupt):
+    """It passes through `except Exception`, and it is the one kind of error that Ray lets out of a blocking call."""
+
+
+@dataclass(eq=False)
+class _Guard:
+    check: Callable[[], BaseException | None]
+    last_resort: Callable[[BaseException], NoReturn] | None
+    verdict: BaseException | None = None
+    due_since: float = 0.0
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self.guards: list[_Guard] = []  # outermost first
+        self.sheltered_until = 0.0
+        self.longest_freeze: float | None = None
+        self._signalled_at = 0.0
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        # Few programs use SIGURG, and by default it is ignored, so a late one can do no harm.
+        signal.signal(signal.SIGURG, self._break_in)
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._watch, name="runsleuth-watchdog", daemon=True)
+            self._thread.start()
+
+    def _break_in(self, number: int, frame: object) -> None:
+        if time.monotonic() > self.sheltered_until and any(guard.verdict for guard in self.guards):
+            raise _BreakIn
+
+    def _watch(self) -> None:
+        with open(os.devnull, "w") as nowhere:
+            while True:
+                if self.longest_freeze:
+                    faulthandler.dump_traceback_later(self.longest_freeze, exit=True, file=nowhere)
+                time.sleep(TICK_SECONDS)
+                for guard in list(self.guards):
+                    self._ask(guard)
+
+    def _ask(self, guard: _Guard) -> None:
+        now = time.monotonic()
+        verdict = guard.verdict or guard.check()
+        if verdict is None or now < self.sheltered_until:
+            guard.due_since = now
+            return
+        guard.verdict = verdict
+        if now > guard.due_since + LAST_RESORT_SECONDS:
+            for outer in list(self.guards):
+                if outer.last_resort:
+                    outer.last_resort(verdict)
+        if now > self._signalled_at + RETRY_SECONDS:
+            self._signalled_at = now
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+
+
+_watchdog = _Watchdog()
+
+
+@contextmanager
+def guarded(
+    check: Callable[[], BaseException | None], last_resort: Callable[[BaseException], NoReturn] | None = None
+) -> Iterator[None]:
+    """Run a block until `check` returns an error, and then raise that error from the block.
+
+    Both functions are called in another thread. Only the main thread takes signals, so elsewhere nothing is guarded.
+    """
+    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGURG"):
+        yield
+        return
+    guard = _Guard(check, last_resort, due_since=time.monotonic())
+    _watchdog.start()
+    try:
+        _watchdog.guards.append(guard)
+        yield
+    except KeyboardInterrupt:
+        if guard.verdict is None:
+            raise
+        raise guard.verdict from None
+    finally:
+        _watchdog.guards.remove(guard)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Keep every guard out of a block that would leave things half changed, such as an optimizer's step."""
+    _watchdog.sheltered_until = float("inf")
+    try:
+        yield
+    finally:
+        _watchdog.sheltered_until = time.monotonic() + SETTLING_SECONDS
+
+
+def exit_when_frozen_for(seconds: float) -> None:
+    """End this process if native code ever holds Python's lock for so long. No Python thread could act then."""
+    _watchdog.longest_freeze = seconds
+
+
+def exit_with_children(status: int) -> NoReturn:
+    """End this process at once, and every process that it has started."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(status)
