@@ -21,7 +21,7 @@ def _width(description: Description) -> int:
 def _box(description: Description, value: Any, dtype: type) -> NDArray[Any]:
     if isinstance(value, Mapping) or list(np.shape(value)) != description["shape"]:
         given = "a dict" if isinstance(value, Mapping) else list(np.shape(value))
-        raise InputError(f"the policy takes observations of shape {description['shape']}, not {given}")
+        raise InputError(f"this policy takes observations of shape {description['shape']}, not {given}")
     values = np.asarray(value)
     if dtype is np.uint8 and values.dtype != np.uint8 and not np.array_equal(values, values.astype(np.uint8)):
         raise InputError("the observation space is of uint8, and an observation holds other numbers than 0 to 255")
@@ -69,7 +69,7 @@ class ObservationAdapter:
         if self._mask_size is None:
             return self._values(observation)
         if not (isinstance(observation, Mapping) and MASK in observation and OBSERVATIONS in observation):
-            raise InputError(f'the policy needs a dict of "{OBSERVATIONS}" and "{MASK}"')
+            raise InputError(f'this policy needs a dict of "{OBSERVATIONS}" and "{MASK}"')
         mask = np.asarray(observation[MASK]) != 0
         if mask.shape != (self._mask_size,):
             raise InputError(f'"{MASK}" needs {self._mask_size} entries, at least one of them legal')
