@@ -1,5 +1,8 @@
-"""Run folders with chosen results, for tests of the analysis."""
+"""Run folders with chosen results and checkpoints, for tests that need no training."""
 
+import numpy as np
+
+from runsleuth.runs.checkpoint import Checkpoint
 from runsleuth.runs.folder import RunFolder
 
 
@@ -21,4 +24,20 @@ def write_run(
         **(record or {}),
     )
     for number, row in enumerate(rows, start=1):
-        run.append({"iteration": number, "env_steps": 100 * number, "seconds": number / 2, "episodes": 1} | row)
+        run.append(row_of(number) | row)
+    return run
+
+
+def row_of(iteration):
+    return {"iteration": iteration, "env_steps": 100 * iteration, "seconds": iteration / 2, "episodes": 1}
+
+
+def checkpoint_of(iteration):
+    weights = {"policy.0.weight": np.full((2, 2), iteration, np.float32)}
+    optimizer = {"policy.0.weight/step": np.array(3.0)}
+    return Checkpoint(weights, optimizer, {"activation": "tanh"}, row_of(iteration))
+
+
+def contents(folder):
+    """Return every file's bytes, and None for every folder."""
+    return {path.relative_to(folder): path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}

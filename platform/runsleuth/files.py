@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,14 @@ from runsleuth.errors import InputError, one_line
 
 class NewerFormatError(InputError):
     """A later release stored this. It is not damaged, so nothing may be put in its place."""
+
+
+class DamageWarning(UserWarning):
+    """Something stored is damaged, and the work goes on without it."""
+
+
+def warn_of_damage(text: str) -> None:
+    warnings.warn(text, DamageWarning, stacklevel=2)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -75,7 +84,7 @@ def read_json(path: Path, supported_version: int) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is damaged: {one_line(error)}") from error
     check_format(path, content.get("format_version") if isinstance(content, dict) else None, supported_version)
     return dict(content)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from commands import DEBUGGER, rows_in, toy, train, write_experiment
+from made_up_runs import contents
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.contest import evaluate_named
+from runsleuth.experiment.contest import evaluate_named, export
 from runsleuth.experiment.opening import opened_run
 from runsleuth.experiment.training import Training, latest_checkpoint
 from runsleuth.experiment.workers import Resources, resolve_workers
@@ -95,6 +96,31 @@ def test_a_change_that_cannot_be_honoured_is_refused_by_name_and_nothing_is_touc
         with pytest.raises(InputError, match=f'cannot resume with "{change.partition("=")[0]}" changed'):
             train(path, run, change, resume=True)
     assert {file: file.read_bytes() for file in run.rglob("*.json*")} == before
+
+
+def test_evaluate_and_export_fall_back_from_a_damaged_checkpoint(path, tmp_path):
+    run = tmp_path / "run"
+    train(path, run, "checkpoint.every_iterations=2")
+    rows = rows_in(run)
+    (run / "checkpoints/000004/tensors.safetensors").write_text("rot")
+    earlier = evaluate_named(str(run / "checkpoints/000002"), None, 2, 0, [])
+    with pytest.warns(UserWarning, match="000004/tensors.safetensors is damaged.*Falling back .* iteration 2"):
+        assert evaluate_named(str(run), None, 2, 0, []) == earlier | {"agent": str(run)}
+    with pytest.warns(UserWarning, match="Falling back"):
+        assert export(str(run), str(tmp_path / "policy"))["env_steps"] == rows[1]["env_steps"]
+    with pytest.raises(InputError, match="is damaged"):
+        export(str(run / "checkpoints/000004"), str(tmp_path / "other"))
+
+
+def test_a_run_without_its_checkpoints_is_refused_and_keeps_every_byte(path, tmp_path):
+    run = tmp_path / "run"
+    train(path, run)
+    shutil.rmtree(run / "checkpoints")
+    (run / ".lock").unlink()
+    before = contents(run)
+    with pytest.raises(InputError, match="its checkpoints are gone"):
+        train(None, run, "stop.iterations=1", resume=True)
+    assert contents(run) == before
 
 
 def test_two_processes_cannot_write_to_one_run(path, tmp_path, monkeypatch):

@@ -3,37 +3,28 @@ import json
 import numpy as np
 import pytest
 
+from made_up_runs import checkpoint_of
 from runsleuth.errors import InputError
 from runsleuth.runs.checkpoint import (
     STATE_FILE,
     TENSORS_FILE,
-    Checkpoint,
     checkpoints_in,
     load_checkpoint,
     save_checkpoint,
 )
 
 
-def checkpoint(iteration):
-    weights, optimizer = (
-        {"policy.0.weight": np.full((2, 2), iteration, np.float32)},
-        {"policy.0.weight/step": np.array(3.0)},
-    )
-    return Checkpoint(
-        weights,
-        optimizer,
-        {"activation": "tanh"},
-        {"iteration": iteration, "env_steps": 100 * iteration, "seconds": 1.0},
-    )
+def kept(run):
+    return [int(folder.name) for folder in checkpoints_in(run)]
 
 
 def test_it_comes_back_whole_and_only_the_latest_and_the_kept_remain(tmp_path):
-    best = save_checkpoint(tmp_path, checkpoint(1))
+    best = save_checkpoint(tmp_path, checkpoint_of(1))
     for iteration in (2, 10):
-        latest = save_checkpoint(tmp_path, checkpoint(iteration), also_keep=1)
+        latest = save_checkpoint(tmp_path, checkpoint_of(iteration), also_keep=1)
     (latest.parent / ".000011").mkdir()  # as a crash while saving leaves it
     assert checkpoints_in(tmp_path) == [best, latest]
-    np.testing.assert_equal(vars(load_checkpoint(latest)), vars(checkpoint(10)))
+    np.testing.assert_equal(vars(load_checkpoint(latest)), vars(checkpoint_of(10)))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +37,31 @@ def test_it_comes_back_whole_and_only_the_latest_and_the_kept_remain(tmp_path):
     ],
 )
 def test_damage_and_newer_formats_are_refused(tmp_path, file, content, message):
-    folder = save_checkpoint(tmp_path, checkpoint(1))
+    folder = save_checkpoint(tmp_path, checkpoint_of(1))
     (folder / file).write_text(content)
     with pytest.raises(InputError, match=message):
         load_checkpoint(folder)
+
+
+@pytest.mark.parametrize(("also_keep", "other"), [(None, 5), (0, 0), (5, 5), (7, 5), (3, 5)])
+def test_there_is_always_a_second_checkpoint(tmp_path, also_keep, other):
+    for iteration in (0, 5):
+        save_checkpoint(tmp_path, checkpoint_of(iteration))
+    save_checkpoint(tmp_path, checkpoint_of(7), also_keep)
+    assert kept(tmp_path) == [other, 7]
+
+
+def test_a_whole_checkpoint_is_not_given_up_for_a_damaged_best_one(tmp_path):
+    best = save_checkpoint(tmp_path, checkpoint_of(1))
+    save_checkpoint(tmp_path, checkpoint_of(2), also_keep=1)
+    (best / TENSORS_FILE).write_text("rot")
+    save_checkpoint(tmp_path, checkpoint_of(3), also_keep=1)
+    assert kept(tmp_path) == [2, 3]
+    assert (tmp_path / "dropped/1/000001" / TENSORS_FILE).read_text() == "rot"
+
+
+def test_a_changed_digit_in_the_state_is_damage(tmp_path):
+    state = save_checkpoint(tmp_path, checkpoint_of(1)) / STATE_FILE
+    state.write_text(state.read_text().replace('"env_steps": 100', '"env_steps": 900'))
+    with pytest.raises(InputError, match="not as it was written"):
+        load_checkpoint(state.parent)

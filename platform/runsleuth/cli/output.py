@@ -6,6 +6,7 @@ import os
 import shlex
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 
 from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.files import DamageWarning
 
 Result = dict[str, Any]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on stderr.")]
@@ -90,6 +92,22 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+@contextmanager
+def _printing_damage_warnings() -> Iterator[None]:
+    """Show each as one plain line, whatever the filters. Other warnings are shown as Python shows them."""
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, DamageWarning):
+            print(f"warning: {message}", file=sys.stderr)
+        else:
+            show_other(message, category, *place, **more)
+
+    with warnings.catch_warnings(action="always", category=DamageWarning):
+        warnings.showwarning = show
+        yield
+
+
 def _describe(error: Exception) -> str:
     if isinstance(error, InputError | WorkError):
         return " ".join(str(error).splitlines())
@@ -104,7 +122,7 @@ def run_command(
     exit_status: Callable[[Result], int] = lambda _: 0,
 ) -> None:
     try:
-        with _stdout_to_stderr() if as_json else nullcontext():
+        with _stdout_to_stderr() if as_json else nullcontext(), _printing_damage_warnings():
             result = work()
             show(result)
     except KeyboardInterrupt as interruption:

@@ -16,11 +16,11 @@ from runsleuth.experiment.document import Document
 from runsleuth.experiment.loading import revise
 from runsleuth.experiment.preflight import held_out_split, make_evaluation_env
 from runsleuth.experiment.schema import SlateExperiment
-from runsleuth.files import make_writable_folder, user_path
+from runsleuth.files import make_writable_folder, user_path, warn_of_damage
 from runsleuth.policies import ranks_slates
-from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
-from runsleuth.runs.folder import CHECKPOINTS_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
-from runsleuth.runs.location import S3, Location, mirrored
+from runsleuth.runs.checkpoint import Checkpoint, fallback_warning, load_checkpoint, newest_usable
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, DROPPED_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
+from runsleuth.runs.location import S3, Location, Mirror, mirrored
 from runsleuth.slates.logs import Logs
 
 
@@ -36,21 +36,40 @@ class Trained:
         return policy
 
 
+def _chosen_checkpoint(mirror: Mirror, name: str) -> Checkpoint:
+    folder = mirror.path / CHECKPOINTS_FOLDER / name
+    if not folder.is_dir():
+        raise InputError(f"the run {mirror.path} has no checkpoint {name}")
+    return load_checkpoint(folder)
+
+
+def _latest_checkpoint(mirror: Mirror) -> Checkpoint:
+    checkpoint, problems = newest_usable(RunFolder(mirror.path))
+    if checkpoint is None:
+        reasons = f" that is whole: {'; '.join(problems)}" if problems else ""
+        raise InputError(f"the run {mirror.path} has no checkpoint{reasons}")
+    for problem in problems:
+        warn_of_damage(f"{mirror.location}: {fallback_warning(problem, checkpoint)}")
+    return checkpoint
+
+
+def _is_needed(file: str) -> bool:
+    return not file.startswith((EVENTS_FOLDER, DROPPED_FOLDER))
+
+
 def open_trained(name: str) -> Trained:
-    """An exported policy, a run's latest checkpoint, or one of its checkpoints by that one's folder."""
+    """An exported policy, a run's latest whole checkpoint, or one of its checkpoints by that one's folder."""
     location = Location.of(name)
     run, inside, iteration = location.text.rpartition(f"/{CHECKPOINTS_FOLDER}/")
     chosen = iteration if inside and iteration.isdigit() else None
-    with mirrored(Location(run) if chosen else location, lambda file: not file.startswith(EVENTS_FOLDER)) as mirror:
+    with mirrored(Location(run) if chosen else location, _is_needed) as mirror:
         if (mirror.path / POLICY_FILE).exists():
             header, weights = read_policy(mirror.path)
             return Trained(header["policy"], weights, header["source"])
         if (mirror.path / SWEEP_FILE).exists():
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
         record = RunFolder(mirror.path).record()
-        if not (folders := [one for one in checkpoints_in(mirror.path) if chosen in (None, one.name)]):
-            raise InputError(f"the run {mirror.path} has no checkpoint{f' {chosen}' if chosen else ''}")
-        checkpoint = load_checkpoint(folders[-1])
+        checkpoint = _chosen_checkpoint(mirror, chosen) if chosen else _latest_checkpoint(mirror)
     source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
     return Trained(checkpoint.policy, checkpoint.weights, source | {"env_steps": checkpoint.progress["env_steps"]})
 

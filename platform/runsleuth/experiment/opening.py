@@ -6,18 +6,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from runsleuth.errors import InputError
 from runsleuth.experiment.document import Document
 from runsleuth.experiment.loading import load_experiment, revise
 from runsleuth.experiment.preflight import EnvFacts, preflight
 from runsleuth.experiment.resuming import check_same_sweep, resumed
-from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.schema import Experiment, checked
 from runsleuth.experiment.space import plan, trial_experiment
 from runsleuth.files import user_path
 from runsleuth.runs.claiming import claimed, default_folder
-from runsleuth.runs.folder import RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
-from runsleuth.runs.location import Location, Mirror
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
+from runsleuth.runs.location import Location, Mirror, mirrored
 from runsleuth.runs.resume_point import resume_point
+from runsleuth.runs.shapes import damage_in
 from runsleuth.runs.sweeps import PlannedTrial, read_sweep
 
 
@@ -38,6 +41,19 @@ def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) 
     return revise(Document(str(source), copy.deepcopy(experiment)), Path.cwd(), overrides)
 
 
+def _check_stored(source: Path, experiment: dict[str, Any]) -> None:
+    try:
+        checked(experiment)
+    except ValidationError as error:
+        raise damage_in(source, error) from error
+
+
+def _project_folders(file: str | None, mirror: Mirror) -> list[Path]:
+    """Return the folders that move when the project does."""
+    folders = [user_path(file).parent if file else Path.cwd()]
+    return folders if mirror.location.remote else [*folders, mirror.path]
+
+
 @contextmanager
 def opened_run(
     file: str | None, overrides: Sequence[str], out: str | None, resume: bool
@@ -50,9 +66,10 @@ def opened_run(
         run = RunFolder(mirror.path)
         if run.exists():
             record = run.record()
+            _check_stored(run.path / RECORD_FILE, record["experiment"])
             experiment = experiment or _stored(run.path / RECORD_FILE, record["experiment"], overrides)
             facts = facts or preflight(experiment, record.get("evaluation_base"))
-            experiment = resumed(experiment, record, facts.provenance)
+            experiment = resumed(experiment, record, facts.provenance, _project_folders(file, mirror))
             resume_point(run, warn=lambda _: None)  # refuses early. Whoever goes on from it gives the warnings.
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
@@ -64,14 +81,43 @@ def checked_plan(experiment: Experiment) -> tuple[list[PlannedTrial], list[Exper
     return trials, [trial_experiment(experiment, trial.seed, trial.values) for trial in trials]
 
 
+def _will_train(run: RunFolder, experiment: Experiment) -> bool:
+    """Say whether a resumed sweep will take this trial further."""
+    status = run.record()["status"]
+    rows = run.unbroken_results()
+    if status == "finished" and rows:
+        last = rows[-1]
+        return experiment.stop.share_done(last["env_steps"], last["iteration"], last["seconds"]) < 1
+    return bool(status != "stopped")
+
+
+def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
+    """Refuse the sweep before it marks a trial that it cannot resume as failed, which would cost that its result."""
+    run = RunFolder(mirror.path / name)
+    if not run.exists() and not run.whole_lines():
+        return
+    try:
+        needs_checkpoint = _will_train(run, experiment)
+    except InputError as error:
+        raise InputError(f"{error}. Restore it from a copy, or move {name} away to run that trial again.") from error
+    if needs_checkpoint:
+        needed = (RECORD_FILE, RESULTS_FILE, CHECKPOINTS_FOLDER)
+        with mirrored(mirror.location / name, lambda file: file.startswith(needed)) as trial:
+            resume_point(RunFolder(trial.path), warn=lambda _: None)
+
+
 @contextmanager
 def opened_sweep(
     file: str, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
     experiment = load_experiment(file, overrides)
-    trials, _ = checked_plan(experiment)
+    trials, experiments = checked_plan(experiment)
     location, wanted = _location(out, experiment.name, resume), (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
     with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:
-        if record := read_sweep(mirror.path):
-            check_same_sweep(experiment, trials, record)
+        record = read_sweep(mirror.path)
+        if record:
+            _check_stored(mirror.path / SWEEP_FILE, record.experiment)
+            check_same_sweep(experiment, trials, record, _project_folders(file, mirror))
+            for trial, trial_settings in zip(trials, experiments, strict=True):
+                _check_trial(mirror, trial.name, trial_settings)
         yield experiment, trials, mirror

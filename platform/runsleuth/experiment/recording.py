@@ -16,6 +16,7 @@ from runsleuth.experiment.resuming import changed_keys
 from runsleuth.experiment.schema import Experiment
 from runsleuth.files import write_whole
 from runsleuth.runs.folder import EPISODES_FILE, ERROR_FILE, EXPERIMENT_FILE, RunFolder
+from runsleuth.runs.sources import fingerprints_of
 
 RECORDED_PACKAGES = ("ray", "torch", "gymnasium", "numpy")
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -26,11 +27,14 @@ def record_start(run: RunFolder, experiment: Experiment, iteration: int = 0, **f
     stored = experiment.stored()
     versions = {"python": platform.python_version(), "runsleuth": __version__}
     facts |= {"versions": versions | {name: metadata.version(name) for name in RECORDED_PACKAGES}}
+    facts["fingerprints"] = fingerprints_of(stored)
     if run.exists():
         before = run.record()
         old = {key: value for key, (value, _) in changed_keys(before["experiment"], stored).items()}
         earlier = [entry | {"until": min(entry["until"], iteration)} for entry in before.get("earlier", [])]
-        facts["earlier"] = earlier + [{"until": iteration, "values": old}] * bool(old and iteration)
+        if old and iteration:
+            earlier.append({"until": iteration, "values": old})
+        facts["earlier"] = earlier
         for stale in (ERROR_FILE, EPISODES_FILE):
             (run.path / stale).unlink(missing_ok=True)
     else:
@@ -77,7 +81,7 @@ def recording_failure(run: RunFolder) -> Iterator[None]:
             if run.exists():
                 write_whole(run.path / ERROR_FILE, traceback.format_exc().encode(errors="backslashreplace"))
                 run.update(status="failed", error=str(failure).replace(f"{run.path}/", ""))
-        except (OSError, WorkError):
+        except (InputError, OSError, WorkError):
             failure = type(failure)(f"{failure} (The failure could not be recorded in the run folder.)")
         if failure is error:
             raise

@@ -142,8 +142,13 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(weights, optimizer, policy, progress)
 
 
-def newest_usable(run: RunFolder, check: Callable[[Checkpoint], None]) -> tuple[Checkpoint | None, list[str]]:
-    """Return the newest checkpoint that is whole and passes `check`, and why each newer one was passed over."""
+def newest_usable(
+    run: RunFolder, check: Callable[[Checkpoint], None] = lambda _: None
+) -> tuple[Checkpoint | None, list[str]]:
+    """Return the newest checkpoint that is whole and passes `check`, and why each newer one was passed over.
+
+    The reasons give paths within the run.
+    """
     problems = []
     for folder in reversed(run.checkpoint_folders()):
         try:
@@ -152,7 +157,15 @@ def newest_usable(run: RunFolder, check: Callable[[Checkpoint], None]) -> tuple[
         except NewerFormatError:
             raise
         except InputError as error:
-            problems.append(str(error))
-        else:
-            return checkpoint, problems
+            problems.append(str(error).replace(f"{run.path}/", ""))
+            continue
+        if not problems and run.record()["status"] == "finished":
+            last = len(run.unbroken_results())
+            if last > checkpoint.progress["iteration"]:
+                problems.append(f"the checkpoint of its last iteration, {last}, is gone")
+        return checkpoint, problems
     return None, problems
+
+
+def fallback_warning(problem: str, checkpoint: Checkpoint) -> str:
+    return f"{problem}. Falling back to the checkpoint of iteration {checkpoint.progress['iteration']}."

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count, takewhile
 from pathlib import Path
 
@@ -51,23 +51,45 @@ def _check_free(folder: Path, kind: str, resume: bool) -> None:
 
 
 @contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """Make the folder and its parents, and remove them again if nothing goes into them."""
+    missing = [path for path in (folder, *folder.parents) if not os.path.exists(path)]
+    make_writable_folder(folder)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # not empty
+            for path in missing:
+                path.rmdir()
+
+
+@contextmanager
+def _locked(folder: Path, seconds: float) -> Iterator[None]:
+    path = folder / LOCK_FILE
+    is_new = not path.exists()
+    try:
+        lock = FileLock(path, thread_local=False).acquire(seconds)
+    except Timeout as error:
+        raise InputError(f"another process is writing to {folder}") from error
+    with lock:
+        try:
+            yield
+        except InputError:
+            if is_new:
+                path.unlink(missing_ok=True)
+            raise
+        finally:
+            if list(folder.glob("*")) == [path]:
+                path.unlink()
+
+
+@contextmanager
 def claimed(
     location: Location, kind: str, resume: bool, wanted: Callable[[str], bool] = lambda _: True
 ) -> Iterator[Mirror]:
-    """If nothing goes into a folder that was made here, it is removed again."""
-    with mirrored(location, wanted) as mirror:
-        folder, existed = mirror.path, os.path.exists(mirror.path)
-        make_writable_folder(folder)
-        _check_free(folder, kind, resume)
-        try:
-            lock = FileLock(folder / LOCK_FILE, thread_local=False).acquire(LOCK_SECONDS if resume else 0)
-        except Timeout as error:
-            raise InputError(f"another process is writing to {folder}") from error
-        try:
-            with lock:
-                _check_free(folder, kind, resume)
-                yield mirror
-        finally:
-            if not existed and {path.name for path in folder.iterdir()} <= {LOCK_FILE}:
-                (folder / LOCK_FILE).unlink(missing_ok=True)
-                folder.rmdir()
+    """Hold the location for one writer. If the work is refused, nothing that was made here is left behind."""
+    with mirrored(location, wanted) as mirror, _made(mirror.path):
+        _check_free(mirror.path, kind, resume)
+        with _locked(mirror.path, LOCK_SECONDS if resume else 0):
+            _check_free(mirror.path, kind, resume)
+            yield mirror

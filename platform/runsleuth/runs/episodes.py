@@ -7,6 +7,7 @@ from typing import Any
 
 from runsleuth.files import read_json, write_whole
 from runsleuth.runs.folder import EPISODES_FILE, strict_json
+from runsleuth.runs.shapes import EpisodesShape, check_shape
 
 FORMAT_VERSION = 1
 Played = dict[str, Any]  # `episode_return`; on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`
@@ -20,4 +21,9 @@ def write_episodes(run: Path, played: Mapping[str, Sequence[Played]], replays: S
 
 
 def read_episodes(run: Path) -> dict[str, Any] | None:
-    return read_json(run / EPISODES_FILE, FORMAT_VERSION) if (run / EPISODES_FILE).exists() else None
+    path = run / EPISODES_FILE
+    if not path.exists():
+        return None
+    content = read_json(path, FORMAT_VERSION)
+    check_shape(path, content, EpisodesShape)
+    return content

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 from runsleuth.errors import InputError, one_line
 from runsleuth.files import read_json, sync_folder, write_whole
+from runsleuth.runs.shapes import RunShape, check_shape
+from runsleuth.runs.writers import this_writer, was_killed
 
 FORMAT_VERSION = 1
 RECORD_FILE = "run.json"
@@ -23,6 +25,7 @@ CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
 DROPPED_FOLDER = "dropped"
 BLOCK_BYTES = 4096
+WRITER_KEYS = {"pending": "sweep_writer", "running": "writer"}  # by the status that the process gives the run
 
 
 class RunFolder:
@@ -40,12 +43,21 @@ class RunFolder:
         if not path.exists():
             raise InputError(f"{self.path} is not a run folder: it has no {RECORD_FILE}")
         record = read_json(path, FORMAT_VERSION)
-        if not isinstance(record.get("experiment"), dict):
-            raise InputError(f"{path} is damaged: it holds no experiment")
+        check_shape(path, record, RunShape)
         return record
 
+    def status(self, record: Mapping[str, Any]) -> str:
+        """Return the record's status, or "killed" if that is "running" and its process is known to be gone."""
+        if record["status"] != "running":
+            return str(record["status"])
+        files = [self.path / name for name in (RECORD_FILE, RESULTS_FILE)]
+        last_write = max(file.stat().st_mtime for file in files if file.exists())
+        return "killed" if was_killed(record, last_write) else "running"
+
     def update(self, **entries: Any) -> None:
-        """Change the record, or begin it."""
+        """Change the record, or begin it. A process that takes the run on is named in it."""
+        if entries.get("status") in WRITER_KEYS:
+            entries[WRITER_KEYS[entries["status"]]] = this_writer()
         record = (self.record() if self.exists() else {}) | entries | {"format_version": FORMAT_VERSION}
         write_whole(self.path / RECORD_FILE, json.dumps(record, indent=2).encode())
         self.publish()

@@ -1,21 +1,28 @@
 """Where runs are kept: a folder, or an S3 prefix that a local folder mirrors. All other code sees only folders."""
 
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import user_path
+from runsleuth.runs.folder import DROPPED_FOLDER
 
 S3 = "s3://"
 # An object store has no rename, so these go up after the files that they vouch for, and are deleted before them.
 WRITTEN_LAST = ("checkpoint.json", "run.json")
 TRANSFERS_AT_ONCE = 16
+# Of each request that fails in a way that may pass. The AWS SDK waits up to 1, 2, 4, 8 and 16 seconds between them.
+ATTEMPTS = 6
+PAUSE_SECONDS = 5  # before a second round of those
+UNCERTAIN = (-1, -1)  # the version of a file whose upload failed, and may have arrived all the same
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ class Location:
         return self.text.removeprefix(S3)
 
     @property
+    def bucket(self) -> str:
+        return self.path.partition("/")[0]
+
+    @property
     def name(self) -> str:
         return PurePosixPath(self.path).name
 
@@ -62,21 +73,43 @@ class Location:
 
         if not self.remote:
             return fs.LocalFileSystem()
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        if not region and not endpoint:
+            # Only AWS's public regions answer this. Elsewhere the profile's region holds, or the first request fails.
+            with suppress(OSError):
+                region = fs.resolve_s3_region(self.bucket)
         return fs.S3FileSystem(
-            region=os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
-            endpoint_override=os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            region=region,
+            endpoint_override=endpoint,
             connect_timeout=5,
             request_timeout=60,
+            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=ATTEMPTS),
         )
+
+
+def _upload_rank(name: str) -> int:
+    """What a resume has set aside goes up before the files that it was taken from are replaced."""
+    path = PurePosixPath(name)
+    if path.parts[0] == DROPPED_FOLDER:
+        return -2
+    return WRITTEN_LAST.index(path.name) if path.name in WRITTEN_LAST else -1
 
 
 class Mirror:
     """Keeps the local folder `path` and a location alike. A location that is itself a folder needs no copying."""
 
     def __init__(self, location: Location, path: Path) -> None:
-        self.location, self.path = location, path
+        self.location = location
+        self.path = path
+        self.is_behind = False  # whether the last push failed
         self._store = location.filesystem() if location.remote else None
         self._sent: dict[str, tuple[int, int]] = {}
+        self._has_written = False
+
+    def named(self, text: str) -> str:
+        """Return a message with the location in place of the local folder."""
+        return text.replace(str(self.path), self.location.text)
 
     def _key(self, name: str) -> str:
         return f"{self.location.path}/{name}"
@@ -96,12 +129,13 @@ class Mirror:
         (self.path / name).write_bytes(content)
 
     def pull(self, wanted: Callable[[str], bool]) -> None:
-        if (store := self._store) is None:
+        store = self._store
+        if store is None:
             return
         from pyarrow import fs
 
         try:
-            if store.get_file_info(self.location.path.partition("/")[0]).type == fs.FileType.NotFound:
+            if store.get_file_info(self.location.bucket).type == fs.FileType.NotFound:
                 raise InputError(f"cannot use {self.location}: the bucket does not exist")
             listed = store.get_file_info(fs.FileSelector(self.location.path, allow_not_found=True, recursive=True))
             names = [entry.path.removeprefix(self._key("")) for entry in listed if entry.is_file]
@@ -112,37 +146,63 @@ class Mirror:
             raise InputError(f"cannot read {self.location}: {one_line(error)}") from error
         self._sent = self._versions()
 
-    def push(self) -> None:
-        if (store := self._store) is None:
-            return
-
-        def rank(name: str) -> int:
-            return WRITTEN_LAST.index(last) if (last := PurePosixPath(name).name) in WRITTEN_LAST else -1
-
+    def _send_changes(self, store: Any) -> None:
         now = self._versions()
-        try:
-            for name in sorted((name for name in now if now[name] != self._sent.get(name)), key=rank):
-                with store.open_output_stream(self._key(name), compression=None) as target:
-                    target.write((self.path / name).read_bytes())
-                self._sent[name] = now[name]
-            for name in sorted(self._sent.keys() - now.keys(), key=rank, reverse=True):
+        for name in sorted((name for name in now if now[name] != self._sent.get(name)), key=_upload_rank):
+            content = (self.path / name).read_bytes()  # first, since closing the stream stores whatever it holds
+            self._sent[name] = UNCERTAIN
+            with store.open_output_stream(self._key(name), compression=None) as target:
+                target.write(content)
+            self._sent[name] = now[name]
+            self._has_written = True
+        for name in sorted(self._sent.keys() - now.keys(), key=_upload_rank, reverse=True):
+            with suppress(FileNotFoundError):
                 store.delete_file(self._key(name))
-                del self._sent[name]
-        except OSError as error:
-            raise WorkError(f"cannot write to {self.location}: {one_line(error)}") from error
+            del self._sent[name]
+
+    def push(self) -> None:
+        """Send what has changed, and what an earlier push failed to send. Raises WorkError once retries are spent."""
+        if self._store is None:
+            return
+        self.is_behind = True
+        # Arrow raises the same error for an outage and for a refusal. After a write has worked, it is an outage.
+        for pause in (0, PAUSE_SECONDS) if self._has_written else (0,):
+            time.sleep(pause)
+            try:
+                self._send_changes(self._store)
+            except OSError as error:
+                failure = error
+                self._store = self.location.filesystem()  # a client has only so many retries in all
+            else:
+                self.is_behind = False
+                return
+        raise WorkError(f"cannot write to {self.location}: {one_line(failure)}") from failure
+
+    @property
+    def holds_unsent_work(self) -> bool:
+        return self.is_behind and self._has_written
 
 
 @contextmanager
 def mirrored(location: Location, wanted: Callable[[str], bool] = lambda _: True) -> Iterator[Mirror]:
-    """The location as a local folder that has at least the `wanted` files. Errors name the location itself."""
+    """Give the location as a local folder that has at least the `wanted` files. Errors name the location itself.
+
+    If an outage ends the work, the local folder is kept, and the error says where.
+    """
     if not location.remote:
         yield Mirror(location, Path(location.text))
         return
-    with tempfile.TemporaryDirectory(prefix="runsleuth-") as scratch:
+    with ExitStack() as cleanup:
+        scratch = tempfile.mkdtemp(prefix="runsleuth-")
+        cleanup.callback(shutil.rmtree, scratch)
         mirror = Mirror(location, Path(scratch, location.name))
         mirror.path.mkdir()
         mirror.pull(wanted)
         try:
             yield mirror
         except (InputError, WorkError) as error:
-            raise type(error)(str(error).replace(str(mirror.path), location.text)) from error
+            message = mirror.named(str(error))
+            if mirror.holds_unsent_work:
+                cleanup.pop_all()
+                message += f" What could not be sent is kept in {mirror.path}"
+            raise type(error)(message) from error

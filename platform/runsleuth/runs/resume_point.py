@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from runsleuth.errors import InputError
-from runsleuth.runs.checkpoint import Checkpoint, checkpoints_in, newest_usable
+from runsleuth.runs.checkpoint import Checkpoint, checkpoints_in, fallback_warning, newest_usable
 from runsleuth.runs.folder import DROPPED_FOLDER, EPISODES_FILE, RESULTS_FILE, RunFolder
 
 
@@ -41,7 +41,7 @@ def resume_point(run: RunFolder, warn: Callable[[str], None]) -> Checkpoint | No
     checkpoint, problems = newest_usable(run, check_rows)
     if checkpoint:
         for problem in problems:
-            warn(f"{problem}. Falling back to the checkpoint of iteration {checkpoint.progress['iteration']}.")
+            warn(fallback_warning(problem, checkpoint))
         return checkpoint
     if checkpoints_in(run.path) or (has_results and _once_had_a_checkpoint(run, rows)):
         reason = "; ".join(problems) or "its checkpoints are gone"
@@ -50,5 +50,5 @@ def resume_point(run: RunFolder, warn: Callable[[str], None]) -> Checkpoint | No
             "Nothing was changed. Restore its files from a copy, or move the folder away to start again."
         )
     if has_results:
-        warn(f"{run.path} ended before its first checkpoint, and starts again. Its rows are kept in {DROPPED_FOLDER}/.")
+        warn(f"The run ended before its first checkpoint, and starts again. Its rows are kept in {DROPPED_FOLDER}/.")
     return None

@@ -1,13 +1,14 @@
 """A sweep folder's record: the experiment, and the trials planned from it. Each trial is a run folder beside it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runsleuth.errors import InputError
 from runsleuth.files import read_json, write_whole
 from runsleuth.runs.folder import SWEEP_FILE
+from runsleuth.runs.shapes import SweepShape, check_shape
+from runsleuth.runs.sources import fingerprints_of
 
 FORMAT_VERSION = 1
 WINNER_FILE = "best.yaml"
@@ -24,19 +25,19 @@ class PlannedTrial:
 class SweepRecord:
     experiment: dict[str, Any]
     trials: list[PlannedTrial]
+    fingerprints: dict[str, str] = field(default_factory=dict)  # taken when the record is written
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
-    write_whole(
-        folder / SWEEP_FILE, json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2).encode()
-    )
+    content = {"format_version": FORMAT_VERSION, **asdict(record), "fingerprints": fingerprints_of(record.experiment)}
+    write_whole(folder / SWEEP_FILE, json.dumps(content, indent=2).encode())
 
 
 def read_sweep(folder: Path) -> SweepRecord | None:
-    if not (path := folder / SWEEP_FILE).exists():
+    path = folder / SWEEP_FILE
+    if not path.exists():
         return None
     content = read_json(path, FORMAT_VERSION)
-    try:
-        return SweepRecord(dict(content["experiment"]), [PlannedTrial(**trial) for trial in content["trials"]])
-    except (KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: it lacks its experiment or its trials") from error
+    check_shape(path, content, SweepShape)
+    trials = [PlannedTrial(trial["name"], trial["seed"], trial["values"]) for trial in content["trials"]]
+    return SweepRecord(content["experiment"], trials, content.get("fingerprints", {}))

@@ -1,0 +1,63 @@
+"""Tells a killed run from a live one, by the process that its record names.
+
+The folder's lock is not asked: a copy of a live folder has a free one, and so may a network folder on another host.
+"""
+
+import os
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from runsleuth.runs.shapes import Writer
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+PID_NAMESPACE = Path("/proc/self/ns/pid")
+START_TOLERANCE_SECONDS = 2  # the boot time is given in whole seconds, and moves as the clock is set
+
+
+def _pid_space() -> str:
+    try:
+        return f"{BOOT_ID.read_text().strip()} {PID_NAMESPACE.readlink()}"
+    except OSError:  # not Linux, and so no namespaces
+        return ""
+
+
+def _started(process: psutil.Process) -> float:
+    return round(process.create_time() - psutil.boot_time(), 2)
+
+
+def this_writer() -> dict[str, Any]:
+    writer = Writer(
+        host=socket.gethostname(), pid_space=_pid_space(), pid=os.getpid(), started=_started(psutil.Process())
+    )
+    return writer.model_dump()
+
+
+def _is_alive(writer: Writer, last_write: float) -> bool | None:
+    """Return None where this machine cannot know."""
+    if writer.host != socket.gethostname():
+        return None
+    if writer.pid_space != _pid_space():
+        rebooted_since = last_write < psutil.boot_time()
+        return False if rebooted_since else None
+    try:
+        process = psutil.Process(writer.pid)
+        same_process = abs(_started(process) - writer.started) < START_TOLERANCE_SECONDS  # a pid is used again
+        return same_process and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
+
+
+def was_killed(record: Mapping[str, Any], last_write: float) -> bool:
+    """Say whether a run that is recorded as running is known to have nothing left to run it.
+
+    A trial lives as long as its sweep, which may have paused it, or be about to give it a new process.
+    """
+    writers = [Writer(**record[key]) for key in ("sweep_writer", "writer") if record.get(key)]
+    alive = [_is_alive(writer, last_write) for writer in writers]
+    return bool(alive) and alive[0] is False and not any(alive)
