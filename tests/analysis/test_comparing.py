@@ -81,3 +81,32 @@ def test_a_seed_that_never_reaches_the_threshold_counts_against_its_setting():
 def test_a_missing_column_is_named():
     with pytest.raises(ValueError, match='Did you mean "score"'):
         summarize(trial("a", 0, [1]), "lr", "scor")
+
+
+@pytest.mark.parametrize("column", ["env", "config/env.id", "config/logs"])
+def test_envs_are_never_pooled_and_each_is_compared_at_its_own_steps(column):
+    curves = {("near", "a"): [0, 1], ("near", "b"): [2, 2], ("far", "a"): [500], ("far", "b"): [400]}
+    frame = pd.concat(trial(setting, 0, curve, **{column: env}) for (env, setting), curve in curves.items())
+    assert summarize(frame, "lr", "score")[["env", "lr", "iqm", "env_steps"]].to_numpy().tolist() == [
+        ["near", "b", 2, 200],
+        ["near", "a", 1, 200],
+        ["far", "a", 500, 100],
+        ["far", "b", 400, 100],
+    ]
+    chances = probability_of_improvement(frame, "lr", "score")
+    assert chances[chances["first"] == "a"][["env", "probability"]].to_numpy().tolist() == [["near", 0], ["far", 1]]
+    times = time_to_threshold(frame, "lr", "score", 1).set_index(["env", "lr"])
+    assert times.env_steps.to_dict() == {("near", "a"): 200, ("near", "b"): 100, ("far", "a"): 100, ("far", "b"): 100}
+    assert summarize(frame, column, "score").iqm.tolist() == [1.5, 450]
+    with pytest.raises(ValueError, match="different envs"):
+        probability_of_improvement(frame, column, "score")
+
+
+def test_a_killed_trial_counts_only_where_it_pulls_no_other_back():
+    whole = trial("a", 0, [1, 2], status="finished")
+    early = trial("a", 1, [7], status="killed")
+    late = trial("a", 2, [1, 4, 9], status="killed")
+    [row] = summarize(pd.concat([whole, early, late]), "lr", "score").itertuples()
+    assert (row.iqm, row.seeds, row.env_steps) == (3, 2, 200)
+    assert "1 left out" in row.note
+    assert summarize(early, "lr", "score").iqm.tolist() == [7]

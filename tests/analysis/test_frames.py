@@ -57,7 +57,7 @@ def test_blank_lines_and_crlf_change_nothing_and_a_damaged_line_is_named(tmp_pat
     assert load(tmp_path).equals(clean)
     results.write_text('{"iteration": 1, "env_steps": 5, "seconds": 1}\nnonsense\n')
     with pytest.raises(InputError, match=r"a/results.jsonl, line 2 is damaged"):
-        load(tmp_path)
+        load(tmp_path / "a")
 
 
 def test_other_folders_and_newer_formats_are_refused(tmp_path):

@@ -12,6 +12,7 @@ from selenium import webdriver
 from commands import ROOT, runsleuth
 from made_up_runs import write_run
 from runsleuth.analysis.report.page import write_report
+from runsleuth.runs.writers import this_writer
 
 HOSTILE = '<img src="x.png" onerror="document.title=1">$^$'
 FORMULA = "=1+1"
@@ -126,3 +127,16 @@ def test_each_env_has_its_own_leaderboard_and_a_short_run_of_another_blanks_no_s
     write_report([str(tmp_path / "runs")], str(tmp_path / "page.html"), None)
     _, debugger, cartpole = (tmp_path / "page.html").read_text().split('class="subject"')
     assert ("<td>0.250</td>" in debugger, "<td>500.000</td>" in cartpole, "short" in debugger) == (True, True, False)
+
+
+def test_two_files_of_one_name_are_two_envs_and_a_killed_run_shows(tmp_path):
+    for year, status in (("2023", "finished"), ("2024", "running")):
+        rows = [{"eval/episode_return": int(year)}]
+        run = write_run(tmp_path / "runs" / year, rows, status, env=f"/project/{year}/env.py:Env")
+    run.update(writer=this_writer() | {"started": -100.0})
+    write_report([str(tmp_path / "runs")], str(tmp_path / "page.html"), None)
+    top, first, second = (tmp_path / "page.html").read_text().split('class="subject"')
+    assert "1 finished, 1 killed" in top
+    assert first.startswith(">On /project/2023/env.py:Env")
+    assert "<td>2023.000</td>" in first
+    assert "<td>2024.000</td>" in second

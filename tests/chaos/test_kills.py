@@ -47,6 +47,11 @@ def stamps(out):
     }
 
 
+def lines_in(out):
+    """Return every whole row that the folder holds, dropped or not."""
+    return {line for file in out.rglob("results.jsonl") for line in RunFolder(file.parent).whole_lines().splitlines()}
+
+
 def kill_while_writing(process, out):
     """Freeze it to look, so that the checkpoint is certainly half written when the kill comes."""
     while True:
@@ -67,7 +72,9 @@ def assert_whole(frame, iterations):
 
 def test_a_run_survives_ten_kills(tmp_path):
     path, out, rng = write_experiment(tmp_path, toy("Ledger"), **OPTIONS), tmp_path / "run", random.Random(0)
-    reached, kept = (0, 0), []
+    reached = (0, 0)
+    kept = []
+    written = set()
     for number in range(10):
         before = stamps(out)
         process = start("train", path, "--out", out, "--resume", "--set", "stop.iterations=1e6")
@@ -78,14 +85,19 @@ def test_a_run_survives_ten_kills(tmp_path):
         time.sleep(rng.uniform(0, 0.05 if number else 3))
         kill_while_writing(process, out) if number % 3 == 2 else process.kill()
         assert process.wait() == -signal.SIGKILL
+        if number:
+            assert set(load(out).status) == {"killed"}
         assert all(now >= earlier for now, earlier in zip(progress(out), reached, strict=True))
         assert rows_in(out)[: len(kept)] == kept
-        reached, kept = progress(out), [row for row in rows_in(out) if row["env_steps"] <= progress(out)[0]]
+        written |= lines_in(out)
+        reached = progress(out)
+        kept = [row for row in rows_in(out) if row["env_steps"] <= progress(out)[0]]
     done = runsleuth("train", path, "--out", out, "--resume", "--set", f"stop.iterations={len(kept) + 20}")
     assert done.returncode == 0, done.stderr
     assert reached[1] > 1
     assert rows_in(out)[: len(kept)] == kept
     assert_whole(load(out), len(kept) + 20)
+    assert written <= lines_in(out)
 
 
 def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
@@ -107,6 +119,7 @@ def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
         for member in family:  # Ray's agents can take a minute to notice
             with suppress(psutil.NoSuchProcess):
                 member.kill()
+        assert "running" not in set(load(out).status)
         for run in out.glob("setting-*"):
             assert progress(run) >= reached.get(run, (0, 0))
             reached[run] = progress(run)

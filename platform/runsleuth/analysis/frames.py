@@ -8,56 +8,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.json
 
+from runsleuth.analysis.results import ROW_COLUMNS, TRIAL_COLUMNS, parsed
 from runsleuth.analysis.trials import Trial, opened
 
-TRIAL_COLUMNS = {"trial": "string", "setting": "string", "status": "string", "cloned_from": "string", "seed": "int64"}
-ROW_COLUMNS = {
-    "iteration": pa.int64(),
-    "env_steps": pa.int64(),
-    "seconds": pa.float64(),
-    "episodes": pa.int64(),
-    "episode_return": pa.float64(),
-    "phase": pa.string(),
-}
 NO_ITERATION = b'{"iteration": 0, "env_steps": 0, "seconds": 0, "episodes": 0}\n'
-TRIALS_AT_ONCE = 200
 
 
-def _parsed(content: bytes) -> pa.Table:
-    options = pyarrow.json.ParseOptions(explicit_schema=pa.schema(ROW_COLUMNS))
-    return (
-        pyarrow.json.read_json(pa.BufferReader(content), parse_options=options)
-        if content
-        else pa.schema(ROW_COLUMNS).empty_table()
-    )
-
-
-def _rows(trials: Sequence[Trial]) -> tuple[pa.Table, list[int]]:
-    """Their results in one table, and how many rows are each one's."""
-
-    def visible(trial: Trial, content: bytes) -> bytes:
-        return content or (NO_ITERATION if trial.record.get("status") in ("failed", "stopped") else b"")
-
-    contents = [visible(trial, trial.folder.whole_lines()) for trial in trials]
-    try:
-        table = _parsed(b"".join(contents))
-        if len(table) == sum(content.count(b"\n") for content in contents) and not table["iteration"].null_count:
-            return table, [content.count(b"\n") for content in contents]
-    except pa.ArrowInvalid:
-        pass  # Arrow cannot say which file and line is at fault. The slow reader below does.
-    results = [trial.folder.results() for trial in trials]
-    contents = [
-        visible(trial, "".join(json.dumps(row) + "\n" for row in rows).encode())
-        for trial, rows in zip(trials, results, strict=True)
-    ]
-    return _parsed(b"".join(contents)), [content.count(b"\n") for content in contents]
+def _visible_rows(trial: Trial) -> pa.Table:
+    ended_early = trial.status in ("failed", "stopped", "killed")
+    return parsed(NO_ITERATION) if ended_early and not len(trial.rows) else trial.rows
 
 
 def _constants(trial: Trial, config: dict[str, Any]) -> dict[str, Any]:
-    own = {"trial": trial.name, "setting": trial.setting, "status": trial.record.get("status")}
-    own |= {"cloned_from": trial.cloned_from, "seed": config.get("seed", 0)}
+    own: dict[str, Any] = {"trial": trial.name, "setting": trial.setting, "env": trial.env, "status": trial.status}
+    own |= {"cloned_from": trial.cloned_from, "seed": trial.config.get("seed", 0)}
     # Lists become JSON text, so that every config column can be grouped by.
     return own | {
         f"config/{key}": json.dumps(value) if isinstance(value, list) else value for key, value in config.items()
@@ -65,17 +30,18 @@ def _constants(trial: Trial, config: dict[str, Any]) -> dict[str, Any]:
 
 
 def frame_of(trials: Sequence[Trial]) -> pd.DataFrame:
-    parts = [_rows(trials[start : start + TRIALS_AT_ONCE]) for start in range(0, len(trials), TRIALS_AT_ONCE)]
-    table = pa.concat_tables([table for table, _ in parts], promote_options="permissive")
-    counts = [count for _, own in parts for count in own]
-    rows = table.to_pandas()
-    rows = rows.astype({name: "float64" for name in rows if name not in ROW_COLUMNS} | {"phase": "string"})
+    tables = [_visible_rows(trial) for trial in trials]
+    counts = [len(table) for table in tables]
+    table = pa.concat_tables(tables, promote_options="permissive")
+    rows = table.to_pandas().astype({"phase": "string"})
     rows["episodes"] = rows["episodes"].fillna(0).astype("int64")
 
-    constants, owners = [_constants(trial, trial.config) for trial in trials], np.repeat(np.arange(len(trials)), counts)
-    iterations, ends = rows["iteration"].to_numpy(), np.cumsum(counts)
-    for trial, count, end in zip(trials, counts, ends, strict=True):
-        config, span = trial.config, slice(end - count, end)
+    constants = [_constants(trial, trial.config) for trial in trials]
+    owners = np.repeat(np.arange(len(trials)), counts)
+    iterations = rows["iteration"].to_numpy()
+    for trial, count, end in zip(trials, counts, np.cumsum(counts), strict=True):
+        config = trial.config
+        span = slice(end - count, end)
         for earlier in reversed(trial.record.get("earlier", [])):  # before a resume or PBT changed a setting
             config = config | earlier["values"]
             owners[span][iterations[span] <= earlier["until"]] = len(constants)
@@ -89,7 +55,8 @@ def frame_of(trials: Sequence[Trial]) -> pd.DataFrame:
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> pd.DataFrame:
     """One row for each iteration of each run in or below the given folders or s3:// prefixes. A run may still be going.
 
-    A trial that failed before its first iteration has one row, at iteration 0.
+    A trial that failed before its first iteration has one row, at iteration 0. A damaged run below a folder is left
+    out, with a warning.
     """
     with opened([path, *more]) as trials:
         return frame_of(trials)

@@ -24,7 +24,7 @@ def standing_name(trial: Trial) -> str:
 
 
 def leaderboard(trials: Sequence[Trial], frame: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """`summarize` by setting, best first, with the counts of trials `stopped` and `failed`, and one trial as `example`.
+    """Rank one env's settings, best first, with the counts of trials `stopped` and `failed`, and one as `example`.
 
     The seeds that survive a scheduler are a setting's luckiest, so a setting that lost more of them ranks lower.
     A clone stands alone, with its score and no seeds.
@@ -33,7 +33,7 @@ def leaderboard(trials: Sequence[Trial], frame: pd.DataFrame, metric: str) -> pd
     apart = frame.assign(setting=frame["trial"].map(labels)).drop(columns="cloned_from")
     board = summarize(apart, "setting", metric).drop(columns="note")
     examples = {standing_name(trial): trial for trial in reversed(trials)}
-    fates = Counter((standing_name(trial), trial.record.get("status")) for trial in trials)
+    fates = Counter((standing_name(trial), trial.status) for trial in trials)
     board["example"] = [examples[setting].name for setting in board["setting"]]
     for status in UNCOUNTED:
         board[status] = [fates[setting, status] for setting in board["setting"]]

@@ -1,46 +1,81 @@
 """How a sweep came out: its leaderboard, its failures, and the winner as an experiment file."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from runsleuth.analysis.frames import frame_of
 from runsleuth.analysis.ranking import leaderboard
-from runsleuth.analysis.trials import opened
+from runsleuth.analysis.trials import Trial, by_env, opened
 from runsleuth.errors import WorkError
 from runsleuth.experiment.document import dump
 from runsleuth.experiment.loading import varied
 from runsleuth.experiment.recording import without_none
 from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.space import plan
 from runsleuth.files import write_whole
 from runsleuth.runs.location import Mirror
 from runsleuth.runs.sweeps import WINNER_FILE
 
 CLONE_NOTE = "# These are the last values of a PBT clone, which trained under others before.\n"
+ENV_NOTE = "# This is the best setting on one of the sweep's {count} envs or logs, whose scores do not compare.\n"
+
+
+def _ranked(trials: Sequence[Trial], metric: str) -> list[tuple[dict[str, Any], Trial]]:
+    """Return the leaderboard of one env, each row with one of its trials."""
+    by_name = {trial.name: trial for trial in trials}
+    frame = frame_of(trials)
+    if metric not in frame:  # none of them got as far as an evaluation
+        frame[metric] = math.nan
+    board = leaderboard(trials, frame, metric)
+    rows: list[dict[Any, Any]] = board.drop(columns="example").to_dict("records")
+    examples = [by_name[name] for name in board["example"]]
+    return [
+        ({**row, "env": trial.env, "values": trial.record["values"]}, trial)
+        for row, trial in zip(rows, examples, strict=True)
+    ]
+
+
+def _winner_text(experiment: Experiment, best: Trial, envs: int) -> str:
+    planned = {trial.name: trial.values for trial in plan(experiment)}
+    # The plan has the paths as they are now, and the project may have moved since the trial ran.
+    values = best.record["values"] if best.cloned_from else planned.get(best.name, best.record["values"])
+    notes = ENV_NOTE.format(count=envs) if envs > 1 else ""
+    if best.cloned_from:
+        notes += CLONE_NOTE
+    return notes + dump(without_none(varied(experiment, values | {"sweep": None}).stored()))
 
 
 def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
-    with opened([mirror.location.text]) as trials:
-        frame = frame_of(trials)
-    by_name = {trial.name: trial for trial in trials}
-    failures = {trial.name: trial.record.get("error") for trial in trials if trial.record["status"] == "failed"}
-    statuses = Counter(trial.record["status"] for trial in trials)
+    """Rank the settings and write the winner. Each env or file of logs is ranked apart, and has its own winner."""
+    with opened([mirror.location.text]) as found:
+        trials = [trial for trial in found if "values" in trial.record]  # and not some other run that was put there
+    failures = {trial.name: trial.record.get("error") for trial in trials if trial.status == "failed"}
+    statuses = Counter(trial.status for trial in trials)
     if not statuses["finished"]:
         first = "".join(f" {name}: {error}" for name, error in list(failures.items())[:1])
         raise WorkError(f"no trial finished.{first}")
-    board = leaderboard(trials, frame, experiment.metric)
-    best = by_name[board["example"].iloc[0]]
-    winner = varied(experiment, best.record["values"] | {"sweep": None})
-    text = CLONE_NOTE * bool(best.cloned_from) + dump(without_none(winner.stored()))
-    write_whole(mirror.path / WINNER_FILE, text.encode())
+
+    groups = by_env(trials)
+    scored = [env for env, group in groups.items() if any(trial.status == "finished" for trial in group)]
+    rows = []
+    winners: dict[str, str] = {}
+    for env in dict.fromkeys([*scored, *groups]):
+        ranked = _ranked(groups[env], experiment.metric)
+        rows += [row for row, _ in ranked]
+        if env in scored:
+            name = f"best-{len(winners) + 1}.yaml" if winners else WINNER_FILE
+            _, best = ranked[0]
+            write_whole(mirror.path / name, _winner_text(experiment, best, len(groups)).encode())
+            winners[env] = (mirror.location / name).text
     mirror.push()
-    rows = board.drop(columns="example").to_dict("records")
     return {
         "sweep": mirror.location.text,
         "metric": experiment.metric,
         "trials": dict(statuses),
-        "leaderboard": [
-            {**row, "values": by_name[name].record["values"]} for row, name in zip(rows, board["example"], strict=True)
-        ],
+        "leaderboard": rows,
         "failures": failures,
         "winner": (mirror.location / WINNER_FILE).text,
+        "winners": winners,
     }

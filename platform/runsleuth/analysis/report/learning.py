@@ -90,7 +90,8 @@ def over_time(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> Iterat
             )
             yield Chart(name, title, which + method(table["seeds"]) + marks + caveat, table, charts.curves(column))
 
-    components = {name.removeprefix(COMPONENTS): (best, name) for name in frame.columns if name.startswith(COMPONENTS)}
+    paid = [name for name in frame.columns if name.startswith(COMPONENTS) and frame[name].notna().any()]
+    components = {name.removeprefix(COMPONENTS): (best, name) for name in paid}
     if set(components) - {"unattributed"} and not (table := _curves(frame, components)).empty:
         caption = f"{of_best}The mean of each component for an episode. {method(table['seeds'])}"
         yield Chart("reward-components", "Reward components", caption, table, charts.curves("reward an episode"))

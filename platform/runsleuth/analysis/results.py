@@ -1,0 +1,83 @@
+"""Reads many runs' results at once, with Arrow."""
+
+import json
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.json
+
+from runsleuth.errors import InputError, one_line
+from runsleuth.runs.folder import RESULTS_FILE, RunFolder
+
+TRIAL_COLUMNS = {
+    "trial": "string",
+    "setting": "string",
+    "env": "string",
+    "status": "string",
+    "cloned_from": "string",
+    "seed": "int64",
+}
+ROW_COLUMNS = {
+    "iteration": pa.int64(),
+    "env_steps": pa.int64(),
+    "seconds": pa.float64(),
+    "episodes": pa.int64(),
+    "episode_return": pa.float64(),
+    "phase": pa.string(),
+}
+NUMBERS = (pa.int64(), pa.float64(), pa.bool_(), pa.null())
+RUNS_AT_ONCE = 200
+
+
+def parsed(content: bytes) -> pa.Table:
+    """Return lines of results as a table. Raises ValueError unless each is a row of numbers."""
+    schema = pa.schema(ROW_COLUMNS)
+    if not content:
+        return schema.empty_table()
+    options = pyarrow.json.ParseOptions(explicit_schema=schema)
+    table = pyarrow.json.read_json(pa.BufferReader(content), parse_options=options)
+    table["phase"].validate(full=True)
+    if len(table) != content.count(b"\n"):
+        raise ValueError("its lines are not one row each")
+    if any(table[name].null_count for name in ("iteration", "env_steps", "seconds")):
+        raise ValueError("a row lacks its counts")
+    for name in table.column_names[len(schema) :]:
+        if name in TRIAL_COLUMNS or table[name].type not in NUMBERS:
+            raise ValueError(f'"{name}" is not a measurement')
+        schema = schema.append(pa.field(name, pa.float64()))
+    return table.cast(schema, safe=False)
+
+
+def _read_together(runs: Sequence[RunFolder]) -> list[pa.Table]:
+    contents = [run.whole_lines() for run in runs]
+    table = parsed(b"".join(contents))
+    tables = []
+    start = 0
+    for content in contents:
+        count = content.count(b"\n")
+        tables.append(table.slice(start, count))
+        start += count
+    return tables
+
+
+def _read_alone(run: RunFolder) -> pa.Table | InputError:
+    try:
+        rows = run.results()  # slow, but it names the line at fault
+    except InputError as error:
+        return error
+    try:
+        return parsed("".join(json.dumps(row) + "\n" for row in rows).encode())
+    except ValueError as error:
+        return InputError(f"{run.path / RESULTS_FILE} is damaged: {one_line(error)}")
+
+
+def read_results(runs: Sequence[RunFolder]) -> list[pa.Table | InputError]:
+    """Return each run's table, or what is wrong with it. A table may have empty columns that are another run's."""
+    results: list[pa.Table | InputError] = []
+    for start in range(0, len(runs), RUNS_AT_ONCE):
+        batch = runs[start : start + RUNS_AT_ONCE]
+        try:
+            results += _read_together(batch)
+        except ValueError:
+            results += map(_read_alone, batch)
+    return results

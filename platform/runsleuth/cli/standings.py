@@ -1,0 +1,45 @@
+"""What `sweep` prints at its end: a leaderboard and a winner for each env, and the failures."""
+
+import math
+from collections.abc import Sequence
+
+from runsleuth.cli.output import Result, console, interval, print_table, quoted
+
+LEADERBOARD_ROWS = 20
+
+
+def _print_leaderboard(board: Sequence[Result], metric: str, fates: Sequence[str]) -> None:
+    say = console().print
+    say(f"{metric} at {board[0]['env_steps']:,} env steps, interquartile mean over seeds:", style="bold")
+    rows = [
+        [
+            row["setting"],
+            "" if math.isnan(row["iqm"]) else row["iqm"],
+            interval(row["low"], row["high"]),
+            *(row[count] for count in ("seeds", *fates)),
+        ]
+        for row in board[:LEADERBOARD_ROWS]
+    ]
+    print_table(["setting", "score", "95% interval", "seeds", *fates], rows)
+    if len(board) > LEADERBOARD_ROWS:
+        say(f"and {len(board) - LEADERBOARD_ROWS} more")
+    if math.isnan(board[0]["low"]):
+        say("An interval needs 5 seeds. Without one, the order may be luck.")
+
+
+def print_standings(result: Result) -> None:
+    say = console().print
+    fates = [fate for fate in ("stopped", "failed") if result["trials"].get(fate)]
+    has_several_envs = len({row["env"] for row in result["leaderboard"]}) > 1
+    conclusions = []
+    for env, file in result["winners"].items():
+        board = [row for row in result["leaderboard"] if row["env"] == env]
+        say(f"\nOn {env}" if has_several_envs else "", style="bold")
+        _print_leaderboard(board, result["metric"], fates)
+        tied = sum(row["iqm"] == board[0]["iqm"] for row in board)
+        winner = f"first of {tied} tied settings" if tied > 1 else "winner"
+        where = f" on {env}" if has_several_envs else ""
+        conclusions.append(f"The {winner}{where} is in {quoted(file)}")
+    for name, error in result["failures"].items():
+        say(f"{name}: {error}".replace(" in error.txt", f" in {quoted(result['sweep'])}/{name}/error.txt"))
+    say("\n" + "\n".join(conclusions))
