@@ -11,7 +11,7 @@ from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.contest import evaluate_named, export
 from runsleuth.experiment.opening import opened_run
-from runsleuth.experiment.training import Training, latest_checkpoint
+from runsleuth.experiment.training import Surroundings, Training, latest_checkpoint
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.runs.checkpoint import checkpoints_in
 from runsleuth.runs.folder import RunFolder
@@ -37,10 +37,11 @@ def test_a_restored_algorithm_has_every_part_of_the_checkpoint(path, tmp_path):
     stored = latest_checkpoint(run)
     assert stored.progress["curriculum"] == {"phase": 1, "recent": [[18, pytest.approx(18 * 7 * 2.25, rel=0.1)]]}
     with opened_run(str(path), [], str(run.path), resume=True) as (experiment, facts, _):
-        training = Training(resolve_workers(experiment, facts, resources), facts, resources, run, stored)
+        surroundings = Surroundings(resources, say=pytest.fail, stop_requested=lambda: False)
+        training = Training(resolve_workers(experiment, facts, resources), facts, run, stored, surroundings)
         np.testing.assert_equal(vars(training.checkpoint()), vars(stored))
         runner = training.algorithm.env_runner
-        assert runner.env.get_attr("next_wage") == (2,)
+        assert runner.env.unwrapped.get_attr("next_wage") == (2,)
         assert runner.module.observation_moments.count == 4 * 128
         training.close()
 
@@ -98,7 +99,7 @@ def test_a_change_that_cannot_be_honoured_is_refused_by_name_and_nothing_is_touc
     assert {file: file.read_bytes() for file in run.rglob("*.json*")} == before
 
 
-def test_evaluate_and_export_fall_back_from_a_damaged_checkpoint(path, tmp_path):
+def test_evaluate_export_and_resume_fall_back_from_a_damaged_checkpoint(path, tmp_path):
     run = tmp_path / "run"
     train(path, run, "checkpoint.every_iterations=2")
     rows = rows_in(run)
@@ -110,6 +111,10 @@ def test_evaluate_and_export_fall_back_from_a_damaged_checkpoint(path, tmp_path)
         assert export(str(run), str(tmp_path / "policy"))["env_steps"] == rows[1]["env_steps"]
     with pytest.raises(InputError, match="is damaged"):
         export(str(run / "checkpoints/000004"), str(tmp_path / "other"))
+
+    assert train(path, run, "stop.iterations=5", resume=True)["iterations"] == 5
+    assert rows_in(run)[:2] + rows_in(run / "dropped/1") == rows
+    assert (run / "dropped/1/000004/tensors.safetensors").read_text() == "rot"
 
 
 def test_a_run_without_its_checkpoints_is_refused_and_keeps_every_byte(path, tmp_path):
