@@ -47,6 +47,11 @@ def joins_cluster(address: str | None) -> bool:
     return (address or os.environ.get("RAY_ADDRESS") or "local") != "local"
 
 
+def is_job() -> bool:
+    """Tell whether this process runs in a Ray job."""
+    return JOB_CONFIG_VARIABLE in os.environ
+
+
 def job_runtime_env() -> dict[str, Any]:
     """The runtime_env of the Ray job in which this process runs, if it runs in one."""
     return dict(json.loads(os.environ.get(JOB_CONFIG_VARIABLE, "{}")).get("runtime_env") or {})

@@ -1,10 +1,30 @@
-"""Finds a user's file on a node of a cluster, where it has been shipped under its original absolute path."""
+"""A node's side of shipping. The user's files arrive in one package, each under its original absolute path."""
 
+import json
+import os
+import pkgutil
+import sys
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGE = "runsleuth_shipped"
+MANIFEST_FILE = "manifest.json"
+SETUP_HOOK = f"{__name__}.set_up_worker"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """How a process on a node is to use the shipped files. Every path is as it was on the user's machine."""
+
+    current_folder: str | None = None  # None where the user's own `working_dir` is to be the current folder
+    import_folders: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)  # where the paths that the experiment names really lead
+    users_hook: str | None = None  # Ray takes one setup hook, so ours calls the user's
+
+    def write(self, root: Path) -> None:
+        (root / MANIFEST_FILE).write_text(json.dumps(asdict(self)))
 
 
 @cache
@@ -13,11 +33,42 @@ def _root() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+@cache
+def _manifest(root: Path) -> Manifest:
+    return Manifest(**json.loads((root / MANIFEST_FILE).read_text()))
+
+
 def shipped_copy(root: Path, path: Path) -> Path:
+    """Return the place of an absolute path in the package at `root`."""
     return root / "files" / path.relative_to(path.anchor)
 
 
 def localized(path: Path) -> Path:
-    """The shipped copy if this process was given one, else the path itself."""
+    """Return the shipped copy of an absolute path if this process was given one, else the path itself."""
     root = _root()
-    return copy if root and (copy := shipped_copy(root, path)).exists() else path
+    if root is None:
+        return path
+    copy = shipped_copy(root, Path(_manifest(root).links.get(str(path), path)))
+    return copy if copy.exists() else path
+
+
+def enter() -> bool:
+    """Move into the shipped copy of the folder in which the user ran the command. Return whether there are copies."""
+    root = _root()
+    if root is None:
+        return False
+    manifest = _manifest(root)
+    sys.path[:0] = [str(shipped_copy(root, Path(folder))) for folder in manifest.import_folders]
+    if manifest.current_folder:
+        os.chdir(shipped_copy(root, Path(manifest.current_folder)))
+        sys.path.append(os.getcwd())
+    return True
+
+
+def set_up_worker() -> None:
+    """Prepare a process that Ray has just started."""
+    enter()
+    root = _root()
+    users_hook = _manifest(root).users_hook if root else None
+    if users_hook:
+        pkgutil.resolve_name(users_hook)()

@@ -1,22 +1,28 @@
 """Jobs on a real head node, on loopback. tests/chaos has a cluster of several machines."""
 
 import json
+import os
 import shutil
 import subprocess
 import tempfile
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from commands import ROOT, runsleuth, toy, write_experiment
 from ray_nodes import BIN, TOKEN, environment, free_ports, node
 from runsleuth.analysis import load
+from runsleuth.experiment.job_driver import claim_cores
+from runsleuth.experiment.loading import load_experiment
+from runsleuth.ray_private import JOB_CONFIG_VARIABLE, local_cpus
+from shipped_projects import env_source, write_files
 
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     home, (port, dashboard, agent) = tmp_path_factory.mktemp("home"), free_ports(3)
-    env = environment(HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    env = environment(HOME=home, OMP_NUM_THREADS=None, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
     ports += [f"--dashboard-agent-listen-port={agent}", "--min-worker-port=0", "--max-worker-port=0"]
     with (
@@ -45,15 +51,71 @@ def test_a_job_brings_its_env_its_data_and_its_runtime_env_and_shows_no_secret(h
     assert TOKEN not in done.stdout + done.stderr + stored.decode(errors="replace")
 
 
+def shop(machine, **keys):
+    """Write a project and a folder to run it from. Its env pays 21 + 30 + 400, from files found in many ways."""
+    pay = "number('table.txt') * __import__('helper').FACTOR + sum(map(number, HERE.glob('*.csv')))"
+    pay += " + __import__('prices.list').list.PAY"
+    files = {"shop.py": env_source(pay), "helper.py": "FACTOR = 3", "prices/list.py": "PAY = 400", "table.txt": "0"}
+    write_files(machine / "project", files | {"jan.csv": "10", "feb.csv": "20", ".gitignore": "feb.csv"})
+    write_files(machine / "desk", {"table.txt": "7"})
+    return write_experiment(machine / "project", "./shop.py:Shop", stop={"iterations": 1}, **keys)
+
+
+def returns_in(folder):
+    frame = load(folder)
+    return {*frame["episode_return"], *frame["eval/episode_return"]}
+
+
+def test_a_job_reads_what_train_would_while_the_original_files_are_gone(head, tmp_path):
+    path = shop(tmp_path / "machine", workers={"env_runners": 1})
+    options = {"cwd": tmp_path / "machine" / "desk", "env": environment()}
+    arguments = ["--address", head.url, "--out", tmp_path / "run", "--no-wait", "--json"]
+    done = runsleuth("submit", path, *arguments, **options)
+    (tmp_path / "machine").rename(tmp_path / "gone")
+    assert "Shipping runsleuth and 8 files" in done.stderr
+    follow = [BIN / "ray", "job", "logs", "--follow", "--address", head.url, json.loads(done.stdout)["job"]]
+    log = subprocess.run(follow, env=environment(), capture_output=True, text=True, timeout=600).stdout
+    assert "succeeded" in log, log
+    assert returns_in(tmp_path / "run") == {451}
+    (tmp_path / "gone").rename(tmp_path / "machine")
+    assert load_experiment(tmp_path / "run" / "experiment.yaml").env == load_experiment(path).env
+
+
+def test_a_sweep_at_an_address_reads_what_train_would_and_runs_the_users_hook(head, tmp_path):
+    path = shop(tmp_path, sweep={}, runtime_env={"py_modules": ["../hook.py"], "worker_process_setup_hook": "hook.run"})
+    write_files(tmp_path, {"hook.py": f"def run(): open('{tmp_path}/hooked', 'w').close()"})
+    arguments = ["--address", head.address, "--out", tmp_path / "sweep"]
+    done = runsleuth("sweep", path, *arguments, cwd=tmp_path / "desk", env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert returns_in(tmp_path / "sweep") == {451}
+    assert (tmp_path / "hooked").exists()
+
+
+@pytest.mark.parametrize(
+    ("job", "inherited", "expected"),
+    [({}, "1", "3"), ({}, "2", "2"), ({"env_vars": {"OMP_NUM_THREADS": "1"}}, "1", "1"), (None, "1", "1")],
+)
+def test_a_driver_takes_its_nodes_cores_unless_the_user_has_set_the_threads(monkeypatch, job, inherited, expected):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
+    monkeypatch.setattr("runsleuth.ray_private.local_cpus", lambda: 3)
+    monkeypatch.setenv("OMP_NUM_THREADS", inherited)
+    if job is not None:
+        monkeypatch.setenv(JOB_CONFIG_VARIABLE, json.dumps({"runtime_env": job}))
+    claim_cores()
+    assert os.environ["OMP_NUM_THREADS"] == expected
+
+
 def test_a_plain_ray_job_works_and_its_results_outlive_its_working_folder(head, tmp_path):
-    shutil.copy(ROOT / "tests" / "toy_envs.py", tmp_path)
-    write_experiment(tmp_path, "./toy_envs.py:Ledger", workers={"env_runners": 1})
+    write_files(tmp_path, {"shop.py": env_source("__import__('torch').get_num_threads()")})
+    write_experiment(tmp_path, "./shop.py:Shop", workers={"env_runners": 1})
     job = ["job", "submit", "--address", head.url, "--working-dir", ".", "--", "runsleuth", "train", "trial.yaml"]
     done = subprocess.run(
         [BIN / "ray", *job, "--out", "plain"], cwd=tmp_path, env=environment(), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert len(load(head.home / "plain")) == 2
+    frame = load(head.home / "plain")
+    assert frame["episode_return"].tolist() == [1, 1]  # the runner's threads
+    assert frame["eval/episode_return"].iloc[-1] == min(psutil.cpu_count(logical=False), local_cpus())  # the driver's
 
 
 @pytest.mark.parametrize("token", [None, "another-token"])

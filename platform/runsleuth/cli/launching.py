@@ -37,9 +37,11 @@ def train(
 
     def work() -> Result:
         from runsleuth.cli.progress import TrainingReport
+        from runsleuth.experiment.job_driver import settle_in
         from runsleuth.experiment.opening import opened_run
 
-        with opened_run(file, overrides or (), out, resume) as (experiment, facts, mirror):
+        folder = settle_in(file, out, resume)
+        with opened_run(file, overrides or (), folder, resume) as (experiment, facts, mirror):
             from runsleuth.experiment import launch  # Ray and torch take seconds to import, so the checks come first
 
             return launch.train(experiment, facts, mirror, address, TrainingReport())
@@ -92,10 +94,12 @@ def sweep(
 
     def work() -> Result:
         from runsleuth.cli.progress import SweepReport
+        from runsleuth.experiment.job_driver import settle_in
         from runsleuth.experiment.opening import opened_sweep
         from runsleuth.experiment.space import check_stored_trials
 
-        with opened_sweep(file, overrides or (), out, resume) as (experiment, trials, mirror):
+        folder = settle_in(file, out, resume)
+        with opened_sweep(file, overrides or (), folder, resume) as (experiment, trials, mirror):
             check_stored_trials(experiment, trials, mirror.path)
             from runsleuth.experiment import standings, sweeping
 
@@ -117,7 +121,7 @@ def submit(
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Return as soon as the job is submitted.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Run `train` or `sweep` as a Ray job, with the env's code and data, and follow its log."""
+    """Run `train` or `sweep` as a Ray job, with the experiment's folder, and follow its log."""
 
     def work() -> Result:
         from runsleuth.experiment.loading import load_experiment
@@ -131,7 +135,7 @@ def submit(
 
         job = Job(address)
         arguments = [*(["--out", location] if location else []), *["--resume"] * resume]
-        job.submit("sweep" if as_sweep else "train", [experiment, *trials], arguments)
+        job.submit("sweep" if as_sweep else "train", [experiment, *trials], arguments, console().print)
         hint = shlex.join(["--address", job.address, job.id])
         console().print(f"Submitted the job {job.id}. To follow it: ray job logs --follow {hint}")
         try:

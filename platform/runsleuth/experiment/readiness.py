@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from runsleuth.agents.envs import make_env
 from runsleuth.cluster import job_runtime_env, ray_session
 from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.experiment.cargo import DRIVER_LIMIT
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.shipping import packed
 from runsleuth.experiment.workers import Bundle
@@ -26,13 +27,17 @@ QUIET_SECONDS, REMINDER_SECONDS = 20, 60
 PATIENCE_SECONDS = 30 * 60  # for an autoscaler to deliver, or for other jobs to make room
 
 
+def _print(text: str) -> None:
+    print(text, flush=True)
+
+
 @contextmanager
-def joined_cluster(address: str | None, experiments: Sequence[Experiment]) -> Iterator[None]:
-    """A job that brings its own modules has been shipped already."""
+def joined_cluster(address: str | None, experiments: Sequence[Experiment], say: Say = _print) -> Iterator[None]:
+    """Join a cluster and ship the experiments' files. A job that brings its own modules has been shipped already."""
     with ExitStack() as stack:
         runtime_env = experiments[0].ray_runtime_env()
         if not {"py_modules", "working_dir"} & job_runtime_env().keys():
-            runtime_env = stack.enter_context(packed(experiments))
+            runtime_env = stack.enter_context(packed(experiments, DRIVER_LIMIT, say))
         stack.enter_context(ray_session(address, runtime_env))
         yield
 

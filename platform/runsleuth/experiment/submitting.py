@@ -16,13 +16,13 @@ from ray.job_submission import JobDetails, JobSubmissionClient
 
 from runsleuth.cluster import TOKEN_ADVICE, check_reachable
 from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.experiment.cargo import JOB_LIMIT
 from runsleuth.experiment.document import dump
-from runsleuth.experiment.recording import without_none
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.shipping import packed
+from runsleuth.experiment.shipping import Say, packed
 from runsleuth.runs.claiming import folder_name
 
-SUBMITTED_FILE = Path("/submitted/experiment.yaml")  # found on the cluster among the shipped files
+SUBMITTED_FILE = ".submitted.yaml"  # exists only among the shipped files, beside the copy of the experiment's own
 POLL_SECONDS = 0.5
 # Without this Ray gives a stopped job 3 seconds between SIGTERM and SIGKILL, too few for a long iteration to be saved.
 JOB_VARIABLES = {"RAY_JOB_STOP_WAIT_TIME_S": "60", "PYTHONUNBUFFERED": "1"}
@@ -47,8 +47,8 @@ class Job:
             target.netloc if ":" in target.netloc else f"{target.netloc}:{443 if target.scheme == 'https' else 80}"
         )
         logging.getLogger("ray").setLevel(logging.WARNING)
-        for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(name).setLevel(logging.WARNING)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
+        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)  # it names our scratch copies
         with self._talking(InputError):
             self._client = JobSubmissionClient(self.address)
             self._client.list_jobs()  # the version check above needs no token
@@ -67,12 +67,14 @@ class Job:
         except (OSError, RuntimeError, ValueError, aiohttp.ClientError) as error:
             raise failure(f"the Ray Jobs API at {self.address} failed: {one_line(error):.500}") from error
 
-    def submit(self, command: str, experiments: Sequence[Experiment], arguments: Sequence[str]) -> None:
-        """Runs the first experiment. The others are its trials, whose files must go too."""
-        entrypoint = shlex.join(["python", "-m", "runsleuth", command, str(SUBMITTED_FILE), *arguments])
-        name = folder_name(experiments[0].name.encode("ascii", "ignore").decode())
-        text = dump(without_none(experiments[0].stored()))
-        with packed(experiments, {SUBMITTED_FILE: text}) as runtime_env, TemporaryDirectory() as empty, self._talking():
+    def submit(self, command: str, experiments: Sequence[Experiment], arguments: Sequence[str], say: Say) -> None:
+        """Run the first experiment. The others are its trials, whose files must go too."""
+        experiment = experiments[0]
+        file = (experiment.origin.folder or Path.cwd()).resolve() / SUBMITTED_FILE
+        entrypoint = shlex.join(["python", "-P", "-m", "runsleuth", command, str(file), *arguments])
+        name = folder_name(experiment.name.encode("ascii", "ignore").decode())
+        texts = {file: dump(experiment.without_secrets().as_written())}
+        with packed(experiments, JOB_LIMIT, say, texts) as runtime_env, TemporaryDirectory() as empty, self._talking():
             Path(empty, "job").write_text(name)
             runtime_env.setdefault("working_dir", empty)  # or the job would run wherever the head was started
             runtime_env["env_vars"] = JOB_VARIABLES | runtime_env.get("env_vars", {})
