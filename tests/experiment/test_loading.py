@@ -176,7 +176,7 @@ def test_an_env_beside_the_file_is_found_from_anywhere(load, tmp_path, env_id):
         (["curriculum={phases: [{name: a}]}"], 'env "CartPole-v1" has none'),
         ([f"env.id={toy('Careless')}", "env.config.mistake=old reset"], "reset must return"),
         ([f"env.id={toy('Careless')}", "env.config.mistake=old step"], "step must return"),
-        ([f"env.id={toy('Careless')}", "env.config.mistake=text"], "reward_components.*dict of floats.*wage"),
+        ([f"env.id={toy('Careless')}", "env.config.mistake=text"], "reward_components.*wage.*must be one number"),
         ([f"env.id={toy('Masked')}", "env.config.legal=0"], "Masked.*no legal action"),
         (["env.config.gravity=3"], "cannot make env.*gravity"),
         (
