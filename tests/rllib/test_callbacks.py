@@ -47,7 +47,7 @@ def test_components_sum_to_the_return_when_episodes_span_fragments(tmp_path, run
     with running(tmp_path, DEBUGGER, workers=workers, training=training) as algorithm:
         results = [algorithm.train() for _ in range(8)]
         streams = algorithm.env_runner_group.foreach_env_runner(
-            lambda runner: runner.env.sessions.streams.tolist(), local_env_runner=not runners
+            lambda runner: runner.env.unwrapped.sessions.streams.tolist(), local_env_runner=not runners
         )
     for result in results:
         assert "unattributed" not in result["reward_components"]

@@ -12,10 +12,12 @@ from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS, Tar
 from torch import nn
 
 from runsleuth.ray_private import WEIGHTS_AFTER_UPDATE
+from runsleuth.rllib.algorithm_base import OwnAlgorithm
+from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import OwnLearner
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.nonfinite import check_rows
-from runsleuth.rllib.sampling import Resilient
+from runsleuth.rllib.setting_verdicts import Route
 
 
 class TargetedActorCritic(ActorCritic, TargetNetworkAPI):
@@ -53,10 +55,22 @@ class ClippedAPPOLearner(OwnLearner, APPOTorchLearner):  # type: ignore[misc]
         return results | {WEIGHTS_AFTER_UPDATE: self.get_state(components=COMPONENT_RL_MODULE)}
 
 
-class ClippedAPPO(Resilient, APPO):
+class ClippedAPPOConfig(CheckedConfig, APPOConfig):
+    """RLlib's settings, for a learner that has no queue."""
+
+    ROUTE = Route.APPO
+    TITLE = "APPO"
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or ClippedAPPO)
+        # With these, `target_network_update_freq` counts updates.
+        self.training(use_circular_buffer=False, circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
+
+
+class ClippedAPPO(OwnAlgorithm, APPO):
     @classmethod
-    def get_default_config(cls) -> APPOConfig:
-        return APPOConfig(cls)
+    def get_default_config(cls) -> ClippedAPPOConfig:
+        return ClippedAPPOConfig(cls)
 
     def training_step(self) -> None:
         super().training_step()

@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core import COMPONENT_METRICS_LOGGER
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from runsleuth.agents.envs import COMPONENTS_KEY
 from runsleuth.errors import InputError
-from runsleuth.rllib.curriculum import Curriculum
+from runsleuth.rllib.curriculum import FIRST_STATE, Curriculum
 from runsleuth.rllib.tally import EpisodeTally, Totals, pool
 
 TOTALS_KEY = "episode_totals"
@@ -64,6 +65,17 @@ class _TallyCallback(RLlibCallback):
                 send_totals(env_runner, totals)
 
 
+def callback_class(factory: Callable[[], Any]) -> type:
+    """Return the class of the callbacks that an entry of RLlib's `callbacks_class` makes."""
+    maker = factory.func if isinstance(factory, partial) else factory
+    return maker if isinstance(maker, type) else type(factory())
+
+
+def is_own_callback(factory: Callable[[], Any]) -> bool:
+    """Say whether the entry makes one of the callbacks in this file, or a subclass of one."""
+    return issubclass(callback_class(factory), _TallyCallback)
+
+
 class RewardComponentCallback(_TallyCallback):
     """Adds to each result, over the episodes that ended in the iteration on any runner:
 
@@ -91,9 +103,13 @@ class RewardComponentCallback(_TallyCallback):
 
 
 def _enter_phase(phase: int, settings: Mapping[str, Any], runner: Any) -> None:
-    runner.curriculum_phase, runner.curriculum_settings = phase, settings
-    if runner.env is None:
+    left_over = getattr(runner, "curriculum_settings", {}).keys() - settings.keys()
+    runner.curriculum_phase = phase
+    runner.curriculum_settings = settings
+    if runner.env is None or runner.env.unwrapped.closed:  # Its next envs will be told as they are made.
         return
+    if left_over:  # A checkpoint has gone back to an earlier phase, and only a new env forgets a later one's settings.
+        runner.make_env()
     envs = runner.env.unwrapped
     if hasattr(envs, "set_phase"):
         envs.set_phase(**settings)
@@ -113,6 +129,31 @@ def announce_phase(algorithm: Any) -> None:
     algorithm.env_runner_group.foreach_env_runner(phase_entry(algorithm))
 
 
+def _keep_in_checkpoints(algorithm: Any, curriculum: Curriculum) -> None:
+    """Make the curriculum part of the algorithm's state.
+
+    RLlib stores nothing of a callback, and tells one of a restore only under `restore`. But every way to save or to
+    restore goes through `get_state` and `set_state`.
+    """
+    get_rest = algorithm.get_state
+    set_rest = algorithm.set_state
+
+    def get_state(*args: Any, **options: Any) -> dict[str, Any]:
+        return {**get_rest(*args, **options), CURRICULUM_STATE_KEY: curriculum.get_state()}
+
+    def set_state(state: Mapping[str, Any]) -> None:
+        set_rest(state)
+        if CURRICULUM_STATE_KEY in state:
+            curriculum.set_state(state[CURRICULUM_STATE_KEY])
+        elif COMPONENT_METRICS_LOGGER in state:  # Older checkpoints have it among the metrics, after a first iteration.
+            logged = algorithm.metrics.peek(CURRICULUM_STATE_KEY, default="")
+            curriculum.set_state(json.loads(logged) if logged else FIRST_STATE)
+        announce_phase(algorithm)
+
+    algorithm.get_state = get_state
+    algorithm.set_state = set_state
+
+
 class CurriculumCallback(_TallyCallback):
     """Promotes when the latest `window` episodes begun in a phase reach its `promote_at`, and tells every env.
 
@@ -126,11 +167,7 @@ class CurriculumCallback(_TallyCallback):
 
     def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
         algorithm.curriculum = self._curriculum
-        announce_phase(algorithm)
-
-    def on_checkpoint_loaded(self, *, algorithm: Any, **kwargs: Any) -> None:
-        if state := algorithm.metrics.peek(CURRICULUM_STATE_KEY, default=""):
-            self._curriculum.set_state(json.loads(state))
+        _keep_in_checkpoints(algorithm, self._curriculum)
         announce_phase(algorithm)
 
     def on_env_runners_recreated(self, *, algorithm: Any, is_evaluation: bool, **kwargs: Any) -> None:
@@ -148,6 +185,4 @@ class CurriculumCallback(_TallyCallback):
         # RLlib does not notice a runner that Ray restarts between two requests.
         if curriculum.observe(totals.episodes_by_phase[phase], totals.returns_by_phase[phase]) or totals.untold:
             announce_phase(algorithm)
-        # RLlib's checkpoints hold the algorithm's metrics, and nothing of a callback.
-        result.pop(CURRICULUM_STATE_KEY, None)
-        algorithm.metrics.log_value(CURRICULUM_STATE_KEY, json.dumps(curriculum.get_state()), reduce="item")
+        result.pop(CURRICULUM_STATE_KEY, None)  # an older checkpoint brings it along among the metrics

@@ -5,6 +5,8 @@ from typing import Any
 
 from runsleuth.errors import InputError
 
+FIRST_STATE = {"phase": 0, "recent": []}
+
 
 class Curriculum:
     """Each phase has a `name`, `env` settings for `set_phase`, and all but the last a `promote_at`."""
@@ -45,4 +47,9 @@ class Curriculum:
         return {"phase": self.phase, "recent": [list(entry) for entry in self._recent]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self.phase, self._recent = state["phase"], [(episodes, returns) for episodes, returns in state["recent"]]
+        if state["phase"] >= len(self._phases):
+            raise InputError(
+                f"the checkpoint is in phase {state['phase'] + 1}, and this curriculum has only {len(self._phases)}"
+            )
+        self.phase = state["phase"]
+        self._recent = [(episodes, returns) for episodes, returns in state["recent"]]

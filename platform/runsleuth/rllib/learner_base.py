@@ -43,7 +43,8 @@ class OwnLearner(AdjointClipMixin):
     def compute_losses(self, *, fwd_out: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
         """On the stock path, where the runner has marked the rows to leave out."""
         columns = batch[DEFAULT_MODULE_ID]
-        columns[Columns.LOSS_MASK] = columns[Columns.LOSS_MASK] & columns[FINITE_COLUMN]
+        if FINITE_COLUMN in columns:  # a user's own runner marks none
+            columns[Columns.LOSS_MASK] = columns[Columns.LOSS_MASK] & columns[FINITE_COLUMN]
         return super().compute_losses(fwd_out=fwd_out, batch=batch)
 
     def begin_arrays(self, training_data: Any, timesteps: dict[str, Any]) -> dict[str, Tensor]:

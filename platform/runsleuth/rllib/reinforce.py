@@ -1,12 +1,11 @@
 """REINFORCE with retries, for search problems whose result is sparse."""
 
 from collections import Counter, deque
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
@@ -14,23 +13,17 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from runsleuth import objectives
 from runsleuth.adjoint import clip_adjoint
-from runsleuth.rllib.attempt_runner import RETURNS, Attempts
+from runsleuth.rllib.algorithm_base import OwnAlgorithm
+from runsleuth.rllib.attempt_runner import RETURNS, AttemptRunner, Attempts
+from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import OwnLearner
 from runsleuth.rllib.learners import module_inputs
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.nonfinite import check_rows
 from runsleuth.rllib.sampling import ArraySampling
+from runsleuth.rllib.setting_verdicts import Route
 
 TRACKING_KEY = "tracking"
-
-
-class ReinforceConfig(AlgorithmConfig):
-    def __init__(self, algo_class: type | None = None) -> None:
-        super().__init__(algo_class or Reinforce)
-        self.batch_size, self.restart_count, self.tracking_window, self.terminal_reward = 32, 1, 250, False
-
-    def get_default_rl_module_spec(self) -> RLModuleSpec:
-        return RLModuleSpec(ActorCritic)
 
 
 class ReinforceLearner(OwnLearner, TorchLearner):
@@ -49,7 +42,29 @@ class ReinforceLearner(OwnLearner, TorchLearner):
         raise TypeError("this learner is given arrays, through `update`")
 
 
-class Reinforce(ArraySampling, Algorithm):
+class ReinforceConfig(CheckedConfig):
+    """The keys of an experiment's `training` are attributes here."""
+
+    ROUTE = Route.REINFORCE
+    TITLE = "REINFORCE"
+    REQUIRED_PARTS: ClassVar = {
+        "env_runner_cls": AttemptRunner,
+        "learner_class": ReinforceLearner,
+        "rl_module_spec": ActorCritic,
+    }
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or Reinforce)
+        self.batch_size = 32
+        self.restart_count = 1
+        self.tracking_window = 250
+        self.terminal_reward = False
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(ActorCritic)
+
+
+class Reinforce(ArraySampling, OwnAlgorithm, Algorithm):
     @classmethod
     def get_default_config(cls) -> ReinforceConfig:
         return ReinforceConfig(cls)
@@ -59,10 +74,11 @@ class Reinforce(ArraySampling, Algorithm):
         self._recent: deque[Counter[str]] = deque(maxlen=self.config.tracking_window)
 
     def own_state(self) -> Any:
-        return list(self._recent)
+        return [dict(counts) for counts in self._recent]
 
     def set_own_state(self, state: Any, iteration: int) -> None:
-        self._recent.extend(map(Counter, state))
+        self._recent.clear()
+        self._recent.extend(map(Counter, state or []))  # RLlib's older checkpoints have none
 
     def training_step(self) -> None:
         shares: list[Attempts] = self.sample_batch(self.config.batch_size)

@@ -3,43 +3,40 @@
 import math
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    EPISODE_RETURN_MEAN,
+    EVALUATION_RESULTS,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from runsleuth import objectives
 from runsleuth.adjoint import clip_sample_adjoints
+from runsleuth.rllib.algorithm_base import OwnAlgorithm
+from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import OwnLearner
 from runsleuth.rllib.sampling import ArraySampling
-from runsleuth.slates.logs import TRAIN, Logs
+from runsleuth.rllib.setting_verdicts import Route
+from runsleuth.slates.logs import HELD_OUT, TRAIN, Logs
 from runsleuth.slates.model import Baseline, Ranker
+from runsleuth.slates.policy import SlatePolicy
 from runsleuth.slates.rows import Slates
 
 BASELINE = "baseline"  # the name of its optimizer
 UNUSED_SPACE = spaces.Box(-1, 1, (1,), np.float32)  # RLlib wants spaces, and slates have no fixed size
-
-
-class Seq2SlateConfig(AlgorithmConfig):
-    def __init__(self, algo_class: type | None = None) -> None:
-        super().__init__(algo_class or Seq2Slate)
-        self.logs, self.logs_seed, self.batch_size = "", 0, 1024
-        self.baseline, self.baseline_lr, self.baseline_warmup_num_batches = True, 1e-3, 1
-        self.policy_gradient_interval, self.clamp, self.clamp_limit = 1, "none", 10.0
-        self.environment(observation_space=UNUSED_SPACE, action_space=UNUSED_SPACE)
-
-    def get_default_rl_module_spec(self) -> RLModuleSpec:
-        return RLModuleSpec(SlateModule)
 
 
 class SlateModule(TorchRLModule):
@@ -131,7 +128,53 @@ class SlateLearner(OwnLearner, TorchLearner):
         raise TypeError("this learner is given arrays, through `update`")
 
 
-class Seq2Slate(ArraySampling, Algorithm):
+def evaluate_on_logs(algorithm: Any, runners: Any) -> tuple[dict[str, float], int, int]:
+    """Value the ranker on the validation rows. This is a `custom_evaluation_function` of RLlib's."""
+    module = algorithm.env_runner.module
+    policy = SlatePolicy(module.model_config, module.get_state())
+    estimates = policy.evaluate(Logs(algorithm.config.logs), HELD_OUT, most=None)
+    metrics = MetricsLogger()
+    metrics.log_dict(estimates, window=1)
+    metrics.log_value((ENV_RUNNER_RESULTS, EPISODE_RETURN_MEAN), estimates["episode_return"], window=1)
+    algorithm.metrics.aggregate([metrics.reduce()], key=EVALUATION_RESULTS)
+    slates = int(estimates["episodes"])
+    return estimates, slates, slates
+
+
+class Seq2SlateConfig(CheckedConfig):
+    """The keys of an experiment's `training` are attributes here."""
+
+    ROUTE = Route.SEQ2SLATE
+    TITLE = "Seq2Slate"
+    REQUIRED_PARTS: ClassVar = {
+        "env_runner_cls": LogRunner,
+        "learner_class": SlateLearner,
+        "rl_module_spec": SlateModule,
+    }
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or Seq2Slate)
+        self.logs = ""
+        self.logs_seed = 0
+        self.batch_size = 1024
+        self.baseline = True
+        self.baseline_lr = 1e-3
+        self.baseline_warmup_num_batches = 1
+        self.policy_gradient_interval = 1
+        self.clamp = "none"
+        self.clamp_limit = 10.0
+        self.environment(observation_space=UNUSED_SPACE, action_space=UNUSED_SPACE)
+
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(SlateModule)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.custom_evaluation_function is None:  # here and not in `__init__`, so that a stored config gets it too
+            self.evaluation(custom_evaluation_function=evaluate_on_logs)
+
+
+class Seq2Slate(ArraySampling, OwnAlgorithm, Algorithm):
     _batches = 0
 
     @classmethod
