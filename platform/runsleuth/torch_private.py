@@ -1,13 +1,19 @@
 """Every use of a private torch name. A test fails when one of them moves."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.utils._python_dispatch import _disable_current_modes
 
 HAS_ONEDNN_LINEAR = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
+_REGISTERED: list[object] = []  # TorchScript knows these by their ids, which must never pass to another object
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
@@ -25,3 +31,27 @@ def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Ten
 def result_shape(node: Any) -> tuple[int, ...]:
     """Of what an autograd node's operation gave on the way forward."""
     return tuple(node._input_metadata[0].shape)
+
+
+def is_in_function_transform() -> bool:
+    """Return whether this call is inside `vmap` or another transform of `torch.func`."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether a tensor only pretends to be on its device, as those of `torch.export` do."""
+    return isinstance(tensor, FakeTensor)
+
+
+def outside_dispatch_modes() -> AbstractContextManager[object]:
+    """Hide operations from the modes that count or replay them, as selective activation checkpointing does."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def script_as(wrapper: Any, original: Callable[..., Any]) -> None:
+    """Have TorchScript compile `original` wherever it meets `wrapper`. Call it before the wrapper is put in place."""
+    wrapper.__prepare_scriptable__ = lambda: original
+    operator = _find_builtin(original)
+    if operator:
+        _register_builtin(wrapper, operator)
+        _REGISTERED.append(wrapper)

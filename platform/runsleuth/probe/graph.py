@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from torch import Tensor
 from torch.autograd.graph import Node
 
 from runsleuth.torch_private import result_shape
@@ -40,9 +39,10 @@ def _pairs_every_row(node: Node) -> bool:
     return len(shape) == 2 and len(sources) == 1 and shape[0] == shape[1] == math.prod(result_shape(sources[0])) > 1
 
 
-def read_graph(loss: Tensor) -> Graph:
+def read_graph(root: Node | None) -> Graph:
+    """Walk the graph back from a tensor's `grad_fn`."""
     graph = Graph()
-    pending = [loss.grad_fn] if loss.grad_fn is not None else []
+    pending = [root] if root is not None else []
     visited = set(pending)
     while pending:
         node = pending.pop()

@@ -69,7 +69,8 @@ class Layers:
     def adopt(self, model: nn.Module) -> None:
         prefix = f"{type(model).__name__}{len(self.layers)}." if self.layers else ""
         for name, module in model.named_modules():
-            kind, own = type(module).__name__, list(module.parameters(recurse=False))
+            kind = type(module).__name__
+            own = [parameter for parameter in module.parameters(recurse=False) if _has_values(parameter)]
             if isinstance(module, BATCHNORMS) and not _is_frozen_on_purpose(module):
                 self._batchnorms.append(module)
             elif isinstance(module, DROPOUTS) and module.p > 0:
@@ -140,10 +141,15 @@ class Layers:
         }
 
 
+def _has_values(parameter: Tensor) -> bool:
+    """A lazy layer that never ran has none, nor has a model on `meta` that `functional_call` fills."""
+    return not nn.parameter.is_lazy(parameter) and not parameter.is_meta
+
+
 def _is_frozen_on_purpose(batchnorm: nn.Module) -> bool:
     """In eval mode with statistics that it has learned before, as a pretrained backbone's is."""
     mean = getattr(batchnorm, "running_mean", None)
-    return not batchnorm.training and mean is not None and bool(mean.any())
+    return not batchnorm.training and mean is not None and _has_values(mean) and bool(mean.any())
 
 
 def _any_eval(modules: list[nn.Module]) -> bool | None:

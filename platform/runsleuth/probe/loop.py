@@ -7,6 +7,7 @@ from collections import Counter
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from runsleuth.evidence.records import Call, Code
@@ -51,11 +52,14 @@ class Loop:
         self._uncleared: set[Optimizer] = set()  # whose gradients have not been seen cleared since their last step
         self._stale_checks = 0
         self._stale = 0
-        self._entries: dict[int, Tensor | None] = {}  # until the first backward pass: each called module's input
+        # Until the first backward pass: what made each called module's input. The input itself must not be kept, or
+        # activation checkpointing could not free it.
+        self._entries: dict[int, Node | None] = {}
+        self._reading_graph = False
         self._dead_ends: set[int] = set()
 
     def entered(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        self._entries[id(module)] = next((tensor for tensor in inputs if tensor.grad_fn is not None), None)
+        self._entries[id(module)] = next((tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None), None)
 
     def stepped(self, optimizer: Optimizer) -> None:
         self.called("step")
@@ -86,14 +90,23 @@ class Loop:
         # Read the gradients themselves: there are many ways to clear them without zero_grad.
         self._uncleared = set(filter(_has_gradients, self._uncleared))
         self.called("backward")
-        if not sampled and self._counts["backward"] > TRACED_STEPS:
+        self._reading_graph = sampled or self._counts["backward"] <= TRACED_STEPS
+        if not self._reading_graph:
             return
-        earlier, self._graph = self._graph.reached, read_graph(loss)
+        earlier, self._graph = self._graph.reached, read_graph(loss.grad_fn)
         self._graph.reached |= earlier  # with several losses, each reaches its own layers
         if self._entries:
             self._find_dead_ends()
         if call is not None:
             self._loss = (call.name, list(call.prediction.shape), list(call.target.shape), call.broadcasts())
+
+    def inner_backward(self, outputs: list[Tensor]) -> None:
+        """Add the part of the graph that reentrant checkpointing builds only during the backward pass."""
+        if self._reading_graph:
+            for output in outputs:
+                part = read_graph(output.grad_fn)
+                self._graph.reached |= part.reached
+                self._graph.activations += part.activations
 
     def _find_dead_ends(self) -> None:
         """Layers that never ran, or that branch off the trunk and are ignored, as a pooler is. Neither is cut off."""

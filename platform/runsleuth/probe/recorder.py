@@ -76,12 +76,24 @@ class CurveProbe:
 
     def __exit__(self, *_: object) -> None:
         self._hooks.close()
-        self._close_pass()
+        self.close_last_pass()
+
+    def failed(self, error: Exception) -> None:
+        """Take an error in the probe's own code. A bank must hold no case with gaps, so here it ends the run."""
+        raise error
+
+    def close_last_pass(self) -> None:
+        """Count the pass that no other follows."""
+        try:
+            self._close_pass()
+        except Exception as error:
+            self.failed(error)
 
     def forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
         if module not in self._is_model:
             self._is_model[module] = any(True for _ in module.parameters())
-        batches = [tensor for tensor in inputs if tensor.ndim and tensor.numel() and tensor.layout == torch.strided]
+        dense = [tensor for tensor in inputs if tensor.layout == torch.strided and not tensor.is_nested]
+        batches = [tensor for tensor in dense if tensor.ndim and tensor.numel()]
         if not self._is_model[module] or not batches:
             return
         batch, current, with_gradients = batches[0], self._open, torch.is_grad_enabled()
@@ -160,6 +172,8 @@ class CurveProbe:
             )
             self._trained.update({id(model): model for model in learning.models})
 
+    def inner_backward(self, outputs: list[Tensor]) -> None: ...
+
     def after_backward(self) -> None:
         self._steps += 1
 
@@ -235,6 +249,9 @@ class Probe(CurveProbe):
         self._loop.before_backward(loss, learning.loss if learning else None, self._sampled)
         if self._optimizers:
             self._lr.add(max(float(group.get("lr") or 0) for group in self._optimizers[-1].param_groups))
+
+    def inner_backward(self, outputs: list[Tensor]) -> None:
+        self._loop.inner_backward(outputs)
 
     def after_backward(self) -> None:
         super().after_backward()

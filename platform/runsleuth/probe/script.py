@@ -18,6 +18,7 @@ FEWEST_REPEATS = 3
 class ScriptProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
+        self.failure: Exception | None = None  # the first error in the probe's own code
         self._lines: dict[str, tuple[str, int]] = {}
         self._optimizer_steps: dict[int, int] = {}
         self._batches: dict[int, int] = {}  # by a batch's rows in order: when it was first seen
@@ -32,6 +33,10 @@ class ScriptProbe(Probe):
     @property
     def backward_passes(self) -> int:
         return self._steps
+
+    def failed(self, error: Exception) -> None:
+        """Keep the error and let the script go on: it is not the script's."""
+        self.failure = self.failure or error.with_traceback(None)  # whose frames would keep a batch alive
 
     def _note(self, name: str) -> None:
         if name not in self._lines:
@@ -69,10 +74,12 @@ class ScriptProbe(Probe):
         super().before_backward(loss)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        super().after_step(optimizer)
-        self._note("step")
-        self._turns, self._last_turn = self._turns + (self._steps > self._last_turn), self._steps
         self._optimizer_steps[id(optimizer)] = self._optimizer_steps.get(id(optimizer), 0) + 1
+        if self._steps > self._last_turn:
+            self._turns += 1
+        self._last_turn = self._steps
+        self._note("step")
+        super().after_step(optimizer)
 
     def evidence(self) -> Evidence:
         evidence = super().evidence()
@@ -85,6 +92,8 @@ class ScriptProbe(Probe):
         return evidence
 
     def observed(self) -> Observed:
+        if self.failure and not self._losses.values():
+            raise self.failure
         lines: dict[str, Any] = self._lines
         return {
             "evidence": self.evidence(),
