@@ -60,9 +60,8 @@ def test_a_healthy_script_prints_the_same_numbers_gets_its_arguments_and_is_call
 
 def test_a_fault_gets_its_line_a_verified_fix_and_no_checkpoint_is_touched(tmp_path):
     saving = "torch.save({'step': step}, 'model.pt'); assert torch.load('model.pt', mmap=True)['step'] == step"
-    name = script(
-        tmp_path, lr=1e-5, steps=9999, during=saving, after="print('the end')", before="model = torch.compile(model)"
-    )
+    opening = "model = torch.compile(model); assert open('model.pt').read() == 'a week of training'"  # in each rerun
+    name = script(tmp_path, lr=1e-5, steps=9999, during=saving, after="print('the end')", before=opening)
     (tmp_path / "model.pt").write_text("a week of training")
     before = contents(tmp_path)
     done, result = diagnosed(tmp_path, name, "--max-steps", 100, "--verify")
@@ -79,6 +78,16 @@ def test_a_crash_shows_its_own_traceback_and_what_was_learned(tmp_path):
     assert (done.returncode, result["steps"]) == (1, 60)
     assert "shapes cannot be multiplied" in done.stderr
     assert "runsleuth/" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("part", "status", "message"), [("sample", 0, "probe missed part of the run"), ("weights", 1, "probe failed")]
+)
+def test_an_error_in_the_probe_is_ours_and_the_script_runs_on(tmp_path, part, status, message):
+    before = f"from runsleuth.probe.layers import Layers; Layers.{part} = lambda *_: 1 / 0"
+    done, _ = diagnosed(tmp_path, script(tmp_path, steps=30, before=before, after="print('the end')"))
+    assert (done.returncode, "the end" in done.stderr, message in done.stderr) == (status, True, True), done.stderr
+    assert "crashed" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ import json
 import multiprocessing.util
 import os
 import random
-import shutil
-import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
@@ -21,8 +20,7 @@ from torch.optim import Optimizer
 
 from runsleuth.diagnose import plan as names
 from runsleuth.diagnose.hook_fixes import HOOK_FIXES
-from runsleuth.diagnose.overlay import active_overlay, redirected
-from runsleuth.diagnose.plan import Plan, current_plan
+from runsleuth.diagnose.plan import Plan, current_plan, note_probe_failure
 from runsleuth.files import write_whole
 from runsleuth.probe.loop import OURS
 from runsleuth.probe.script import ScriptProbe
@@ -56,31 +54,36 @@ class _Reporter(ScriptProbe):
         self._pulsed = self._reported = 0.0
         self._reporting, self._stopping = threading.RLock(), False
 
-    def report(self, **extras: Any) -> None:
+    def failed(self, error: Exception) -> None:
+        super().failed(error)
+        note_probe_failure(error)
+
+    def report(self) -> None:
         if self._trainer == os.getpid() and self._first_rank and self.backward_passes:
             with self._reporting:
-                content = {"observed": self.observed(), "compiled": self.compiled, **extras}
-                write_whole(self.plan.path(names.REPORT), json.dumps(content).encode())
+                try:
+                    content = {"observed": self.observed(), "compiled": self.compiled}
+                    write_whole(self.plan.path(names.REPORT), json.dumps(content).encode())
+                except Exception as error:
+                    self.failed(error)
         self._reported = time.monotonic()
 
     def _halt(self) -> None:
         """Nothing more of the script runs, not even its `finally`. The command ends the process."""
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, OSError, ValueError):  # the script has replaced or closed it
+                stream.flush()
         self.plan.path(f"{names.DONE}-{'first' if self._first_rank else 'other'}").touch()
         threading.Event().wait()
 
     def _watch(self) -> None:
-        """Reports for a script that is stuck, and ends one whose command has died."""
-        while os.path.exists(f"/proc/{self.plan.parent}") or not os.path.exists("/proc/self"):
-            if self.plan.path(names.STOP).exists() and not self._stopping:
-                self._stopping = True
-                time.sleep(GRACE_SECONDS)  # a script that is still going halts at its next backward pass
-                self.report()
-                self.plan.path(f"{names.DONE}-first").touch()
+        """Report for a script that is stuck, once the command asks it to stop."""
+        while not self.plan.path(names.STOP).exists():
             time.sleep(PULSE_SECONDS)
-        shutil.rmtree(self.plan.folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+        self._stopping = True
+        time.sleep(GRACE_SECONDS)  # a script that is still going halts at its next backward pass
+        self.report()
+        self.plan.path(f"{names.DONE}-first").touch()
 
     def _pulse(self) -> None:
         if time.monotonic() > self._pulsed + PULSE_SECONDS:
@@ -115,14 +118,16 @@ class _Reporter(ScriptProbe):
             self.report()  # in case the process is killed, or never lets go of the interpreter
 
     def after_step(self, optimizer: Optimizer) -> None:
-        super().after_step(optimizer)
-        if self.steps >= self.plan.max_steps:
-            self.report()
-            self._halt()
+        try:
+            super().after_step(optimizer)
+        finally:
+            if self.steps >= self.plan.max_steps:
+                self.report()
+                self._halt()
 
     def finish(self) -> None:
         if self._trainer == os.getpid():
-            self._close_pass()
+            self.close_last_pass()
             self.report()
             self._trainer = 0
 
@@ -137,24 +142,6 @@ def _run_eagerly(reporter: _Reporter) -> None:
         return compile_(*args, **kwargs)
 
     torch.compile = functools.wraps(compile_)(eager)
-
-
-def _redirect_native_files() -> None:
-    """These open their files in C++ or Rust, where the overlay does not see it."""
-    import safetensors
-    import safetensors.numpy
-    import safetensors.torch
-
-    read, write = active_overlay().for_reading, active_overlay().for_writing
-    calls: list[tuple[Any, str, int, str, Any]] = [
-        (owner, "save", 1, "f", write) for owner in (torch, torch.serialization, torch.jit)
-    ]
-    calls += [(owner, "load", 0, "f", read) for owner in (torch, torch.serialization, torch.jit)]
-    calls += [(torch.jit.ScriptModule, "save", 1, "f", write), (safetensors, "safe_open", 0, "filename", read)]
-    for owner in (safetensors.torch, safetensors.numpy):
-        calls += [(owner, "save_file", 1, "filename", write), (owner, "load_file", 0, "filename", read)]
-    for owner, name, place, keyword, resolve in calls:
-        setattr(owner, name, redirected(getattr(owner, name), place, keyword, resolve))
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
@@ -175,7 +162,6 @@ def attach() -> None:
     if plan.fix:
         HOOK_FIXES[plan.fix]()
     _run_eagerly(reporter)
-    _redirect_native_files()
     sys.excepthook = lambda kind, error, trace: show(
         kind, error.with_traceback(_without_our_frames(trace)), error.__traceback__
     )

@@ -1,26 +1,24 @@
-"""Runs a script under the probe, in processes that never outlive the command."""
+"""Runs a script under the probe and in the sandbox, in processes that never outlive the command."""
 
 import json
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Literal
-
-import psutil
 
 from runsleuth.diagnose import plan as names
 from runsleuth.diagnose.plan import Plan
-from runsleuth.errors import InputError
+from runsleuth.diagnose.sandbox.isolation import Isolation
+from runsleuth.diagnose.sandbox.places import remove_scratch
+from runsleuth.diagnose.sandbox.refusals import explain_failure, may_hide_refusal, read_notes, refused_paths
+from runsleuth.diagnose.sandbox.supervisor import end_strays, supervisor_command
+from runsleuth.errors import InputError, WorkError
 from runsleuth.evidence.records import Observed
 
-Ending = Literal["finished", "step limit", "crashed", "timeout", "interrupted"]
+Ending = Literal["finished", "step limit", "crashed", "blocked", "timeout", "interrupted"]
 POLL_SECONDS, STOP_SECONDS = 0.05, 10
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -37,29 +35,31 @@ TRACKERS_OFF = {
 
 @dataclass(frozen=True)
 class Run:
+    """What one run of a script showed. It is "blocked" when the sandbox made it fail."""
+
     observed: Observed | None
     ending: Ending
     compiled: bool
+    isolation: Isolation | None = None  # None if it was stopped before the script started
+    blocked_by: str | None = None
+    maybe_blocked: bool = False  # it failed with no reason of its own, where a refused write may go unseen
+    refused: list[str] = field(default_factory=list)  # paths that it was not allowed to write
+    probe_failure: str | None = None
 
 
 def _environment(plan: Plan) -> dict[str, str]:
-    startup = str(Path(__file__).with_name("startup"))
-    plan.path("tmp").mkdir()
-    own = {names.VARIABLE: plan.encoded(), "PYTHONUNBUFFERED": "1", "TMPDIR": str(plan.path("tmp"))}
-    own["MLFLOW_TRACKING_URI"] = f"sqlite:///{plan.path('mlflow.db')}"
-    own["PYTHONPATH"] = os.pathsep.join(filter(None, (startup, os.environ.get("PYTHONPATH"))))
-    return {**os.environ, **TRACKERS_OFF, **own}
+    ours = {
+        names.VARIABLE: plan.encoded(),
+        "PYTHONUNBUFFERED": "1",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{plan.path('mlflow.db')}",
+    }
+    return {**os.environ, **TRACKERS_OFF, **ours}
 
 
-def _end_all(process: subprocess.Popen[bytes], plan: Plan) -> None:
-    """Its processes are known by their plan, since a launcher may start them in sessions of their own."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for other in psutil.process_iter():
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-            if other.environ().get(names.VARIABLE) == plan.encoded():
-                other.kill()
-    process.wait()
+def _end_all(supervisor: subprocess.Popen[bytes], plan: Plan) -> None:
+    supervisor.terminate()
+    if supervisor.wait() < 0:  # it was killed, and could not end the script itself
+        end_strays(plan)
 
 
 def _is_done(plan: Plan) -> bool:
@@ -93,25 +93,57 @@ def run_script(
     fix: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """`arguments` are Python's own: a file or `-m` and a module, then the script's."""
-    with tempfile.TemporaryDirectory(prefix="runsleuth-") as folder:
-        plan, output = Plan(folder, os.getpid(), max_steps, seed, fix), subprocess.DEVNULL if quiet else None
-        command = [sys.executable, *arguments]
-        process = subprocess.Popen(
+    """Run a script once. `arguments` are Python's own: a file or `-m` and a module, then the script's."""
+    scratch = tempfile.mkdtemp(prefix=".runsleuth-")  # hidden, from a script that empties /tmp/*
+    plan = Plan(os.path.realpath(scratch), os.getpid(), max_steps, seed, fix)
+    output = subprocess.DEVNULL if quiet else None
+    try:
+        os.mkdir(plan.folder)
+        command = supervisor_command(list(arguments))
+        supervisor = subprocess.Popen(
             command, env=_environment(plan), stdout=output, stderr=output, start_new_session=True
         )
         try:
             try:
-                ending = _wait(process, plan, timeout)
+                ending = _wait(supervisor, plan, timeout)
             except KeyboardInterrupt:
                 ending = "interrupted"
             if ending in ("timeout", "interrupted"):
-                _ask_to_stop(process, plan)
+                _ask_to_stop(supervisor, plan)
         finally:
-            _end_all(process, plan)
-        report = json.loads(plan.path(names.REPORT).read_bytes()) if plan.path(names.REPORT).exists() else {}
-    if name := report.get("unsupported"):
+            _end_all(supervisor, plan)
+        return _read_run(plan, ending)
+    finally:
+        remove_scratch(plan.scratch)
+
+
+def _read(plan: Plan, name: str) -> str | None:
+    return plan.path(name).read_text() if plan.path(name).exists() else None
+
+
+def _read_run(plan: Plan, ending: Ending) -> Run:
+    if not plan.path(names.ISOLATION).exists():
+        if ending == "crashed":
+            raise WorkError(f"runsleuth could not start the script: {_read(plan, names.NOT_STARTED) or 'see above'}")
+        return Run(None, ending, compiled=False)
+    isolation = Isolation.load(plan.path(names.ISOLATION))
+    text = _read(plan, names.REPORT) or "{}"
+    copy_in_json = json.dumps(isolation.copy).strip('"')
+    report = json.loads(text.replace(copy_in_json, ""))  # its lines must be those of the user's own files
+    if "unsupported" in report:
         raise InputError(
-            f"{name} is not supported: it shards the weights that the probe reads. Use one device, or DDP."
+            f"{report['unsupported']} is not supported: it shards the weights that the probe reads. "
+            "Use one device, or DDP."
         )
-    return Run(report.get("observed"), ending, report.get("compiled", False))
+    notes = read_notes(plan.path(names.NOTES))
+    blocked_by = explain_failure(notes, isolation) if ending == "crashed" else None
+    return Run(
+        observed=report.get("observed"),
+        ending="blocked" if blocked_by else ending,
+        compiled=report.get("compiled", False),
+        isolation=isolation,
+        blocked_by=blocked_by,
+        maybe_blocked=ending == "crashed" and not blocked_by and may_hide_refusal(notes, isolation),
+        refused=refused_paths(notes),
+        probe_failure=_read(plan, names.PROBE_FAILURE),
+    )

@@ -27,10 +27,21 @@ class _AfterTorch:
         def exec_module(module: Any) -> None:
             sys.meta_path.remove(self)
             execute(module)
-            importlib.import_module("runsleuth.diagnose.attaching").attach()
+            importlib.import_module("runsleuth.diagnose.sandbox.inside").after_torch()
+            _attach_probe()
 
         spec.loader.exec_module = exec_module
         return spec
+
+
+def _attach_probe() -> None:
+    """Attach the probe, or leave word of why not. The script's `import torch` must not fail on our account."""
+    from runsleuth.diagnose.plan import note_probe_failure
+
+    try:
+        importlib.import_module("runsleuth.diagnose.attaching").attach()
+    except Exception as error:
+        note_probe_failure(error)
 
 
 def _load(spec: Any) -> None:
@@ -41,7 +52,7 @@ def _load(spec: Any) -> None:
 def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
     _load(importlib.util.spec_from_file_location("runsleuth", os.path.join(PACKAGE, "__init__.py")))
-    importlib.import_module("runsleuth.diagnose.overlay").install()
+    importlib.import_module("runsleuth.diagnose.sandbox.inside").before_script()
     sys.meta_path.insert(0, _AfterTorch())
     if shadowed := importlib.machinery.PathFinder.find_spec("sitecustomize"):
         _load(shadowed)
