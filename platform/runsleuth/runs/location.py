@@ -176,7 +176,7 @@ class Mirror:
             else:
                 self.is_behind = False
                 return
-        raise WorkError(f"cannot write to {self.location}: {one_line(failure)}") from failure
+        raise WorkError(f"cannot write to {self.location}: {one_line(failure).rstrip('.')}") from failure
 
     @property
     def holds_unsent_work(self) -> bool:
@@ -204,5 +204,5 @@ def mirrored(location: Location, wanted: Callable[[str], bool] = lambda _: True)
             message = mirror.named(str(error))
             if mirror.holds_unsent_work:
                 cleanup.pop_all()
-                message += f" What could not be sent is kept in {mirror.path}"
+                message = f"{message.rstrip('.')}. What could not be sent is kept in {mirror.path}"
             raise type(error)(message) from error
