@@ -119,7 +119,7 @@ def test_a_sweep_survives_ten_kills_and_runs_no_finished_trial_again(tmp_path):
         for member in family:  # Ray's agents can take a minute to notice
             with suppress(psutil.NoSuchProcess):
                 member.kill()
-        assert "running" not in set(load(out).status)
+        wait_for(lambda: "running" not in set(load(out).status))  # A signal takes a moment to end its process.
         for run in out.glob("setting-*"):
             assert progress(run) >= reached.get(run, (0, 0))
             reached[run] = progress(run)
