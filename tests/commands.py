@@ -15,6 +15,7 @@ from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.ray_private import loopback_only
+from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 from runsleuth.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
@@ -112,6 +113,10 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def latest_checkpoint(run):
+    return load_checkpoint(checkpoints_in(run.path)[-1]) if checkpoints_in(run.path) else None
 
 
 def rows_in(run):

@@ -14,6 +14,7 @@ import ray
 from ray._common import deprecation
 from ray._private import ray_constants, utils
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
+from ray._private.thirdparty.pathspec import PathSpec as PathSpec  # how Ray reads .gitignore
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]

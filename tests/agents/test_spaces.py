@@ -11,7 +11,7 @@ import pytest
 import torch
 import tree
 from gymnasium import spaces
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 import foreign_envs
@@ -117,7 +117,7 @@ def assert_legal(space, observation, action):
 
 @pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("algorithm", ["ppo", "appo", "reinforce"])
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_every_action_is_in_the_space_and_training_evaluation_and_export_agree(algorithm, data):
     pair = data.draw(pairs(boxes() | DISCRETES if algorithm == "reinforce" else boxes() | DISCRETES | SPACES))

@@ -18,10 +18,9 @@ from ray.autoscaler._private.fake_multi_node.node_provider import (
     FakeMultiNodeProvider,
 )
 
-from commands import rows_in, runsleuth, toy, wait_for, write_experiment
+from commands import latest_checkpoint, rows_in, runsleuth, toy, wait_for, write_experiment
 from ray_nodes import environment, free_ports, node
 from runsleuth.analysis import load
-from runsleuth.experiment.training import latest_checkpoint
 from runsleuth.runs.folder import RunFolder
 
 pytestmark = pytest.mark.chaos

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from commands import DEBUGGER, ROOT, toy
+from commands import DEBUGGER, ROOT, toy, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment import build_config
 from runsleuth.experiment.document import Document, dump
 from runsleuth.experiment.loading import _known_keys, load_experiment
 from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.recording import without_none
 from runsleuth.experiment.schema import KINDS
 
 MINIMAL = "env: {id: CartPole-v1}\nstop: {iterations: 1}\n"
@@ -243,3 +244,9 @@ def test_every_key_is_documented():
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("experiments", "algorithms", "sweeps"))
     keys = {key for kind in KINDS.values() for _, key in _known_keys(kind)}
     assert [key for key in keys if not re.search(rf"[`.]{key}\b", docs)] == []
+
+
+def test_a_default_that_was_turned_off_stays_off_in_the_stored_file(tmp_path):
+    path = write_experiment(tmp_path, "CartPole-v1", algorithm="appo", training={"grad_clip": None})
+    path.write_text(dump(without_none(load_experiment(path).stored())))
+    assert load_experiment(path).training.grad_clip is None

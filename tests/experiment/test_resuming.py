@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from commands import DEBUGGER, rows_in, toy, train, write_experiment
+from commands import DEBUGGER, latest_checkpoint, rows_in, toy, train, write_experiment
 from made_up_runs import contents
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.contest import evaluate_named, export
 from runsleuth.experiment.opening import opened_run
-from runsleuth.experiment.training import Surroundings, Training, latest_checkpoint
+from runsleuth.experiment.training import Surroundings, Training
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.runs.checkpoint import checkpoints_in
 from runsleuth.runs.folder import RunFolder

@@ -90,3 +90,10 @@ def test_pbt_mutates_a_block_as_a_whole_and_the_winner_keeps_the_files_other_key
     settings = frame[["config/training.lr", "config/training.gamma", "config/training.minibatch_size"]]
     assert set(settings.itertuples(index=False, name=None)) == {(1e-9, 0.5, 64), (0.02, 0.99, 64)}
     assert load_experiment(tmp_path / "sweep" / "best.yaml").training.train_batch_size_per_learner == 256
+
+
+def test_a_trial_of_another_env_is_judged_without_the_settings_that_it_does_not_take(tmp_path):
+    plan = {"space": {"env": {"grid": [{"id": toy("Lock"), "config": {"pay": 0}}]}}}
+    path = write_experiment(tmp_path, toy("Ledger"), {"wage": 2}, sweep=plan, stop={"iterations": 1})
+    result, _ = sweep(path, tmp_path / "sweep")
+    assert (result["trials"], result["leaderboard"][0]["iqm"]) == ({"finished": 1}, 0)

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 
 import runsleuth
-from commands import rows_in, running, sweep, train, write_experiment
+from commands import latest_checkpoint, rows_in, running, sweep, train, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment.contest import evaluate_named, export
-from runsleuth.experiment.training import latest_checkpoint
 from runsleuth.rllib.state import optimizer_of, result_row, weights_of
 from runsleuth.runs.folder import RunFolder
 from slate_logs import sorting_logs

@@ -96,11 +96,9 @@ def sweep(
         from runsleuth.cli.progress import SweepReport
         from runsleuth.experiment.job_driver import settle_in
         from runsleuth.experiment.opening import opened_sweep
-        from runsleuth.experiment.space import check_stored_trials
 
         folder = settle_in(file, out, resume)
         with opened_sweep(file, overrides or (), folder, resume) as (experiment, trials, mirror):
-            check_stored_trials(experiment, trials, mirror.path)
             from runsleuth.experiment import standings, sweeping
 
             sweeping.sweep(experiment, trials, mirror, address, SweepReport())

@@ -14,7 +14,7 @@ from runsleuth.experiment.loading import load_experiment, revise
 from runsleuth.experiment.preflight import EnvFacts, preflight
 from runsleuth.experiment.resuming import check_same_sweep, resumed
 from runsleuth.experiment.schema import Experiment, checked
-from runsleuth.experiment.space import plan, trial_experiment
+from runsleuth.experiment.space import check_stored_trials, plan, trial_experiment
 from runsleuth.files import user_path
 from runsleuth.runs.claiming import claimed, default_folder
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
@@ -118,6 +118,7 @@ def opened_sweep(
         if record:
             _check_stored(mirror.path / SWEEP_FILE, record.experiment)
             check_same_sweep(experiment, trials, record, _project_folders(file, mirror))
+            check_stored_trials(experiment, trials, mirror.path)
             for trial, trial_settings in zip(trials, experiments, strict=True):
                 _check_trial(mirror, trial.name, trial_settings)
         yield experiment, trials, mirror

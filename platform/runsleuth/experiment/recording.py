@@ -45,12 +45,14 @@ def record_start(run: RunFolder, experiment: Experiment, iteration: int = 0, **f
 
 
 def without_none(experiment: Mapping[str, Any]) -> dict[str, Any]:
-    """Unset sections and limits. Inside `env.config`, None may mean something, and stays."""
-    return {
-        key: {name: own for name, own in value.items() if own is not None} if isinstance(value, dict) else value
-        for key, value in experiment.items()
-        if value is not None
-    }
+    """Leave out the sections and limits that are unset. Under `training`, None may turn a default off, and stays."""
+    kept = {}
+    for key, value in experiment.items():
+        if isinstance(value, dict) and key != "training":
+            kept[key] = {name: setting for name, setting in value.items() if setting is not None}
+        elif value is not None:
+            kept[key] = value
+    return kept
 
 
 def _explained(error: Exception, run: RunFolder) -> Exception:

@@ -26,8 +26,6 @@ MODULE_KEYS = ("normalize_observations", "normalize_rewards")  # the keys of `tr
 
 def _parts(algorithm: Any, runner: type, learner: type, module: type, model: dict[str, Any]) -> Any:
     config = algorithm.get_default_config().env_runners(env_runner_cls=runner).learners(learner_class=learner)
-    if runner is not StockEnvRunner:  # no connector runs there, so it has no connector state to pass around
-        config.env_runners(merge_env_runner_states=False, broadcast_env_runner_states=False)
     return config.rl_module(rl_module_spec=RLModuleSpec(module, model_config=model), model_config=model)
 
 
@@ -37,14 +35,12 @@ def _ppo(experiment: Experiment, facts: EnvFacts) -> Any:
         config = _parts(StockPPO, StockEnvRunner, ClippedPPOLearner, ActorCritic, model)
     else:
         config = _parts(ArrayPPO, ArrayEnvRunner, ArrayPPOLearner, ActorCritic, model)
-    return config.training(use_kl_loss=False, kl_coeff=0.0)
+    return config
 
 
 def _appo(experiment: Experiment, facts: EnvFacts) -> Any:
     parts = (appo.ClippedAPPO, StockEnvRunner, appo.ClippedAPPOLearner, appo.TargetedActorCritic)
     config = _parts(*parts, experiment.model.model_dump())
-    # With these, `target_network_update_freq` counts updates.
-    config.training(use_circular_buffer=False, circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
     config.training(timeout_s_sampler_manager=0.01)  # at RLlib's 0 the driver spins on a core while it waits
     config.env_runners(use_env_runner_state_server=False)
     return config.reporting(min_time_s_per_iteration=0, min_train_timesteps_per_iteration=1)
@@ -81,7 +77,6 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
         num_env_runners=workers.env_runners,
         num_envs_per_env_runner=workers.envs_per_runner,
         num_cpus_per_env_runner=cpus,
-        sample_timeout_s=None,  # RLlib's 60 s would drop every sample of a slow env
     )
     config.learners(
         num_learners=workers.learners,

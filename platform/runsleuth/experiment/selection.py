@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from ray._private.thirdparty.pathspec import PathSpec
-
+from runsleuth.ray_private import PathSpec
 from runsleuth.runs import folder as names
 
 RAYS_DEFAULT_EXCLUDES = (".git", ".venv", "venv", "__pycache__")

@@ -24,7 +24,7 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.workers import Resources
 from runsleuth.rllib import state
 from runsleuth.rllib.runner_base import runner_options, training_env_count
-from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, save_checkpoint
 from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
 
 Row = dict[str, Any]
@@ -39,11 +39,6 @@ class Surroundings:
     say: Callable[[str], None]
     stop_requested: Callable[[], bool]
     first_env_index: int = 0
-
-
-def latest_checkpoint(run: RunFolder) -> Checkpoint | None:
-    checkpoints = checkpoints_in(run.path)
-    return load_checkpoint(checkpoints[-1]) if checkpoints else None
 
 
 def env_index_count(experiment: Experiment) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from ray import tune
 
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.loading import accepted_settings
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.recording import record_start, recording_failure
 from runsleuth.experiment.schema import Experiment
@@ -43,13 +44,22 @@ class SweepContext:
 def resolved_trial(context: SweepContext, name: str, values: dict[str, Any]) -> tuple[Experiment, Any]:
     """The trial's experiment with no `auto` left, and the facts of its env."""
     experiment = trial_experiment(context.experiment, context.seeds[name], values)
-    facts = preflight(experiment, evaluation_base(context.experiment), context.first_env_indices.get(name, 0))
+    facts = preflight(
+        experiment, evaluation_base(context.experiment, experiment), context.first_env_indices.get(name, 0)
+    )
     return resolve_workers(experiment, facts, context.resources), facts
 
 
-def evaluation_base(experiment: Experiment) -> dict[str, Any]:
-    """Trials are judged on the env as the file has it, whatever the sweep changes in theirs."""
-    return experiment.env.config if experiment.env else {}
+def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]:
+    """Return the settings on which a trial is judged: the file's, whatever the sweep changes in the trial's env.
+
+    A trial of another env has its own, except where that env takes a setting of the file's.
+    """
+    if not experiment.env:
+        return {}
+    if trial.env.id == experiment.env.id:
+        return experiment.env.config
+    return trial.env.config | accepted_settings(trial.env.id, experiment.env.config)
 
 
 class Trial(tune.Trainable):
@@ -82,7 +92,7 @@ class Trial(tune.Trainable):
         sweep = {
             "values": self.config["plan"]["values"],
             "clones": clones,
-            "evaluation_base": evaluation_base(context.experiment),
+            "evaluation_base": evaluation_base(context.experiment, experiment),
         }
         record_start(run, experiment, iteration, env=facts.provenance, **sweep)
         first_env_index = context.first_env_indices[self.trial_name]

@@ -120,6 +120,14 @@ class ActorCritic(TorchRLModule, ValueFunctionAPI):
         observations, mask = self._split(batch)
         return {Columns.ACTION_DIST_INPUTS: self.distribution_inputs(self.encode(observations), mask)}
 
+    def _forward_inference(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        outputs = self._forward(batch)
+        if isinstance(self.action_space, spaces.Tuple):
+            # Left to choose, RLlib would also add up the parts' greedy log-probabilities, whose shapes differ.
+            distribution = self.get_inference_action_dist_cls().from_logits(outputs[Columns.ACTION_DIST_INPUTS])
+            outputs[Columns.ACTIONS] = distribution.to_deterministic().sample()
+        return outputs
+
     def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         observations, mask = self._split(batch)
         features = self.encode(observations)
