@@ -61,7 +61,7 @@ def compare(logs: Path, runs: list[Path]) -> None:
     policies = {"logging policy": np.full(logged.shape, 1 / len(ORDERS))}
     policies["best fixed order"] = always(best_fixed_order()[fixes].argsort(axis=1))
     for seed, trained in enumerate(open_trained(str(run)) for run in runs):
-        policy = SlatePolicy(trained.description, trained.weights)
+        policy = SlatePolicy.from_weights(trained.description, trained.weights)
         each = [replace(slates, order=np.tile(order, (len(slates), 1))) for order in ORDERS]
         policies[f"seed {seed}, sampled"] = np.exp([policy.log_probabilities(own) for own in each]).T
         policies[f"seed {seed}, greedy"] = always(policy.greedy_orders(slates))

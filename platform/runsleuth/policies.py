@@ -23,6 +23,6 @@ def load_policy(path: str | os.PathLike[str]) -> Agent:
                 return Policy(header["policy"], weights)
             from runsleuth.slates.policy import SlatePolicy
 
-            return SlatePolicy(header["policy"], weights)
+            return SlatePolicy.from_weights(header["policy"], weights)
         except (KeyError, RuntimeError, ValueError) as error:
             raise InputError(f"the policy {mirror.path} is damaged: {one_line(error)}") from error

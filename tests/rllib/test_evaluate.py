@@ -71,7 +71,7 @@ def test_seq2slate_is_valued_on_its_validation_rows(tmp_path):
     config = config_for("seq2slate", tmp_path).training(lr=0.02)
     with built(config.copy().evaluation(evaluation_interval=1)) as algorithm:
         estimates = [algorithm.train()["evaluation"] for _ in range(2)]
-        policy = SlatePolicy(config.model_config, weights_of(algorithm))
+        policy = SlatePolicy.from_weights(config.model_config, weights_of(algorithm))
     expected = policy.evaluate(Logs(config.logs), "validation", None)
     assert estimates[0]["ips"] != estimates[1]["ips"] == pytest.approx(expected["ips"])
     assert estimates[1]["env_runners"]["episode_return_mean"] == pytest.approx(expected["snips"])

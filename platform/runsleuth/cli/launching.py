@@ -1,6 +1,5 @@
 """The commands that train: `train`, `sweep` and `submit`."""
 
-import math
 import shlex
 import sys
 from typing import Annotated
@@ -12,17 +11,15 @@ from runsleuth.cli.output import (
     Overrides,
     Result,
     console,
-    interval,
     print_scores,
-    print_table,
     quoted,
     run_command,
 )
+from runsleuth.cli.standings import print_standings
 
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3://bucket/prefix. Default: one in runs/.")]
 Address = Annotated[str | None, typer.Option(metavar="ADDR", help="A running Ray cluster to use.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoints.")]
-LEADERBOARD_ROWS = 20
 
 
 def train(
@@ -58,30 +55,6 @@ def train(
     run_command(work, show, as_json)
 
 
-def _show_standings(result: Result) -> None:
-    say, board = console().print, result["leaderboard"]
-    say(f"\n{result['metric']} at {board[0]['env_steps']:,} env steps, interquartile mean over seeds:", style="bold")
-    fates = [fate for fate in ("stopped", "failed") if result["trials"].get(fate)]
-    rows = [
-        [
-            row["setting"],
-            "" if math.isnan(row["iqm"]) else row["iqm"],
-            interval(row["low"], row["high"]),
-            *(row[count] for count in ("seeds", *fates)),
-        ]
-        for row in board[:LEADERBOARD_ROWS]
-    ]
-    print_table(["setting", "score", "95% interval", "seeds", *fates], rows)
-    if len(board) > LEADERBOARD_ROWS:
-        say(f"and {len(board) - LEADERBOARD_ROWS} more")
-    if math.isnan(board[0]["low"]):
-        say("An interval needs 5 seeds. Without one, the order may be luck.")
-    for name, error in result["failures"].items():
-        say(f"{name}: {error}".replace(" in error.txt", f" in {quoted(result['sweep'])}/{name}/error.txt"))
-    tied = sum(row["iqm"] == board[0]["iqm"] for row in board)
-    say(f"\nThe {f'first of {tied} tied settings' if tied > 1 else 'winner'} is in {quoted(result['winner'])}")
-
-
 def sweep(
     file: Annotated[str, typer.Argument(help="An experiment file with a sweep.")],
     out: Out = None,
@@ -104,7 +77,7 @@ def sweep(
             sweeping.sweep(experiment, trials, mirror, address, SweepReport())
             return standings.conclude(experiment, mirror)
 
-    run_command(work, _show_standings, as_json)
+    run_command(work, print_standings, as_json)
 
 
 def submit(

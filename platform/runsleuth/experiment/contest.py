@@ -119,7 +119,7 @@ def _value_on_logs(
     experiment = revise(document, Path.cwd(), overrides)
     assert isinstance(experiment, SlateExperiment)
     split = split or held_out_split(experiment)
-    policy = SlatePolicy(trained.description, trained.weights)
+    policy = SlatePolicy.from_weights(trained.description, trained.weights)
     return {"split": split, **policy.evaluate(Logs(experiment.logs), split, rows or experiment.evaluation.episodes)}
 
 

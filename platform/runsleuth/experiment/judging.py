@@ -113,7 +113,9 @@ class SlateJudge:
         self._scores = {}
 
     def play_agent(self, description: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
-        self._scores = {AGENT: SlatePolicy(description, weights).evaluate(self._logs, self.split, self._rows)}
+        self._scores = {
+            AGENT: SlatePolicy.from_weights(description, weights).evaluate(self._logs, self.split, self._rows)
+        }
 
     def play_baselines(self) -> None:
         pass

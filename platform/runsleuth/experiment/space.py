@@ -106,7 +106,7 @@ def check_stored_trials(experiment: Experiment, trials: Sequence[PlannedTrial], 
             record = RunFolder(folder / trial.name).record()
         except InputError:
             continue  # it has not begun, or is damaged, which the sweep itself reports
-        values = record.get("values", trial.values)
+        values = record["values"] if record.get("clones") else trial.values  # the plan follows a moved project
         blocks = {key.partition(".")[0] for key, value in values.items() if isinstance(value, dict)}
         compared = {"training", *blocks} - set(FREE_BLOCKS)  # the default of minibatch_size follows the batch
         before = flattened(checked(record["experiment"]).model_dump(include=compared), ".")

@@ -93,10 +93,16 @@ class _Bookkeeper(tune.Callback):
 
 def _is_over(run: RunFolder, experiment: Experiment) -> bool:
     """A failed trial gets another try, and a finished one goes on if `stop` has been raised."""
-    status, rows = (run.record()["status"], run.results()) if run.exists() else (None, [])
+    status, rows = (run.record()["status"], run.unbroken_results()) if run.exists() else (None, [])
     if status != "finished" or not rows:
         return status == "stopped"
     return experiment.stop.share_done(rows[-1]["env_steps"], rows[-1]["iteration"], rows[-1]["seconds"]) >= 1
+
+
+def _as_it_stands(trial: PlannedTrial, run: RunFolder) -> PlannedTrial:
+    """PBT may have changed a clone's values. Any other trial's are the plan's, whose paths follow a moved project."""
+    record = run.record() if run.exists() else {}
+    return replace(trial, values=record["values"]) if record.get("clones") else trial
 
 
 def _prepare(context: SweepContext, trials: Sequence[PlannedTrial], keeper: _Bookkeeper) -> dict[str, list[Bundle]]:
@@ -181,14 +187,10 @@ def sweep(
     experiment: Experiment, planned: list[PlannedTrial], mirror: Mirror, address: str | None, watcher: SweepWatcher
 ) -> None:
     location, runs = mirror.location, {trial.name: RunFolder(mirror.path / trial.name) for trial in planned}
-    # PBT may have changed a trial's values since they were planned.
-    trials = [
-        replace(trial, values=run.record()["values"]) if (run := runs[trial.name]).exists() else trial
-        for trial in planned
-    ]
+    trials = [_as_it_stands(trial, runs[trial.name]) for trial in planned]
     experiments = {trial.name: trial_experiment(experiment, trial.seed, trial.values) for trial in trials}
     trials = [trial for trial in trials if not _is_over(runs[trial.name], experiments[trial.name])]
-    scheduler = make_scheduler(experiment, [run.results() for run in runs.values() if run.exists()])
+    scheduler = make_scheduler(experiment, [run.unbroken_results() for run in runs.values() if run.exists()])
     watcher.started(experiment, len(planned), len(planned) - len(trials), location)
     if not trials:
         return

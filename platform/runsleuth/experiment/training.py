@@ -29,6 +29,7 @@ from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
 
 Row = dict[str, Any]
 PUBLISH_SECONDS = 30  # between uploads of the results to S3, where no checkpoint comes sooner
+PAUSE_AFTER_FAILED_UPLOAD_SECONDS = 180  # Its retries hold training up for about a minute.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Training:
         self._evaluated: int | None = None
         self._takes_turns = False  # whether the evaluation env can be open only while the training envs are closed
         self._cut_off = False
+        self._no_upload_before = 0.0
         stored = {int(folder.name) for folder in checkpoints_in(run.path)}
         with_checkpoint = [row for row in reversed(rows) if row["iteration"] in stored]
         self._best: Row = max(with_checkpoint, key=self._merit, default={})
@@ -201,10 +203,13 @@ class Training:
 
     def _publish(self) -> None:
         """An upload that fails does not end the run: the next one sends whatever is missing."""
+        if time.monotonic() < self._no_upload_before:
+            return
         try:
             self._run.publish()
         except WorkError as error:
             self._say(f"{error}. Training goes on, and the upload is tried again later.")
+            self._no_upload_before = time.monotonic() + PAUSE_AFTER_FAILED_UPLOAD_SECONDS
         self._published = time.monotonic()
 
     def finish(self) -> dict[str, Scores]:

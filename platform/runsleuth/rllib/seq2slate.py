@@ -130,8 +130,7 @@ class SlateLearner(OwnLearner, TorchLearner):
 
 def evaluate_on_logs(algorithm: Any, runners: Any) -> tuple[dict[str, float], int, int]:
     """Value the ranker on the validation rows. This is a `custom_evaluation_function` of RLlib's."""
-    module = algorithm.env_runner.module
-    policy = SlatePolicy(module.model_config, module.get_state())
+    policy = SlatePolicy(algorithm.env_runner.module.ranker)
     estimates = policy.evaluate(Logs(algorithm.config.logs), HELD_OUT, most=None)
     metrics = MetricsLogger()
     metrics.log_dict(estimates, window=1)

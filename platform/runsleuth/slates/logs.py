@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from runsleuth.catalog import SPLITS
 from runsleuth.errors import InputError, one_line, suggest
 from runsleuth.files import check_format, user_path
 from runsleuth.shipped import localized
@@ -23,7 +22,9 @@ from runsleuth.slates.rows import COLUMNS, Array, Slates, check_types, decode, j
 
 FORMAT_VERSION, VERSION_KEY = 1, b"runsleuth_format_version"  # logs that others wrote need not say
 SPLIT, CASE = "split", "case"  # optional columns
-TRAIN, HELD_OUT = SPLITS[:2]
+TRAIN = "train"
+HELD_OUT = "validation"
+SPLITS = (TRAIN, HELD_OUT, "test", "unseen")
 HELD_OUT_ONE_IN = 10
 READ_ROWS, SHUFFLE_ROWS = 4096, 32_768
 

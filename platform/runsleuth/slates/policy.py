@@ -17,14 +17,22 @@ PREFIX = "ranker."
 
 
 class SlatePolicy:
-    def __init__(self, description: Mapping[str, Any], weights: Mapping[str, Array]) -> None:
-        with torch.random.fork_rng(devices=[]):  # building it must not move a training run's random stream
-            self.ranker = Ranker(description)
-        own = {
+    """Orders candidates with a ranker, which may be the live one of a run in progress."""
+
+    def __init__(self, ranker: Ranker) -> None:
+        self.ranker = ranker
+        self._widths = (len(ranker.state_scale.mean), len(ranker.candidate_scale.mean))
+
+    @classmethod
+    def from_weights(cls, description: Mapping[str, Any], weights: Mapping[str, Array]) -> "SlatePolicy":
+        """Rebuild the ranker that a checkpoint or an export holds."""
+        with torch.random.fork_rng(devices=[]):  # Building it must not move the caller's random stream.
+            ranker = Ranker(description)
+        tensors = {
             name.removeprefix(PREFIX): torch.tensor(value) for name, value in weights.items() if name.startswith(PREFIX)
         }
-        self.ranker.load_state_dict(own)
-        self._widths = tuple(len(description["moments"][name][0]) for name in ("state", "candidates"))
+        ranker.load_state_dict(tensors)
+        return cls(ranker)
 
     def _inputs(self, slates: Slates) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         if (widths := (slates.state.shape[1], slates.candidates.shape[2])) != self._widths:
