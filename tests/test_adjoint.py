@@ -100,7 +100,8 @@ def test_counts_stay_exact_past_float32s_integers():
 
 
 def test_a_learner_with_one_row_does_not_outweigh_one_with_ninety_nine():
-    few, many = AdjointStats("cpu"), AdjointStats("cpu")
+    few = AdjointStats("cpu")
+    many = AdjointStats("cpu")
     clip_rows(torch.full((1, 1), 100.0), 1.0, few)
     clip_rows(torch.zeros(99, 1), 1.0, many)
     pooled = pooled_metrics([few.totals(), many.totals()])
@@ -108,7 +109,8 @@ def test_a_learner_with_one_row_does_not_outweigh_one_with_ninety_nine():
 
 
 def test_a_limit_of_zero_returns_the_gradient_as_it_came_and_still_measures():
-    gradient, stats = torch.tensor([[30.0, 40.0], [math.nan, 0.0]]), AdjointStats("cpu")
+    gradient = torch.tensor([[30.0, 40.0], [math.nan, 0.0]])
+    stats = AdjointStats("cpu")
     assert clip_rows(gradient, 0, stats) is gradient
     assert list(stats.metrics().values()) == pytest.approx([50, 50, 0, 0.5])
 
@@ -141,7 +143,8 @@ def test_clip_adjoint_is_the_identity_forward_and_clips_backward(device):
 
 
 def test_clipping_never_reads_a_value_back_from_the_device():
-    tensor, stats = torch.empty(8, 3, device="meta", requires_grad=True), AdjointStats("meta")
+    tensor = torch.empty(8, 3, device="meta", requires_grad=True)
+    stats = AdjointStats("meta")
     clip_adjoint(tensor, 1.0, stats).sum().backward()
     assert tensor.grad.shape == (8, 3)
     with pytest.raises((RuntimeError, NotImplementedError)):  # as any read from this device would have
@@ -160,11 +163,13 @@ def test_compiles_into_one_graph():
 @given(gradient=gradients(), limit=st.sampled_from([0, 1e-3, 1.0, 1e3, 1e30, math.inf]))
 def test_the_learners_short_cut_changes_neither_the_gradient_nor_the_statistics(gradient, limit):
     def clipped(valid):
-        tensor, stats = torch.zeros_like(gradient, requires_grad=True), AdjointStats("cpu")
+        tensor = torch.zeros_like(gradient, requires_grad=True)
+        stats = AdjointStats("cpu")
         clip_sample_adjoints(tensor, limit, stats, valid).backward(gradient)
         return tensor.grad, stats.metrics()
 
-    short, full = clipped(None), clipped(torch.ones(len(gradient), dtype=torch.bool))
+    short = clipped(None)
+    full = clipped(torch.ones(len(gradient), dtype=torch.bool))
     torch.testing.assert_close(short[0], full[0], equal_nan=True)
     assert short[1] == pytest.approx(full[1], rel=1e-5)
 

@@ -25,7 +25,8 @@ def advantages_by_definition(rewards, values, terminated, ended, gamma, lambda_)
 @given(st.integers(1, 19), st.integers(0, 1000), st.floats(0, 1), st.floats(0, 1))
 def test_advantages_match_their_definition(steps, seed, gamma, lambda_):
     torch.manual_seed(seed)
-    rewards, values = torch.randn(steps, 3).double(), torch.randn(steps + 1, 3).double()
+    rewards = torch.randn(steps, 3).double()
+    values = torch.randn(steps + 1, 3).double()
     ended = torch.rand(steps, 3) < 0.2
     arguments = (rewards, values, ended & (torch.rand(steps, 3) < 0.5), ended, gamma, lambda_)
     torch.testing.assert_close(objectives.generalized_advantages(*arguments), advantages_by_definition(*arguments))
@@ -41,8 +42,11 @@ def test_a_bad_reward_costs_its_own_row_and_no_other(bad):
 
 def test_distributions_agree_with_torchs():
     torch.manual_seed(0)
-    inputs, choices, actions = torch.randn(6, 4), torch.randint(4, (6,)), torch.randn(6, 2)
-    categorical, normal = Categorical(logits=inputs), Normal(inputs[:, :2], inputs[:, 2:].exp())
+    inputs = torch.randn(6, 4)
+    choices = torch.randint(4, (6,))
+    actions = torch.randn(6, 2)
+    categorical = Categorical(logits=inputs)
+    normal = Normal(inputs[:, :2], inputs[:, 2:].exp())
     torch.testing.assert_close(
         objectives.categorical(inputs, choices), (categorical.log_prob(choices), categorical.entropy())
     )
@@ -97,7 +101,8 @@ def test_the_terminal_reward_is_the_one_worked_out_by_hand():
 
 @pytest.mark.parametrize(("mode", "second"), [("none", 8), ("universal", 3), ("aggressive", 0)])
 def test_seq2slates_loss_is_the_one_worked_out_by_hand(mode, second):
-    chosen, baseline = torch.tensor([0.5, 0.8]).log().requires_grad_(), torch.tensor([0.5, 1.0], requires_grad=True)
+    chosen = torch.tensor([0.5, 0.8]).log().requires_grad_()
+    baseline = torch.tensor([0.5, 1.0], requires_grad=True)
     loss, figures = objectives.ips_loss(
         chosen, torch.tensor([0.25, 0.1]).log(), torch.tensor([1.0, 3.0]), baseline, mode, 3
     )

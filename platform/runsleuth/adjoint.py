@@ -1,4 +1,12 @@
-"""Row-wise clipping of adjoints, and its statistics. Needs torch and nothing else."""
+"""Clips adjoints row by row, and keeps statistics of the clip. This module needs torch and nothing else.
+
+The adjoint of a tensor is the loss's gradient with respect to it. Each row g of an adjoint becomes
+
+    g * min(1, max_norm / |g|)
+
+This is the norm clip of Pascanu, Mikolov and Bengio (2013), "On the Difficulty of Training Recurrent Neural
+Networks", applied to each sample apart, so that one sample cannot swamp a batch.
+"""
 
 import math
 from collections.abc import Iterable
@@ -10,31 +18,35 @@ from torch import Tensor
 
 __all__ = ["AdjointStats", "clip_adjoint", "clip_rows"]
 
-SMALLEST_TRUSTED_NORM = 1e-12
+SMALLEST_TRUSTED_NORM = 1e-12  # far above the size at which float32 squares underflow
 
 
 @dataclass(frozen=True)
-class Totals:
-    """Sums and counts, which unlike means can be pooled over learners."""
+class AdjointTotals:
+    """Holds the sums and counts of some rows. Unlike means, these can be pooled over learners."""
 
-    rows: int
-    clipped: int
-    nonfinite: int
-    norm_sum: float
-    norm_max: float
+    rows: int = 0
+    clipped: int = 0
+    nonfinite: int = 0
+    norm_sum: float = 0.0
+    norm_max: float = 0.0
 
-    def __add__(self, other: "Totals") -> "Totals":
-        counts = self.rows + other.rows, self.clipped + other.clipped, self.nonfinite + other.nonfinite
-        return Totals(*counts, self.norm_sum + other.norm_sum, max(self.norm_max, other.norm_max))
+    def __add__(self, other: "AdjointTotals") -> "AdjointTotals":
+        return AdjointTotals(
+            rows=self.rows + other.rows,
+            clipped=self.clipped + other.clipped,
+            nonfinite=self.nonfinite + other.nonfinite,
+            norm_sum=self.norm_sum + other.norm_sum,
+            norm_max=max(self.norm_max, other.norm_max),
+        )
 
 
-NO_ROWS = Totals(0, 0, 0, 0.0, 0.0)
-
-
-def pooled_metrics(parts: Iterable[Totals]) -> dict[str, float]:
-    pooled = sum(parts, NO_ROWS)
+def pooled_metrics(parts: Iterable[AdjointTotals]) -> dict[str, float]:
+    """Return the four statistics of all the parts' rows together."""
+    pooled = sum(parts, AdjointTotals())
+    finite_rows = pooled.rows - pooled.nonfinite
     return {
-        "action_adjoint_preclip_mean_norm": pooled.norm_sum / max(pooled.rows - pooled.nonfinite, 1),
+        "action_adjoint_preclip_mean_norm": pooled.norm_sum / max(finite_rows, 1),
         "action_adjoint_preclip_max_norm": pooled.norm_max,
         "action_adjoint_clipped_fraction": pooled.clipped / max(pooled.rows, 1),
         "action_adjoint_nonfinite_fraction": pooled.nonfinite / max(pooled.rows, 1),
@@ -42,61 +54,63 @@ def pooled_metrics(parts: Iterable[Totals]) -> dict[str, float]:
 
 
 class AdjointStats:
-    """Statistics of the rows that were clipped with it. They stay on `device` until `metrics` reads them."""
+    """Collects statistics of the rows that are clipped with it. They stay on `device` until `metrics` reads them."""
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
-        # Integers, because a float32 counter stops counting at 2**24.
+        # All rows, clipped rows and non-finite rows. They are integers, as a float32 counter stops counting at 2**24.
         self._counts = torch.zeros(3, dtype=torch.int64, device=device)
-        wide = torch.float32 if self._counts.device.type == "mps" else torch.float64
-        self._norm_sum = torch.zeros((), dtype=wide, device=device)
-        self._norm_max = torch.zeros((), dtype=wide, device=device)
-        self._on_host = NO_ROWS  # what a learner on a CPU has counted there
+        widest_float = torch.float32 if self._counts.device.type == "mps" else torch.float64
+        self._norm_sum = torch.zeros((), dtype=widest_float, device=device)
+        self._norm_max = torch.zeros((), dtype=widest_float, device=device)
+        self._on_host = AdjointTotals()  # what the short cut for CPUs has counted
 
     def metrics(self) -> dict[str, float]:
-        """The four statistics of all rows so far. Each is 0 before the first row."""
+        """Return the four statistics of all rows so far. Each is 0 before the first row."""
         return pooled_metrics([self.totals()])
 
-    def totals(self) -> Totals:
+    def totals(self) -> AdjointTotals:
+        """Return the sums and counts of all rows so far. This waits for the device."""
         rows, clipped, nonfinite = self._counts.tolist()
-        return Totals(rows, clipped, nonfinite, self._norm_sum.item(), self._norm_max.item()) + self._on_host
+        on_device = AdjointTotals(
+            rows=rows,
+            clipped=clipped,
+            nonfinite=nonfinite,
+            norm_sum=self._norm_sum.item(),
+            norm_max=self._norm_max.item(),
+        )
+        return on_device + self._on_host
 
-    def record_totals(self, totals: Totals) -> None:
+    def record_totals(self, totals: AdjointTotals) -> None:
+        """Add rows that have already been summed on the host."""
         self._on_host += totals
 
     def record(self, peak: Tensor, length: Tensor, clipped: Tensor, finite: Tensor, counted: Tensor | None) -> None:
+        """Add rows without waiting for the device. Each argument has the shape [rows].
+
+        A row's norm is `peak * length`. It comes as two factors, because it may overflow the gradient's own dtype.
+        Rows that `counted` does not mark are padding.
+        """
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
-        self._counts.add_((flags if counted is None else flags & counted).sum(dim=1))
+        if counted is not None:
+            flags = flags & counted
+        self._counts.add_(flags.sum(dim=1))
         norms = peak.to(self._norm_sum.dtype) * length
         self._norm_sum.add_(norms.sum())
         self._norm_max.copy_(torch.maximum(self._norm_max, norms.amax()))
 
 
 def check_limit(max_norm: float) -> None:
+    """Raise ValueError if the limit is negative or NaN."""
     if math.isnan(max_norm) or max_norm < 0:
         raise ValueError(f"max_norm must be 0 (off) or more, not {max_norm}")
 
 
-def _check(tensor: Tensor, max_norm: float) -> None:
+def _check_arguments(tensor: Tensor, max_norm: float) -> None:
     check_limit(max_norm)
     if tensor.ndim < 2:
         raise ValueError(f"rows are clipped one by one, so the shape must be [rows, ...], not {list(tensor.shape)}")
     if not tensor.is_floating_point():
         raise ValueError(f"only floating-point tensors have adjoints, and this one is {tensor.dtype}")
-
-
-def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float) -> Tensor | None:
-    """A short cut for ordinary rows on a CPU, where reading a value costs no wait. None if it does not apply."""
-    if torch.compiler.is_compiling() or not gradient.is_cpu or gradient.dtype != torch.float32 or not len(gradient):
-        return None
-    rows, limit = gradient.flatten(1), (max_norm or math.inf) / per_sample
-    norms = torch.linalg.vector_norm(rows, dim=1)
-    largest = norms.max().item()
-    # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
-    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
-        return None
-    clipped = int((norms > limit).count_nonzero()) if largest > limit else 0
-    stats.record_totals(Totals(len(norms), clipped, 0, norms.sum().item() * per_sample, largest * per_sample))
-    return (rows * (limit / norms).clamp_(max=1)[:, None]).view(gradient.shape) if clipped else gradient
 
 
 def _clip(
@@ -106,27 +120,93 @@ def _clip(
     per_sample: Tensor | float = 1.0,
     counted: Tensor | None = None,
 ) -> Tensor:
-    """Rows are judged at `per_sample` times their size. Rows outside `counted` are padding, left out of `stats`."""
+    """Clip rows of any size and dtype, without waiting for the device.
+
+    A row is judged at `per_sample` times its size, which undoes a loss's division by the number of rows.
+    Rows that `counted` does not mark are padding, and are left out of `stats`.
+    """
     if not gradient.numel() or (max_norm == 0 and stats is None):
         return gradient
     rows = gradient.flatten(1).to(torch.promote_types(gradient.dtype, torch.float32))
     peak = rows.abs().amax(dim=1)
     finite = peak.isfinite()  # amax passes NaN on
-    rows, peak = rows.where(finite[:, None], 0), peak.where(finite, 0)
+    rows = rows.where(finite[:, None], 0)
+    peak = peak.where(finite, 0)
+
     # Divide by the largest entry first: squaring 1e30 overflows float32. The norm is peak * length, and is
     # never formed in this dtype.
     direction = rows / peak.where(peak > 0, 1)[:, None]
     length = torch.linalg.vector_norm(direction, dim=1) * per_sample
-    # The limit may itself lie beyond the dtype's range, so it is divided in two halves.
-    root = math.sqrt(max_norm)
-    allowed_peak = max_norm / length if max_norm <= torch.finfo(rows.dtype).max else root / length * root
+    if max_norm <= torch.finfo(rows.dtype).max:
+        allowed_peak = max_norm / length
+    else:
+        # The limit itself lies beyond the dtype's range, so it enters as two factors.
+        root = math.sqrt(max_norm)
+        allowed_peak = root / length * root
     clipped = (peak > allowed_peak) & (max_norm > 0)
+
     if stats is not None:
-        stats.record(peak.detach(), length.detach(), clipped, finite, counted)
+        stats.record(peak=peak.detach(), length=length.detach(), clipped=clipped, finite=finite, counted=counted)
     if max_norm == 0:
         return gradient
     rows = torch.where(clipped[:, None], direction * allowed_peak[:, None], rows)
     return rows.to(gradient.dtype).view(gradient.shape)
+
+
+def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float) -> Tensor | None:
+    """Clip ordinary float32 rows by a shorter way, or return None if these rows need `_clip`.
+
+    It branches on the rows' values, and only on a CPU does reading a value cost no wait.
+    """
+    if torch.compiler.is_compiling() or not gradient.is_cpu or gradient.dtype != torch.float32 or not len(gradient):
+        return None
+    rows = gradient.flatten(1)
+    limit = max_norm / per_sample if max_norm else math.inf
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    largest = norms.max().item()
+    # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
+    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
+        return None
+
+    clipped = int((norms > limit).count_nonzero()) if largest > limit else 0
+    totals = AdjointTotals(
+        rows=len(norms),
+        clipped=clipped,
+        norm_sum=norms.sum().item() * per_sample,
+        norm_max=largest * per_sample,
+    )
+    stats.record_totals(totals)
+    if not clipped:
+        return gradient
+    scales: Tensor = (limit / norms).clamp_(max=1)
+    return (rows * scales[:, None]).view(gradient.shape)
+
+
+class _ClipAdjoint(torch.autograd.Function):
+    """Passes a tensor on, and clips its adjoint. `settings` are the arguments of `_clip` after the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, *settings: object) -> Tensor:
+        ctx.settings = settings
+        # A copy, since autograd forbids changing a custom function's view in place.
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        setting_gradients = [None] * len(ctx.settings)
+        return _clip(gradient, *ctx.settings), *setting_gradients
+
+
+class _ClipMeanAdjoint(_ClipAdjoint):
+    """Does the same for a batch with no padding, where the short cut for CPUs may apply."""
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        max_norm, stats, per_sample = ctx.settings
+        clipped = _clip_on_cpu(gradient, max_norm, stats, per_sample)
+        if clipped is None:
+            clipped = _clip(gradient, max_norm, stats, per_sample)
+        return clipped, None, None, None
 
 
 def clip_rows(gradient: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
@@ -135,38 +215,23 @@ def clip_rows(gradient: Tensor, max_norm: float, stats: AdjointStats | None = No
     Rows within the limit are unchanged, and a row with NaN or infinity becomes zeros. A limit of 0 returns
     `gradient` itself, and `stats` still measures it. Nothing here waits for the device.
     """
-    _check(gradient, max_norm)
+    _check_arguments(gradient, max_norm)
     return _clip(gradient, max_norm, stats)
 
 
-class _ClipAdjoint(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, *settings: Any) -> Tensor:
-        ctx.settings = settings
-        # A copy, since autograd forbids changing a custom function's view in place.
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return _clip(gradients[0], *ctx.settings), *(None for _ in ctx.settings)
-
-
-class _ClipMeanAdjoint(_ClipAdjoint):
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        quick = _clip_on_cpu(gradients[0], *ctx.settings)
-        return _clip(gradients[0], *ctx.settings) if quick is None else quick, None, None, None
-
-
 def clip_adjoint(tensor: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:
-    """The identity on the way forward, and `clip_rows` on the way back."""
-    _check(tensor, max_norm)
+    """Return a copy of the tensor, whose gradient goes through `clip_rows` in the backward pass."""
+    _check_arguments(tensor, max_norm)
     return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats))
 
 
 def clip_sample_adjoints(tensor: Tensor, max_norm: float, stats: AdjointStats, valid: Tensor | None = None) -> Tensor:
-    """`clip_adjoint` under a loss that is a mean over the `valid` rows, with the limit and statistics per sample."""
-    _check(tensor, max_norm)
+    """Do as `clip_adjoint` does, under a loss that is a mean over the `valid` rows.
+
+    The limit and the statistics are those of one sample's loss, so they mean the same at any batch size.
+    """
+    _check_arguments(tensor, max_norm)
     if valid is None:
         return cast(Tensor, _ClipMeanAdjoint.apply(tensor, max_norm, stats, len(tensor)))
-    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats, valid.sum(), valid))
+    per_sample = valid.sum()
+    return cast(Tensor, _ClipAdjoint.apply(tensor, max_norm, stats, per_sample, valid))

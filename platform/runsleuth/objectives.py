@@ -1,4 +1,8 @@
-"""Advantages and losses, as plain tensor functions."""
+"""Defines the maths of training, as plain tensor functions that know nothing of RLlib's classes.
+
+The sections are advantages and returns, action distributions, PPO's losses, REINFORCE's, Seq2Slate's, and running
+moments. Only PPO's losses use another section, the action distributions.
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,61 +12,118 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-ClampMode = Literal["none", "universal", "aggressive"]
+# Advantages and returns -----------------------------------------------------------------------------------------------
+
+SMALLEST_DEVIATION = 1e-4  # RLlib's floor
 
 
 def generalized_advantages(
     rewards: Tensor, values: Tensor, terminated: Tensor, ended: Tensor, gamma: float, lambda_: float
 ) -> Tensor:
-    """GAE over a fragment. Shapes: `values` [steps + 1, envs], the rest and the result [steps, envs].
+    """Return each step's generalized advantage estimate (GAE) over a fragment of experience.
 
-    `values[t + 1]` is the value of what step `t` led to, which for a truncated episode is its last
-    observation. A step with a non-finite TD error comes back as NaN. The steps before it bootstrap there,
-    as at a truncation, so it costs no other row.
+        error[t] = reward[t] + gamma * value[t + 1] - value[t]      with value[t + 1] as 0 if step t terminated
+        advantage[t] = error[t] + gamma * lambda * advantage[t + 1]      without the last term if step t ended
+
+    Schulman et al. (2016), "High-Dimensional Continuous Control Using Generalized Advantage Estimation".
+
+    `values` is [steps + 1, envs]. The other tensors and the result are [steps, envs]. `values[t + 1]` is the value of
+    what step `t` led to, which for a truncated episode is its last observation.
+
+    A step with a non-finite TD error comes back as NaN. The steps before it bootstrap there, as at a truncation,
+    so it costs no other row.
     """
     if values.shape != (len(rewards) + 1, *rewards.shape[1:]):
         raise ValueError(f"values {list(values.shape)} must be one step longer than rewards {list(rewards.shape)}")
-    errors = rewards + gamma * values[1:].masked_fill(terminated, 0) - values[:-1]
-    bad = ~errors.isfinite()
-    advantages = errors.masked_fill(bad, 0)
-    decay = (~(ended | bad)).to(advantages.dtype) * (gamma * lambda_)
-    # A scan by doubling: after each round, a step holds the sum over twice as many later steps.
+    next_values = values[1:].masked_fill(terminated, 0)
+    td_errors = rewards + gamma * next_values - values[:-1]
+    nonfinite = ~td_errors.isfinite()
+    advantages = td_errors.masked_fill(nonfinite, 0)
+    continues = ~(ended | nonfinite)
+    decay = continues.to(advantages.dtype) * (gamma * lambda_)
+
+    # This is a scan by doubling: after each round, a step holds the sum over twice as many later steps.
+    # Hillis and Steele (1986), "Data Parallel Algorithms".
     reach = 1
     while reach < len(advantages):
         advantages[:-reach] += decay[:-reach] * advantages[reach:]
         decay[:-reach] = decay[:-reach] * decay[reach:]
         reach *= 2
-    return advantages.masked_fill(bad, math.nan)
+    return advantages.masked_fill(nonfinite, math.nan)
+
+
+def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
+    """Return each step's discounted return. `rewards` is [steps, episodes]: whole episodes, padded with zeros.
+
+        return[t] = reward[t] + gamma * return[t + 1]
+
+    Sutton and Barto (2018), "Reinforcement Learning: An Introduction". A NaN reward reaches only the steps up to it.
+    """
+    returns = rewards.clone()
+    if gamma == 0:  # 0 * NaN would still carry a NaN to the earlier steps
+        return returns
+    for step in reversed(range(len(returns) - 1)):
+        returns[step] += gamma * returns[step + 1]
+    return returns
 
 
 def standardized(values: Tensor) -> Tensor:
-    """Zero mean and unit deviation, with RLlib's floor on the deviation. float64, as squares may overflow."""
-    wide = values.double()
-    return ((wide - wide.mean()) / wide.std(correction=0).clamp(min=1e-4)).to(values.dtype)
+    """Return `(values - mean) / deviation`, over all the values and with a floor on the deviation."""
+    wide = values.double()  # float32 squares may overflow
+    deviation = wide.std(correction=0).clamp(min=SMALLEST_DEVIATION)
+    return ((wide - wide.mean()) / deviation).to(values.dtype)
+
+
+# Action distributions -------------------------------------------------------------------------------------------------
 
 
 def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-probability of its action, and its entropy. Shapes: [rows, choices] and [rows]."""
+    """Return each row's log-probability of its action, and its entropy, under a categorical distribution.
+
+        p = softmax(logits)
+        entropy = -sum(p * log p)
+
+    `logits` is [rows, choices]. `actions` and both results are [rows].
+    """
     log_probabilities = logits.log_softmax(dim=1)
     # Not `log_probabilities.exp()`: on a CPU that is several times slower where masked logits underflow.
-    entropy = -(logits.softmax(dim=1) * log_probabilities).sum(dim=1)
-    return log_probabilities.gather(1, actions[:, None])[:, 0], entropy
+    probabilities = logits.softmax(dim=1)
+    entropy = -(probabilities * log_probabilities).sum(dim=1)
+    chosen = log_probabilities.gather(1, actions[:, None])[:, 0]
+    return chosen, entropy
 
 
 def gaussian(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for a diagonal Gaussian. `inputs` holds the means, then the log deviations."""
+    """Return each row's log-density of its action, and its entropy, under a diagonal Gaussian.
+
+        log_normaliser = sum(log std + log(2 pi) / 2)
+        log density = -sum(((action - mean) / std)^2) / 2 - log_normaliser
+        entropy = log_normaliser + dimensions / 2
+
+    `actions` is [rows, dimensions]. `inputs` is twice as wide: the means, and then the log deviations.
+    """
     mean, log_std = inputs.chunk(2, dim=1)
     log_normaliser = (log_std + math.log(2 * math.pi) / 2).sum(dim=1)
-    distance = ((actions - mean) * (-log_std).exp()).square().sum(dim=1)
-    return -distance / 2 - log_normaliser, log_normaliser + mean.shape[1] / 2
+    squared_distance = ((actions - mean) * (-log_std).exp()).square().sum(dim=1)
+    log_density = -squared_distance / 2 - log_normaliser
+    entropy = log_normaliser + mean.shape[1] / 2
+    return log_density, entropy
 
 
 def action_terms(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    return (gaussian if actions.is_floating_point() else categorical)(inputs, actions)
+    """Return each row's log-probability and entropy: Gaussian for float actions, and categorical for integers."""
+    if actions.is_floating_point():
+        return gaussian(inputs, actions)
+    return categorical(inputs, actions)
 
 
 def log_barrier(logits: Tensor, legal: Tensor | None) -> Tensor:
-    """For each row, minus the mean log-probability of its legal actions.
+    """Return, for each row, minus the mean log-probability of its legal actions.
+
+        barrier = logsumexp(logits) - mean(legal logits)
+
+    Agarwal, Kakade, Lee and Mahajan (2021), "On the Theory of Policy Gradient Methods: Optimality, Approximation,
+    and Distribution Shift".
 
     Entropy's pull on an action fades with that action's probability, so an action that is right only in rare
     states can die out before it is ever tried there. This pull stays the same however unlikely the action is.
@@ -72,101 +133,169 @@ def log_barrier(logits: Tensor, legal: Tensor | None) -> Tensor:
     return logits.logsumexp(dim=1) - (logits * legal).sum(dim=1) / legal.sum(dim=1)
 
 
-def surrogate_loss(log_probabilities: Tensor, old_log_probabilities: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """PPO's clipped policy loss for each row."""
-    ratio = (log_probabilities - old_log_probabilities).exp()
-    return -torch.minimum(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)
+# PPO's losses ---------------------------------------------------------------------------------------------------------
 
-
-def value_loss(values: Tensor, targets: Tensor, limit: float) -> Tensor:
-    """Each row's squared error, capped at `limit`."""
-    # Cap before squaring: a square that overflows would send 0 * inf back.
-    return (values - targets).clamp(-math.sqrt(limit), math.sqrt(limit)).square()
+PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
 
 
 @dataclass(frozen=True)
 class PPOCoefficients:
-    ratio_clip: float
-    value_clip: float
+    """Holds the two limits in PPO's loss, and the weights of its terms."""
+
+    ratio_clip: float  # how far the probability ratio may move from 1
+    value_clip: float  # the cap on a squared value error
     value: float
     entropy: float
     log_barrier: float = 0.0
 
 
-PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
+def surrogate_loss(log_probabilities: Tensor, old_log_probabilities: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """Return PPO's clipped policy loss for each row.
+
+        ratio = probability / old probability
+        loss = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)
+
+    Schulman et al. (2017), "Proximal Policy Optimization Algorithms", equation 7.
+    """
+    ratio = (log_probabilities - old_log_probabilities).exp()
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - clip, 1 + clip) * advantages
+    return -torch.minimum(unclipped, clipped)
+
+
+def value_loss(values: Tensor, targets: Tensor, limit: float) -> Tensor:
+    """Return `min((value - target)^2, limit)` for each row, as RLlib's PPO does."""
+    # Cap before squaring: a square that overflows would send 0 * inf back.
+    largest_error = math.sqrt(limit)
+    return (values - targets).clamp(-largest_error, largest_error).square()
 
 
 def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients) -> Tensor:
-    """The means named in `PPO_LOSS_NAMES`. `inputs` are the action distribution's, and `batch` has RLlib's columns."""
-    actions = batch["actions"]
-    log_probabilities, entropy = action_terms(inputs, actions)
-    policy = surrogate_loss(log_probabilities, batch["action_logp"], batch["advantages"], coefficients.ratio_clip)
-    value = value_loss(values, batch["value_targets"], coefficients.value_clip)
+    """Return the batch's four mean losses, in the order of `PPO_LOSS_NAMES`. Only the total has a gradient.
+
+        total = policy loss + c_value * value loss - c_entropy * entropy + c_log_barrier * log barrier
+
+    Schulman et al. (2017), "Proximal Policy Optimization Algorithms", equation 9, with the log barrier added.
+
+    `inputs` are the action distribution's, and `batch` has RLlib's columns.
+    """
+    log_probabilities, entropy = action_terms(inputs, batch["actions"])
+    policy = surrogate_loss(
+        log_probabilities,
+        old_log_probabilities=batch["action_logp"],
+        advantages=batch["advantages"],
+        clip=coefficients.ratio_clip,
+    )
+    value = value_loss(values, batch["value_targets"], limit=coefficients.value_clip)
     total = policy.add(value, alpha=coefficients.value)
     if coefficients.entropy:  # without it, the backward pass skips the entropy
         total = total.sub(entropy, alpha=coefficients.entropy)
     if coefficients.log_barrier:
-        total = total.add(log_barrier(inputs, batch.get("action_mask")), alpha=coefficients.log_barrier)
+        barrier = log_barrier(inputs, legal=batch.get("action_mask"))
+        total = total.add(barrier, alpha=coefficients.log_barrier)
     return torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
 
 
-def discounted_returns(rewards: Tensor, gamma: float) -> Tensor:
-    """Of whole episodes, each followed by zeros. Shape: [steps, episodes]. A NaN spoils only the steps up to it."""
-    returns = rewards.clone()
-    for step in reversed(range(len(returns) - 1 if gamma else 0)):
-        returns[step] += gamma * returns[step + 1]
-    return returns
+# REINFORCE's reward and loss ------------------------------------------------------------------------------------------
 
 
 def search_reward(solved: Tensor, length: Tensor, distinct_actions: Tensor) -> Tensor:
-    """One reward for a whole attempt: success first, then brevity, then variety."""
-    return torch.where(solved, 1 + length.double() ** -0.1 + 0.01 * distinct_actions.double().sqrt(), -0.01)
+    """Return one reward for each whole attempt, which values success first, then brevity, then variety.
+
+    A solved attempt earns `1 + length^-0.1 + 0.01 * sqrt(distinct actions)`, and any other earns -0.01.
+    """
+    brevity = length.double() ** -0.1
+    variety = 0.01 * distinct_actions.double().sqrt()
+    return torch.where(solved, 1 + brevity + variety, -0.01)
 
 
 def reinforce_loss(log_probabilities: Tensor, returns: Tensor) -> Tensor:
-    """A sum over steps, and not a mean. `returns` are standardised over the whole batch."""
+    """Return REINFORCE's loss, which is a sum over steps and not a mean.
+
+        loss = -sum(log probability[t] * return[t])
+
+    Williams (1992), "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning".
+
+    The caller has standardised `returns` over the whole batch.
+    """
     return -(log_probabilities * returns).sum()
 
 
+# Seq2Slate's loss -----------------------------------------------------------------------------------------------------
+
+ClampMode = Literal["none", "universal", "aggressive"]
+
+
 def order_log_probabilities(logits: Tensor, order: Tensor) -> Tensor:
-    """Shapes: [slates, steps, candidates] and [slates, steps], in which a negative entry is padding."""
-    picks = logits.log_softmax(dim=2).gather(2, order.clamp(min=0)[..., None])[..., 0]
-    return picks.where(order >= 0, 0).sum(dim=1)
+    """Return the log-probability of each slate's order.
+
+        log p(order) = sum over steps t of log softmax(logits[t])[order[t]]
+
+    Bello et al. (2018), "Seq2Slate: Re-ranking and Slate Optimization with RNNs".
+
+    `logits` is [slates, steps, candidates]. `order` is [slates, steps], and a negative entry in it is padding.
+    """
+    log_probabilities = logits.log_softmax(dim=2)
+    picked = log_probabilities.gather(2, order.clamp(min=0)[..., None])[..., 0]
+    return picked.where(order >= 0, 0).sum(dim=1)
 
 
 def clamp_weights(log_weights: Tensor, limit: float, mode: ClampMode) -> Tensor:
-    """Importance weights, bounded to trade bias for variance: `universal` caps them, and `aggressive` drops them."""
+    """Return importance weights that are bounded, which lowers their variance at the price of some bias.
+
+    `universal` gives min(weight, limit): Ionides (2008), "Truncated Importance Sampling".
+    `aggressive` gives 0 for a weight above the limit: Bottou et al. (2013), "Counterfactual Reasoning and Learning
+    Systems: The Example of Computational Advertising".
+    """
     if mode == "none":
         return log_weights.exp()
     # Cap before the exponential: a weight that overflows would send 0 * inf back.
-    capped = log_weights.clamp(max=math.log(limit)).exp()
-    return capped if mode == "universal" else capped.where(log_weights <= math.log(limit), 0)
+    log_limit = math.log(limit)
+    capped = log_weights.clamp(max=log_limit).exp()
+    if mode == "universal":
+        return capped
+    return capped.where(log_weights <= log_limit, 0)
 
 
 def ips_loss(
     log_probabilities: Tensor, logged: Tensor, rewards: Tensor, baseline: Tensor, mode: ClampMode, limit: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Seq2Slate's loss, and the figures that describe it. `logged` holds the logging policy's log-probabilities."""
-    log_weights, advantages = log_probabilities - logged, rewards - baseline.detach()
+    """Return Seq2Slate's loss by inverse propensity scoring (IPS), and the metrics that describe it.
+
+        weight = probability of the order / its probability under the logging policy
+        loss = -mean(clamp_weights(weight) * (reward - baseline))
+
+    Swaminathan and Joachims (2015), "Counterfactual Risk Minimization: Learning from Logged Bandit Feedback", without
+    its penalty on the variance, and with a baseline.
+
+    Every tensor is [slates]. `logged` holds the logging policy's log-probabilities.
+    """
+    log_weights = log_probabilities - logged
+    advantages = rewards - baseline.detach()
     clamped = clamp_weights(log_weights, limit, mode)
     loss = -(clamped * advantages).mean()
     with torch.no_grad():
         weights = log_weights.exp()
-        return loss, {
+        metrics = {
             "policy_loss": loss.detach(),
             "ips_loss": -(weights * rewards).mean(),
             "clamped_ips_loss": -(clamped * rewards).mean(),
             "mean_weight": weights.mean(),
             "max_weight": weights.max(),
+            # This is sum(weight)^2 / sum(weight^2), in a form that cannot overflow.
             "effective_sample_size": 1 / log_weights.softmax(dim=0).square().sum(),
             "mean_advantage": advantages.mean(),
             "logged_slate_probability": log_probabilities.exp().mean(),
         }
+    return loss, metrics
+
+
+# Running moments ------------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Count, mean and variance along the first axis, in float64."""
+    """Holds the count, the mean and the variance of some rows, in float64."""
 
     count: Tensor
     mean: Tensor
@@ -174,11 +303,18 @@ class Moments:
 
     @staticmethod
     def of(values: Tensor) -> "Moments":
+        """Return the moments along the first axis."""
         variance, mean = torch.var_mean(values.double(), dim=0, correction=0)
-        return Moments(mean.new_tensor(len(values)), mean, variance)
+        return Moments(count=mean.new_tensor(len(values)), mean=mean, variance=variance)
 
     def merged(self, other: "Moments") -> "Moments":
+        """Return the moments of both sets of rows together.
+
+        Chan, Golub and LeVeque (1979), "Updating Formulae and a Pairwise Algorithm for Computing Sample Variances".
+        """
         count = self.count + other.count
-        share, shift = other.count / count, other.mean - self.mean
-        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * shift.square()
-        return Moments(count, self.mean + share * shift, variance)
+        share = other.count / count
+        shift = other.mean - self.mean
+        variance_within = (1 - share) * self.variance + share * other.variance
+        variance_between = share * (1 - share) * shift.square()
+        return Moments(count=count, mean=self.mean + share * shift, variance=variance_within + variance_between)
