@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, and folders that are checked before work starts."""
+"""Writes files so that they are whole or absent, checks folders before work starts, and reads versioned JSON."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from runsleuth.errors import InputError, one_line
 
 
 class NewerFormatError(InputError):
-    """A later release stored this. It is not damaged, so nothing may be put in its place."""
+    """A later release stored this file. It is not damaged, so nothing may be put in its place."""
 
 
 class DamageWarning(UserWarning):
@@ -21,10 +21,12 @@ class DamageWarning(UserWarning):
 
 
 def warn_of_damage(text: str) -> None:
+    """Issue a `DamageWarning` on the caller's behalf."""
     warnings.warn(text, DamageWarning, stacklevel=2)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path that the user gave as an absolute one, with `~` expanded and links left as they are."""
     if not os.fspath(path):  # an unset shell variable, which would otherwise mean the current folder
         raise InputError('a path is empty. Write "." for the current folder.')
     return Path(os.path.abspath(os.path.expanduser(path)))
@@ -32,7 +34,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` in one step once it is written, so that a crash leaves the old one or the new."""
+    """Open a file that replaces `path` in one step once it is written, so that a crash leaves the old or the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -45,12 +47,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
+    """Write the file in one step, so that no reader ever sees a part of it."""
     with replacing(path) as file:
         file.write(content)
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a rename in it outlast a power cut."""
+    """Flush the folder to disk, so that a rename in it outlasts a power cut."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -60,6 +63,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_writable_folder(folder: Path) -> None:
+    """Make the folder if it is missing, and raise InputError unless a file can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -80,11 +84,13 @@ def check_format(path: Path, found: object, supported: int) -> None:
 
 
 def read_json(path: Path, supported_version: int) -> dict[str, Any]:
+    """Return the object in one of our JSON files. Raise InputError if it is unreadable, damaged or too new."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is damaged: {one_line(error)}") from error
-    check_format(path, content.get("format_version") if isinstance(content, dict) else None, supported_version)
+    version = content.get("format_version") if isinstance(content, dict) else None
+    check_format(path, version, supported_version)
     return dict(content)

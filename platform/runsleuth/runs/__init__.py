@@ -1,1 +1,1 @@
-"""The run folder's format: what was run, its results and its checkpoints."""
+"""Defines the run folder's format: what was run, its results and its checkpoints."""

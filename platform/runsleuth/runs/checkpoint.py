@@ -1,4 +1,7 @@
-"""Checkpoints: tensors in safetensors and the rest in JSON. Nothing is pickled, so they outlive Ray's versions."""
+"""Saves and loads checkpoints, with tensors in safetensors and the rest in JSON.
+
+Nothing is pickled, so a checkpoint outlives Ray's versions.
+"""
 
 import hashlib
 import json
@@ -19,15 +22,20 @@ from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RunFolder
 FORMAT_VERSION = 1
 STATE_FILE = "checkpoint.json"
 TENSORS_FILE = "tensors.safetensors"
-GROUPS = ("weights", "optimizer")
-COUNTS = ("iteration", "env_steps", "seconds")
+WEIGHTS_PREFIX = "weights/"
+OPTIMIZER_PREFIX = "optimizer/"
+COUNTS = ("iteration", "env_steps", "seconds")  # that every checkpoint's progress has
+
+Tensors = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    weights: dict[str, NDArray[Any]]
-    optimizer: dict[str, NDArray[Any]]
-    policy: dict[str, Any]  # what `agents.policy.Policy` needs beside the weights
+    """Holds all that is needed to resume a run, or to play its policy."""
+
+    weights: Tensors
+    optimizer: Tensors
+    policy: dict[str, Any]  # the description from which a policy is rebuilt, given the weights
     progress: dict[str, Any]  # iteration, step counts and the curriculum's state
 
 
@@ -36,13 +44,14 @@ def checkpoints_in(run: Path) -> list[Path]:
     return [folder for folder in RunFolder(run).checkpoint_folders() if (folder / STATE_FILE).exists()]
 
 
-def pack_tensors(tensors: dict[str, NDArray[Any]]) -> tuple[bytes, str]:
-    """As safetensors, and their SHA-256."""
+def pack_tensors(tensors: Tensors) -> tuple[bytes, str]:
+    """Return the tensors as the bytes of a safetensors file, and the SHA-256 of those bytes."""
     content = safetensors.numpy.save({name: np.array(value, order="C") for name, value in tensors.items()})
     return content, hashlib.sha256(content).hexdigest()
 
 
-def unpack_tensors(path: Path, sha256: object) -> dict[str, NDArray[Any]]:
+def unpack_tensors(path: Path, sha256: object) -> Tensors:
+    """Return the tensors in a safetensors file. Raise InputError unless the file has this SHA-256."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -57,10 +66,19 @@ def _state_digest(policy: dict[str, Any], progress: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(as_read, sort_keys=True).encode()).hexdigest()
 
 
+def _with_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: value for name, value in tensors.items()}
+
+
+def _under_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+
+
 def _write(folder: Path, checkpoint: Checkpoint) -> None:
-    tensors, digest = pack_tensors(
-        {f"{group}/{name}": value for group in GROUPS for name, value in getattr(checkpoint, group).items()}
-    )
+    """Write the checkpoint under a hidden name and then rename it, so that it appears whole or not at all."""
+    weights = _with_prefix(WEIGHTS_PREFIX, checkpoint.weights)
+    optimizer = _with_prefix(OPTIMIZER_PREFIX, checkpoint.optimizer)
+    tensors, digest = pack_tensors(weights | optimizer)
     state = {
         "format_version": FORMAT_VERSION,
         "tensors_sha256": digest,
@@ -91,9 +109,12 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _keep_one_more(run: RunFolder, newest: Path, preferred: int | None) -> None:
-    """Leave one whole checkpoint beside the newest: the preferred one, or else the one before."""
+    """Leave one whole checkpoint beside the newest: that of iteration `preferred`, or else the one before.
+
+    Spare ones are deleted. Those that are later than the newest, or found to be damaged, are set aside.
+    """
     others = [folder for folder in reversed(run.checkpoint_folders()) if folder != newest]
-    others.sort(key=lambda folder: int(folder.name) != preferred)
+    others.sort(key=lambda folder: int(folder.name) != preferred)  # the preferred one first, and the rest newest first
     unusable = []
     kept = None
     for folder in others:
@@ -107,7 +128,7 @@ def _keep_one_more(run: RunFolder, newest: Path, preferred: int | None) -> None:
         else:
             unusable.append(folder)
     run.set_aside(unusable)
-    for partial in newest.parent.glob(".*"):
+    for partial in newest.parent.glob(".*"):  # left by a writer that was killed
         if partial.name[1:].isdecimal():
             shutil.rmtree(partial)
 
@@ -116,14 +137,15 @@ def save_checkpoint(run: Path, checkpoint: Checkpoint, also_keep: int | None = N
     """Add a checkpoint. Once it is whole, one other is kept: that of iteration `also_keep`, or else the one before."""
     folder = run / CHECKPOINTS_FOLDER / f"{checkpoint.progress['iteration']:06d}"
     _write(folder, checkpoint)
-    owner = RunFolder(run)
-    if owner.exists() and not owner.record().get("checkpointed"):
-        owner.update(checkpointed=True)  # tells a run that has lost its checkpoints from one that never had any
-    _keep_one_more(owner, folder, also_keep)
+    run_folder = RunFolder(run)
+    if run_folder.exists() and not run_folder.record().get("checkpointed"):
+        run_folder.update(checkpointed=True)  # tells a run that has lost its checkpoints from one that never had any
+    _keep_one_more(run_folder, folder, also_keep)
     return folder
 
 
 def load_checkpoint(folder: Path) -> Checkpoint:
+    """Return the checkpoint in the folder. Raise InputError if any part of it is not as it was written."""
     path = folder / STATE_FILE
     state = read_json(path, FORMAT_VERSION)
     policy = state.get("policy")
@@ -135,11 +157,12 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     if "state_sha256" in state and state["state_sha256"] != _state_digest(policy, progress):  # 0.1.0 wrote none
         raise InputError(f"{path} is damaged: it is not as it was written")
     tensors = unpack_tensors(folder / TENSORS_FILE, state.get("tensors_sha256"))
-    weights, optimizer = (
-        {name.removeprefix(f"{group}/"): value for name, value in tensors.items() if name.startswith(f"{group}/")}
-        for group in GROUPS
+    return Checkpoint(
+        weights=_under_prefix(WEIGHTS_PREFIX, tensors),
+        optimizer=_under_prefix(OPTIMIZER_PREFIX, tensors),
+        policy=policy,
+        progress=progress,
     )
-    return Checkpoint(weights, optimizer, policy, progress)
 
 
 def newest_usable(
@@ -147,7 +170,7 @@ def newest_usable(
 ) -> tuple[Checkpoint | None, list[str]]:
     """Return the newest checkpoint that is whole and passes `check`, and why each newer one was passed over.
 
-    The reasons give paths within the run.
+    `check` refuses a checkpoint by raising InputError. The reasons give paths relative to the run.
     """
     problems = []
     for folder in reversed(run.checkpoint_folders()):
@@ -168,4 +191,5 @@ def newest_usable(
 
 
 def fallback_warning(problem: str, checkpoint: Checkpoint) -> str:
+    """Return the warning that an older checkpoint is used, because of `problem` with a newer one."""
     return f"{problem}. Falling back to the checkpoint of iteration {checkpoint.progress['iteration']}."

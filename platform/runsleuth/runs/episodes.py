@@ -1,4 +1,4 @@
-"""The episodes that a finished run's agent and its baselines played on the evaluation env."""
+"""Stores the episodes that a finished run's agent and its baselines played on the evaluation env."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,17 +10,27 @@ from runsleuth.runs.folder import EPISODES_FILE, strict_json
 from runsleuth.runs.shapes import EpisodesShape, check_shape
 
 FORMAT_VERSION = 1
-Played = dict[str, Any]  # `episode_return`; on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`
+# One episode has its `episode_return`, and on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`.
+Played = dict[str, Any]
+
+
+def _as_columns(episodes: Sequence[Played]) -> dict[str, list[Any]]:
+    return {key: [episode[key] for episode in episodes] for key in episodes[0]}
 
 
 def write_episodes(run: Path, played: Mapping[str, Sequence[Played]], replays: Sequence[Played]) -> None:
-    """`played` is by agent. A replay is one of the trained agent's episodes, with its `opening` and its `steps`."""
-    columns = {agent: {key: [one[key] for one in own] for key in own[0]} for agent, own in played.items()}
+    """Write the run's episodes file.
+
+    `played` has each agent's episodes, by the agent's name. A replay is one of the trained agent's episodes, with its
+    `opening` and its `steps`.
+    """
+    columns = {agent: _as_columns(episodes) for agent, episodes in played.items()}
     content = {"format_version": FORMAT_VERSION, "played": columns, "replays": replays}
     write_whole(run / EPISODES_FILE, json.dumps(strict_json(content)).encode())
 
 
 def read_episodes(run: Path) -> dict[str, Any] | None:
+    """Return the content of the run's episodes file, or None if it has none. Each agent's episodes are columns."""
     path = run / EPISODES_FILE
     if not path.exists():
         return None

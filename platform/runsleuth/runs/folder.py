@@ -1,4 +1,4 @@
-"""A run folder's record of what was run, and its results, one line for each iteration."""
+"""Reads and writes a run folder's record of what was run, and its results, which have one line for each iteration."""
 
 import json
 import math
@@ -24,21 +24,27 @@ SWEEP_FILE = "sweep.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
 DROPPED_FOLDER = "dropped"
-BLOCK_BYTES = 4096
-WRITER_KEYS = {"pending": "sweep_writer", "running": "writer"}  # by the status that the process gives the run
+BLOCK_BYTES = 4096  # read at a time, backwards, in search of the last line
+# A process that gives a run one of these statuses is named in the record, under this key.
+WRITER_KEYS = {"pending": "sweep_writer", "running": "writer"}
 
 
 class RunFolder:
-    """`publish` copies the folder to wherever the run is really kept, if that is elsewhere."""
+    """Gives access to one run's files on this machine.
+
+    `publish` copies the folder to wherever the run is really kept, if that is elsewhere.
+    """
 
     def __init__(self, path: Path, publish: Callable[[], None] = lambda: None) -> None:
         self.path = path
         self.publish = publish
 
     def exists(self) -> bool:
+        """Say whether a run has been recorded in the folder."""
         return (self.path / RECORD_FILE).exists()
 
     def record(self) -> dict[str, Any]:
+        """Return the run's record. Raise InputError if it is missing, damaged or of a later format."""
         path = self.path / RECORD_FILE
         if not path.exists():
             raise InputError(f"{self.path} is not a run folder: it has no {RECORD_FILE}")
@@ -58,11 +64,13 @@ class RunFolder:
         """Change the record, or begin it. A process that takes the run on is named in it."""
         if entries.get("status") in WRITER_KEYS:
             entries[WRITER_KEYS[entries["status"]]] = this_writer()
-        record = (self.record() if self.exists() else {}) | entries | {"format_version": FORMAT_VERSION}
+        previous = self.record() if self.exists() else {}
+        record = previous | entries | {"format_version": FORMAT_VERSION}
         write_whole(self.path / RECORD_FILE, json.dumps(record, indent=2).encode())
         self.publish()
 
     def append(self, row: Mapping[str, Any]) -> None:
+        """Add one iteration's row to the results."""
         with (self.path / RESULTS_FILE).open("ab") as results:
             results.write(_encoded(row) + b"\n")
 
@@ -84,6 +92,7 @@ class RunFolder:
                 raise
 
     def sync_results(self) -> None:
+        """Flush the results to disk, so that they outlast a power cut."""
         with (self.path / RESULTS_FILE).open("ab") as results:
             os.fsync(results.fileno())
 
@@ -116,9 +125,11 @@ class RunFolder:
                 raise InputError(f"{self.path / RESULTS_FILE}, line {number} is damaged: {one_line(error)}") from error
 
     def results(self) -> list[dict[str, Any]]:
+        """Return every row of the results. Raise InputError, which names the line, if one is damaged."""
         return [row for row, _ in self._rows()]
 
     def _unbroken(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Yield as `_rows` does, but stop quietly at the first row that is damaged or out of sequence."""
         with suppress(InputError):
             for iteration, (row, end) in enumerate(self._rows(), start=1):
                 if row["iteration"] != iteration:
@@ -153,7 +164,7 @@ class RunFolder:
         kept = list(self._unbroken())[:iteration]
         if len(kept) < iteration:
             raise InputError(f"{self.path / RESULTS_FILE} is damaged: it lacks rows up to iteration {iteration}")
-        end = kept[-1][1] if kept else 0
+        end = max((line_end for _, line_end in kept), default=0)
         later = [folder for folder in self.checkpoint_folders() if int(folder.name) > iteration]
         self.set_aside(later, self._content()[end:])
         with (self.path / RESULTS_FILE).open("ab") as results:
@@ -192,7 +203,10 @@ def _write_at(file: BinaryIO, offset: int, content: bytes) -> None:
 
 
 def strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, and many readers refuse Python's spelling of them. They become null."""
+    """Return the value with None in place of each NaN and infinity.
+
+    JSON has neither, and many readers refuse Python's spelling of them.
+    """
     if isinstance(value, Mapping):
         return {key: strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -201,8 +215,12 @@ def strict_json(value: Any) -> Any:
 
 
 def flattened(nested: Mapping[str, Any], separator: str, prefix: str = "") -> dict[str, Any]:
+    """Return nested mappings as one, in which each key is the path to its value, joined by `separator`."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
         name = f"{prefix}{key}"
-        flat |= flattened(value, separator, name + separator) if isinstance(value, Mapping) else {name: value}
+        if isinstance(value, Mapping):
+            flat |= flattened(value, separator, prefix=name + separator)
+        else:
+            flat[name] = value
     return flat

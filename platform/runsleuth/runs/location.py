@@ -1,4 +1,7 @@
-"""Where runs are kept: a folder, or an S3 prefix that a local folder mirrors. All other code sees only folders."""
+"""Says where runs are kept: in a folder, or under an S3 prefix that a local folder mirrors.
+
+All other code sees only folders.
+"""
 
 import os
 import shutil
@@ -9,66 +12,86 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import user_path
 from runsleuth.runs.folder import DROPPED_FOLDER
 
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
+
 S3 = "s3://"
 # An object store has no rename, so these go up after the files that they vouch for, and are deleted before them.
 WRITTEN_LAST = ("checkpoint.json", "run.json")
 TRANSFERS_AT_ONCE = 16
-# Of each request that fails in a way that may pass. The AWS SDK waits up to 1, 2, 4, 8 and 16 seconds between them.
+# A request that fails in a way that may pass is made this many times. The AWS SDK waits up to 1, 2, 4, 8 and 16
+# seconds between the attempts.
 ATTEMPTS = 6
-PAUSE_SECONDS = 5  # before a second round of those
-UNCERTAIN = (-1, -1)  # the version of a file whose upload failed, and may have arrived all the same
+PAUSE_SECONDS = 5  # before a second round of attempts
+
+
+class _Version(NamedTuple):
+    modified_ns: int
+    size: int
+
+
+UNCERTAIN = _Version(-1, -1)  # for a file whose upload failed, and may have arrived all the same
 
 
 @dataclass(frozen=True)
 class Location:
+    """Names a folder on this machine, or a prefix in an S3 bucket."""
+
     text: str  # an absolute path, or s3://bucket/prefix
 
     @staticmethod
     def of(given: str | os.PathLike[str]) -> "Location":
+        """Return the location that the user wrote. Raise InputError for any address but s3://bucket/prefix."""
         text = os.fspath(given)
         if not text.startswith(S3):
             if "://" in text:
                 raise InputError(f"{text.partition('://')[0]}:// is not supported. Give a folder or {S3}bucket/prefix.")
             return Location(str(user_path(text)))
-        bucket, *prefix = [part for part in text.removeprefix(S3).split("/") if part] or [""]
-        if not bucket or {"@", ":"} & set(bucket) or "?" in text:  # not quoted back, as it may hold a secret
+        parts = [part for part in text.removeprefix(S3).split("/") if part]
+        bucket = parts[0] if parts else ""
+        if not bucket or "@" in bucket or ":" in bucket or "?" in text:  # not quoted back, as it may hold a secret
             raise InputError(
                 f"write {S3}bucket/prefix. Credentials and the endpoint go in AWS_ACCESS_KEY_ID, "
                 "AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
             )
-        return Location(S3 + "/".join([bucket, *prefix]))
+        return Location(S3 + "/".join(parts))
 
     @property
     def remote(self) -> bool:
+        """Say whether the location is on S3."""
         return self.text.startswith(S3)
 
     @property
     def path(self) -> str:
-        """Within its file system."""
+        """Return the path within its file system, which on S3 is bucket/prefix."""
         return self.text.removeprefix(S3)
 
     @property
     def bucket(self) -> str:
+        """Return the bucket of a remote location."""
         return self.path.partition("/")[0]
 
     @property
     def name(self) -> str:
+        """Return the last part of the path."""
         return PurePosixPath(self.path).name
 
     def __truediv__(self, name: str) -> "Location":
         return Location(f"{self.text}/{name}")
 
     def __str__(self) -> str:
-        near = not self.remote and Path(self.text).is_relative_to(Path.cwd())
-        return os.path.relpath(self.text) if near else self.text
+        if not self.remote and Path(self.text).is_relative_to(Path.cwd()):
+            return os.path.relpath(self.text)
+        return self.text
 
-    def filesystem(self) -> Any:
+    def filesystem(self) -> "FileSystem":
+        """Return a new Arrow file system for the location, set up from the usual AWS variables."""
         from pyarrow import fs
 
         if not self.remote:
@@ -89,11 +112,19 @@ class Location:
 
 
 def _upload_rank(name: str) -> int:
-    """What a resume has set aside goes up before the files that it was taken from are replaced."""
+    """Return the file's place in the order of uploads, lowest first.
+
+    What a resume has set aside goes up before the files that it was taken from are replaced.
+    """
     path = PurePosixPath(name)
     if path.parts[0] == DROPPED_FOLDER:
         return -2
     return WRITTEN_LAST.index(path.name) if path.name in WRITTEN_LAST else -1
+
+
+def _stays_inside(name: str) -> bool:
+    """Say whether an object's name, taken as a relative path, leads to a file inside the local folder."""
+    return all(part not in ("", "..") for part in name.split("/"))
 
 
 class Mirror:
@@ -104,7 +135,7 @@ class Mirror:
         self.path = path
         self.is_behind = False  # whether the last push failed
         self._store = location.filesystem() if location.remote else None
-        self._sent: dict[str, tuple[int, int]] = {}
+        self._sent: dict[str, _Version] = {}
         self._has_written = False
 
     def named(self, text: str) -> str:
@@ -114,12 +145,18 @@ class Mirror:
     def _key(self, name: str) -> str:
         return f"{self.location.path}/{name}"
 
-    def _versions(self) -> dict[str, tuple[int, int]]:
-        files = {path.relative_to(self.path).as_posix(): path for path in self.path.rglob("*") if path.is_file()}
-        visible = {name: path.stat() for name, path in files.items() if "/." not in f"/{name}"}
-        return {name: (status.st_mtime_ns, status.st_size) for name, status in visible.items()}
+    def _versions(self) -> dict[str, _Version]:
+        """Return the version of each local file, by its relative path. Hidden files and folders are left out."""
+        versions = {}
+        for path in self.path.rglob("*"):
+            relative = path.relative_to(self.path)
+            is_hidden = any(part.startswith(".") for part in relative.parts)
+            if path.is_file() and not is_hidden:
+                status = path.stat()
+                versions[relative.as_posix()] = _Version(status.st_mtime_ns, status.st_size)
+        return versions
 
-    def _download(self, store: Any, name: str) -> None:
+    def _download(self, store: "FileSystem", name: str) -> None:
         try:
             with store.open_input_stream(self._key(name), compression=None) as source:
                 content = source.read()
@@ -129,6 +166,7 @@ class Mirror:
         (self.path / name).write_bytes(content)
 
     def pull(self, wanted: Callable[[str], bool]) -> None:
+        """Download the files whose relative paths `wanted` accepts."""
         store = self._store
         if store is None:
             return
@@ -139,23 +177,26 @@ class Mirror:
                 raise InputError(f"cannot use {self.location}: the bucket does not exist")
             listed = store.get_file_info(fs.FileSelector(self.location.path, allow_not_found=True, recursive=True))
             names = [entry.path.removeprefix(self._key("")) for entry in listed if entry.is_file]
-            safe = [name for name in names if not {"", ".."} & set(name.split("/")) and wanted(name)]
+            chosen = [name for name in names if _stays_inside(name) and wanted(name)]
             with ThreadPoolExecutor(TRANSFERS_AT_ONCE) as pool:
-                list(pool.map(lambda name: self._download(store, name), safe))
+                list(pool.map(lambda name: self._download(store, name), chosen))
         except OSError as error:
             raise InputError(f"cannot read {self.location}: {one_line(error)}") from error
         self._sent = self._versions()
 
-    def _send_changes(self, store: Any) -> None:
+    def _send_changes(self, store: "FileSystem") -> None:
+        """Upload the files that are new or changed, and then delete those that are gone from the local folder."""
         now = self._versions()
-        for name in sorted((name for name in now if now[name] != self._sent.get(name)), key=_upload_rank):
+        changed = [name for name in now if now[name] != self._sent.get(name)]
+        for name in sorted(changed, key=_upload_rank):
             content = (self.path / name).read_bytes()  # first, since closing the stream stores whatever it holds
             self._sent[name] = UNCERTAIN
             with store.open_output_stream(self._key(name), compression=None) as target:
                 target.write(content)
             self._sent[name] = now[name]
             self._has_written = True
-        for name in sorted(self._sent.keys() - now.keys(), key=_upload_rank, reverse=True):
+        removed = self._sent.keys() - now.keys()
+        for name in sorted(removed, key=_upload_rank, reverse=True):
             with suppress(FileNotFoundError):
                 store.delete_file(self._key(name))
             del self._sent[name]
@@ -166,7 +207,8 @@ class Mirror:
             return
         self.is_behind = True
         # Arrow raises the same error for an outage and for a refusal. After a write has worked, it is an outage.
-        for pause in (0, PAUSE_SECONDS) if self._has_written else (0,):
+        pauses = [0, PAUSE_SECONDS] if self._has_written else [0]
+        for pause in pauses:
             time.sleep(pause)
             try:
                 self._send_changes(self._store)
@@ -180,6 +222,7 @@ class Mirror:
 
     @property
     def holds_unsent_work(self) -> bool:
+        """Say whether an outage has left work in the local folder that the location lacks."""
         return self.is_behind and self._has_written
 
 
@@ -205,4 +248,5 @@ def mirrored(location: Location, wanted: Callable[[str], bool] = lambda _: True)
             if mirror.holds_unsent_work:
                 cleanup.pop_all()
                 message = f"{message.rstrip('.')}. What could not be sent is kept in {mirror.path}"
-            raise type(error)(message) from error
+            error.args = (message,)  # in place, so that the error keeps its type and its fields
+            raise

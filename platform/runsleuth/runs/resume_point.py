@@ -1,4 +1,4 @@
-"""The checkpoint from which a run can go on without losing anything."""
+"""Finds the checkpoint from which a run can go on without losing anything."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from runsleuth.runs.folder import DROPPED_FOLDER, EPISODES_FILE, RESULTS_FILE, R
 
 
 def _once_had_a_checkpoint(run: RunFolder, rows: Sequence[dict[str, Any]]) -> bool:
+    """Say whether the run ever saved a checkpoint, in which case starting again would throw work away."""
     record = run.record()
     if record.get("checkpointed"):
         return True
@@ -16,14 +17,14 @@ def _once_had_a_checkpoint(run: RunFolder, rows: Sequence[dict[str, Any]]) -> bo
     if record.get("status") in ("finished", "stopped") or (run.path / EPISODES_FILE).exists():
         return True
     every = (record["experiment"].get("checkpoint") or {}).get("every_iterations")
-    outlived = rows[:-1]  # a kill can come between the last row and its checkpoint
-    return any(row["iteration"] == every or row.get("eval/episode_return") is not None for row in outlived)
+    earlier_rows = rows[:-1]  # a kill can come between the last row and its checkpoint
+    return any(row["iteration"] == every or row.get("eval/episode_return") is not None for row in earlier_rows)
 
 
 def resume_point(run: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
     """Return the newest checkpoint that is whole and has all its rows, or None if the run starts from nothing.
 
-    Only reads. Raises InputError if the run once had a checkpoint and now has no usable one.
+    This changes no file. It raises InputError if the run once had a checkpoint and now has no usable one.
     """
     if not run.exists():
         return None

@@ -1,4 +1,7 @@
-"""The types that readers rely on in a run's JSON files. Other keys are free, since a later release may add some."""
+"""Checks the types that readers rely on in a run's JSON files.
+
+Other keys are free, since a later release may add some.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,6 +12,8 @@ from runsleuth.errors import InputError
 
 
 class Writer(BaseModel):
+    """Identifies the process that writes a run, even after its pid has gone to another."""
+
     host: str
     pid_space: str  # the boot and the namespace in which `pid` has its meaning
     pid: Annotated[int, Field(gt=0, lt=2**31)]
@@ -38,6 +43,8 @@ class _Experiment(BaseModel):
 
 
 class _Earlier(BaseModel):
+    """Holds the values that settings had up to iteration `until`, before a resume or PBT changed them."""
+
     until: int
     values: dict[str, Any]
 
@@ -47,6 +54,8 @@ class _Clone(BaseModel):
 
 
 class RunShape(BaseModel):
+    """Describes `run.json`."""
+
     status: str
     experiment: _Experiment
     error: str | None = None
@@ -67,12 +76,16 @@ class _PlannedTrial(BaseModel):
 
 
 class SweepShape(BaseModel):
+    """Describes `sweep.json`."""
+
     experiment: _Experiment
     trials: list[_PlannedTrial]
     fingerprints: dict[str, str] = {}
 
 
 class _Columns(BaseModel, extra="allow"):
+    """Holds one agent's episodes, as columns of equal length."""
+
     __pydantic_extra__: dict[str, list[Any]]
     episode_return: list[float | None]
     case: list[int | str] = []
@@ -102,11 +115,14 @@ class _Replay(BaseModel):
 
 
 class EpisodesShape(BaseModel):
+    """Describes `episodes.json`."""
+
     played: dict[str, _Columns]
     replays: list[_Replay]
 
 
 def check_shape(path: Path, content: dict[str, Any], shape: type[BaseModel]) -> None:
+    """Raise InputError unless the content, which was read from `path`, has the shape."""
     try:
         shape.model_validate(content, strict=True)
     except ValidationError as error:
@@ -114,6 +130,7 @@ def check_shape(path: Path, content: dict[str, Any], shape: type[BaseModel]) -> 
 
 
 def damage_in(path: Path, error: ValidationError) -> InputError:
+    """Return an error that calls the file damaged, and names the first key that pydantic refused."""
     first = error.errors()[0]
     key = ".".join(map(str, first["loc"]))
     problem = "is missing" if first["type"] == "missing" else "is not as it was written"

@@ -1,4 +1,4 @@
-"""The files that an experiment names, and marks by which they are known again once they have moved."""
+"""Finds the files that an experiment names, and takes fingerprints by which they are known again after a move."""
 
 import hashlib
 import os
@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
+from runsleuth.runs.folder import RECORD_FILE, SWEEP_FILE
 from runsleuth.shipped import localized
 
 # Ray unpacks a job's working folder anew for each session, and for each change to its content.
@@ -16,7 +17,7 @@ ANY_JOB_FOLDER = "/_ray_pkg_"
 SAMPLES = 16  # of a file that is too large to read whole at each start
 SAMPLE_BYTES = 2**18
 MOST_ENTRIES = 1000  # of a folder
-UNREAD = ("runtime_env",)
+UNREAD = ("runtime_env",)  # sections of an experiment whose paths get no fingerprint
 
 
 def split_source(text: str) -> tuple[str, str]:
@@ -25,23 +26,29 @@ def split_source(text: str) -> tuple[str, str]:
     return (file, f":{name}") if file.endswith(".py") else (text, "")
 
 
-def is_path(value: object) -> bool:
+def is_path(value: object) -> TypeGuard[str]:
+    """Say whether a value in a stored experiment is an absolute path."""
     return isinstance(value, str) and value.startswith("/") and "\0" not in value
 
 
 def without_job_folder(text: str) -> str:
+    """Return the path with a Ray job's working folder, if it is in one, under a name that all jobs share."""
     return JOB_FOLDER.sub(ANY_JOB_FOLDER, text)
 
 
-def _paths_in(value: Any) -> Iterator[str]:
-    if is_path(value):
-        yield split_source(value)[0]
-    elif isinstance(value, Mapping | list):
-        for part in value.values() if isinstance(value, Mapping) else value:
+def _paths_in(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        yield from _paths_in(list(value.values()))
+    elif isinstance(value, list):
+        for part in value:
             yield from _paths_in(part)
+    elif is_path(value):
+        file, _ = split_source(value)
+        yield file
 
 
 def _file_digest(path: Path) -> str:
+    """Return a digest of the file's size and content. A large file is sampled at even intervals."""
     size = path.stat().st_size
     digest = hashlib.sha256(str(size).encode())
     if size <= SAMPLES * SAMPLE_BYTES:
@@ -56,8 +63,9 @@ def _file_digest(path: Path) -> str:
 
 
 def _entries(folder: Path) -> Iterator[Path]:
+    """Yield the folder and all below it in a fixed order, without hidden entries, caches and runs."""
     for parent, folders, files in os.walk(folder):
-        if "run.json" in files or "sweep.json" in files:  # results, which grow
+        if RECORD_FILE in files or SWEEP_FILE in files:  # results, which grow
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
@@ -66,6 +74,7 @@ def _entries(folder: Path) -> Iterator[Path]:
 
 
 def _folder_digest(folder: Path) -> str:
+    """Return a digest of the names and sizes of the folder's files, and of the content of the first few."""
     files = [entry for entry in islice(_entries(folder), MOST_ENTRIES) if entry.is_file()]
     digest = hashlib.sha256()
     for number, file in enumerate(files):
@@ -87,6 +96,7 @@ def fingerprint(path: str) -> str | None:
 
 def fingerprints_of(experiment: Mapping[str, Any]) -> dict[str, str]:
     """Return the fingerprint of each file and folder that the experiment names, by its path."""
-    paths = dict.fromkeys(_paths_in({key: value for key, value in experiment.items() if key not in UNREAD}))
+    sections = [value for key, value in experiment.items() if key not in UNREAD]
+    paths = dict.fromkeys(_paths_in(sections))
     found = {path: fingerprint(path) for path in paths}
-    return {path: mark for path, mark in found.items() if mark}
+    return {path: digest for path, digest in found.items() if digest}

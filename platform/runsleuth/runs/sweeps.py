@@ -1,4 +1,4 @@
-"""A sweep folder's record: the experiment, and the trials planned from it. Each trial is a run folder beside it."""
+"""Stores a sweep's record: the experiment, and the trials planned from it. Each trial is a run folder beside it."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -16,6 +16,8 @@ WINNER_FILE = "best.yaml"
 
 @dataclass(frozen=True)
 class PlannedTrial:
+    """Says what one trial runs: its seed, and the values that it gives the swept keys."""
+
     name: str
     seed: int
     values: dict[str, Any]  # by dotted key
@@ -23,17 +25,21 @@ class PlannedTrial:
 
 @dataclass(frozen=True)
 class SweepRecord:
+    """Holds the content of `sweep.json`."""
+
     experiment: dict[str, Any]
     trials: list[PlannedTrial]
     fingerprints: dict[str, str] = field(default_factory=dict)  # taken when the record is written
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
+    """Write the sweep's record, with fresh fingerprints of the files that its experiment names."""
     content = {"format_version": FORMAT_VERSION, **asdict(record), "fingerprints": fingerprints_of(record.experiment)}
     write_whole(folder / SWEEP_FILE, json.dumps(content, indent=2).encode())
 
 
 def read_sweep(folder: Path) -> SweepRecord | None:
+    """Return the sweep's record, or None if the folder has none. Raise InputError if it is damaged."""
     path = folder / SWEEP_FILE
     if not path.exists():
         return None

@@ -19,6 +19,7 @@ START_TOLERANCE_SECONDS = 2  # the boot time is given in whole seconds, and move
 
 
 def _pid_space() -> str:
+    """Return a name for this boot and pid namespace. A pid has its meaning only within them."""
     try:
         return f"{BOOT_ID.read_text().strip()} {PID_NAMESPACE.readlink()}"
     except OSError:  # not Linux, and so no namespaces
@@ -26,10 +27,12 @@ def _pid_space() -> str:
 
 
 def _started(process: psutil.Process) -> float:
+    """Return when the process started, in seconds after boot."""
     return round(process.create_time() - psutil.boot_time(), 2)
 
 
 def this_writer() -> dict[str, Any]:
+    """Return what identifies this process in a run's record."""
     writer = Writer(
         host=socket.gethostname(), pid_space=_pid_space(), pid=os.getpid(), started=_started(psutil.Process())
     )
@@ -37,7 +40,7 @@ def this_writer() -> dict[str, Any]:
 
 
 def _is_alive(writer: Writer, last_write: float) -> bool | None:
-    """Return None where this machine cannot know."""
+    """Say whether the process still runs, or return None where this machine cannot know."""
     if writer.host != socket.gethostname():
         return None
     if writer.pid_space != _pid_space():
@@ -59,5 +62,8 @@ def was_killed(record: Mapping[str, Any], last_write: float) -> bool:
     A trial lives as long as its sweep, which may have paused it, or be about to give it a new process.
     """
     writers = [Writer(**record[key]) for key in ("sweep_writer", "writer") if record.get(key)]
+    if not writers:
+        return False
     alive = [_is_alive(writer, last_write) for writer in writers]
-    return bool(alive) and alive[0] is False and not any(alive)
+    # The first is the sweep's process, or the run's own if it has no sweep. None means unknown, and is not enough.
+    return alive[0] is False and not any(alive)
