@@ -61,8 +61,10 @@ def test_a_missing_or_mistyped_column_and_another_kind_of_file_are_named(tmp_pat
 
 def test_an_epoch_has_each_training_row_once_and_none_that_is_held_out(tmp_path):
     logs = saved(sorting_logs(500).assign(reward=range(500), case=np.arange(500) // 5), tmp_path)
-    first, again, second = (np.concatenate([own.reward for own in logs.epoch(32, 0, number)]) for number in (0, 0, 1))
-    held_out = np.concatenate([own.reward for own in logs.in_order("validation")])
+    first, again, second = (
+        np.concatenate([batch.reward for batch in logs.epoch(32, 0, number)]) for number in (0, 0, 1)
+    )
+    held_out = np.concatenate([batch.reward for batch in logs.in_order("validation")])
     assert sorted([*first, *held_out]) == list(range(500))
     assert 25 <= len(held_out) <= 75
     assert not set(first // 5) & set(held_out // 5)
@@ -99,9 +101,11 @@ def test_the_estimates_are_those_worked_out_by_hand():
 
 
 def test_intervals_hold_the_truth_when_a_cases_rows_go_together():
-    rng, hits = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    hits = []
     for _ in range(200):
-        groups, weights = np.arange(100).repeat(10), rng.choice([0.5, 1.5], 1000)
+        groups = np.arange(100).repeat(10)
+        weights = rng.choice([0.5, 1.5], 1000)
         estimates = off_policy_estimates([(weights, rng.normal(size=100)[groups] + (weights > 1), groups)])
         hits.append([estimates[f"{name}_low"] < 0.75 < estimates[f"{name}_high"] for name in ("ips", "snips")])
     assert np.mean(hits, axis=0) == pytest.approx([0.95, 0.95], abs=0.04)

@@ -18,7 +18,7 @@ def problem(count, padded_to):
     torch.nn.init.normal_(ranker.query[-1].weight, std=0.4)
     inputs = torch.randn(1, 3), torch.randn(1, 8, 2)[:, :padded_to], torch.tensor([count])
     orders = torch.tensor([[*order, *[PADDING] * (padded_to - count)] for order in permutations(range(count))])
-    logits = ranker.logits(*(own.repeat_interleave(len(orders), 0) for own in inputs), orders)
+    logits = ranker.logits(*(tensor.repeat_interleave(len(orders), 0) for tensor in inputs), orders)
     return ranker, inputs, orders, order_log_probabilities(logits, orders).exp().detach()
 
 
@@ -32,7 +32,7 @@ def test_the_probabilities_of_all_orders_sum_to_one_whatever_the_padding(count):
 
 def test_samples_follow_the_probabilities_and_greedy_takes_the_likeliest_first_pick():
     ranker, inputs, orders, probabilities = problem(4, 5)
-    samples = ranker.decode(*(own.repeat_interleave(30_000, 0) for own in inputs), greedy=False)
+    samples = ranker.decode(*(tensor.repeat_interleave(30_000, 0) for tensor in inputs), greedy=False)
     counts = Counter(map(tuple, samples.tolist()))
     assert probabilities.max() > 10 * probabilities.min()
     assert [counts[tuple(order)] / len(samples) for order in orders.tolist()] == pytest.approx(

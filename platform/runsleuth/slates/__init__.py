@@ -1,1 +1,1 @@
-"""Learning to order candidates from logs: the logs, the model, and estimates of its value. Nothing here needs Ray."""
+"""Learns to order candidates from logs. It holds the logs, the model and estimates of its value, and needs no Ray."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,19 +17,27 @@ from runsleuth.errors import InputError, one_line, suggest
 from runsleuth.files import check_format, user_path
 from runsleuth.shipped import localized
 from runsleuth.slates import partitions
-from runsleuth.slates.rows import COLUMNS, Array, Slates, check_types, decode, joined
+from runsleuth.slates.rows import COLUMNS, Array, Slates, Widths, check_types, decode, joined
 
-FORMAT_VERSION, VERSION_KEY = 1, b"runsleuth_format_version"  # logs that others wrote need not say
-SPLIT, CASE = "split", "case"  # optional columns
+FORMAT_VERSION = 1
+VERSION_KEY = b"runsleuth_format_version"  # in the file's metadata. Logs that others wrote need not have it.
+# These two columns are optional.
+SPLIT = "split"
+CASE = "case"
 TRAIN = "train"
 HELD_OUT = "validation"
 SPLITS = (TRAIN, HELD_OUT, "test", "unseen")
 HELD_OUT_ONE_IN = 10
-READ_ROWS, SHUFFLE_ROWS = 4096, 32_768
+READ_ROWS = 4096
+SHUFFLE_ROWS = 32_768
+READ_BUFFER_BYTES = 2**20
+GROUPS_PER_FILE = 2**40  # keeps apart the numbers of different files' rows
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Holds what one pass over all the logs has found."""
+
     rows: dict[str, int]  # by split
     sha256: str  # of the rows, however they are packed
     moments: dict[str, tuple[list[float], list[float]]]  # of the training rows' features: means and deviations
@@ -38,10 +45,12 @@ class Survey:
 
 
 def _scrambled(numbers: Array) -> Array:
+    """Return a multiplicative hash of each number, so that neighbouring numbers are not held out together."""
     return (numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(33)
 
 
 def _groups(batch: pa.RecordBatch, first: int) -> Array:
+    """Return each row's group. Rows of one case share a number. With no cases, rows are numbered from `first`."""
     if CASE not in batch.schema.names:
         return first + np.arange(len(batch))
     cases = batch[CASE].cast(pa.string()).fill_null("").dictionary_encode()
@@ -50,11 +59,13 @@ def _groups(batch: pa.RecordBatch, first: int) -> Array:
 
 
 def _splits(batch: pa.RecordBatch, groups: Array, start: int) -> Array:
+    """Return each row's split. Where the logs name none, about a tenth of the groups are held out."""
     if SPLIT not in batch.schema.names:
         return np.where(_scrambled(groups + 1) % HELD_OUT_ONE_IN == 0, HELD_OUT, TRAIN)
     named = batch[SPLIT].cast(pa.string()).fill_null("").dictionary_encode()
     names = np.array(named.dictionary.to_pylist())[named.indices.to_numpy()]
-    if (unknown := ~np.isin(names, SPLITS)).any():
+    unknown = ~np.isin(names, SPLITS)
+    if unknown.any():
         row = int(unknown.argmax())
         raise InputError(
             f'column "{SPLIT}", row {start + row}: unknown split "{names[row]}". {suggest(names[row], SPLITS)}'
@@ -63,17 +74,33 @@ def _splits(batch: pa.RecordBatch, groups: Array, start: int) -> Array:
 
 
 def _rebatched(parts: Iterable[Slates], size: int) -> Iterator[Slates]:
-    """Stretches of exactly `size` rows, but for the last."""
+    """Yield the same rows in batches of exactly `size`. Only the last may be smaller."""
     waiting: list[Slates] = []
     for part in parts:
         waiting.append(part)
         if sum(map(len, waiting)) >= size:
-            whole = joined(waiting)
-            end = len(whole) - len(whole) % size
-            waiting = [whole[np.arange(end, len(whole))]]
-            yield from (whole[start : start + size] for start in range(0, end, size))
+            rows = joined(waiting)
+            end = len(rows) - len(rows) % size
+            waiting = [rows[np.arange(end, len(rows))]]  # a copy, since a slice would keep all of `rows` in memory
+            for start in range(0, end, size):
+                yield rows[start : start + size]
     if sum(map(len, waiting)):
         yield joined(waiting)
+
+
+def _power_sums(features: Array) -> Array:
+    """Return each feature's count, sum and sum of squares, as [3, features] in float64."""
+    wide = features.astype(np.float64)
+    return np.array([(wide**power).sum(axis=0) for power in range(3)])
+
+
+def _mean_and_deviation(power_sums: Array) -> tuple[list[float], list[float]]:
+    """Return each feature's mean and deviation. A constant feature gets a deviation of 1, to be divided by."""
+    count, total, squares = power_sums
+    mean = total / count
+    deviation = np.sqrt(np.maximum(squares / count - mean**2, 0))
+    varies = deviation > 1e-6 * np.abs(mean)  # and not only by rounding
+    return mean.tolist(), np.where(varies, deviation, 1).tolist()
 
 
 @contextmanager
@@ -82,13 +109,15 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
+        raise InputError(f"{path}: {error}") from error
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as Parquet: {one_line(error)}") from error
 
 
 @dataclass(frozen=True)
 class _RowGroup:
+    """Says where one row group of a Parquet file is, and which columns to read from it."""
+
     path: Path
     file_number: int
     index: int
@@ -98,12 +127,14 @@ class _RowGroup:
 
     @property
     def has_split(self) -> bool:
+        """Say whether its file, or a folder above that, gives its rows a split."""
         return SPLIT in self.stored or SPLIT in self.from_folders
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """Yield its rows, with the columns of its folders beside those of the file."""
-        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in filter(len, file.iter_batches(READ_ROWS, [self.index], self.stored, use_threads=False)):
+        with pq.ParquetFile(self.path, buffer_size=READ_BUFFER_BYTES, pre_buffer=False) as file:
+            batches = file.iter_batches(READ_ROWS, row_groups=[self.index], columns=self.stored, use_threads=False)
+            for batch in filter(len, batches):
                 for column, value in self.from_folders.items():
                     if column not in self.stored:
                         batch = batch.append_column(column, pa.repeat(value, len(batch)))
@@ -123,7 +154,7 @@ def _check_splits_agree(row_groups: list[_RowGroup]) -> None:
 
 
 class Logs:
-    """A Parquet file, or a folder of them. Folders named `column=value` stand for columns, as in Hive."""
+    """Reads a Parquet file, or a folder of them. Folders named `column=value` stand for columns, as in Hive."""
 
     def __init__(self, location: str) -> None:
         self.path = localized(user_path(location))
@@ -131,9 +162,10 @@ class Logs:
         self._files = partitions.parquet_files(self.path) if self.path.is_dir() else [self.path]
         if not self.path.exists() or not self._files:
             raise InputError(f"no logs at {self.path}: give a Parquet file, or a folder of them")
-        self._widths: tuple[int, int] | None = None
+        self._widths: Widths | None = None  # set by the first rows read, and required of all others
 
     def _folder_columns(self, path: Path, stored: list[str]) -> dict[str, pa.Scalar]:
+        """Return the columns that a file gets from its folders. `stored` are those that it has itself."""
         above = partitions.partition_of(self._root)
         if above.get(SPLIT) == TRAIN:
             del above[SPLIT]  # with no other split in sight, some of these rows have to be held out
@@ -142,20 +174,28 @@ class Logs:
         return {column: partitions.column_value(column, text) for column, text in values.items()}
 
     def _row_groups_of(self, path: Path, file_number: int) -> list[_RowGroup]:
+        """Check a file's format and its columns' types, and return its row groups."""
         with _naming(path), pq.ParquetFile(path) as file:
             schema = file.schema_arrow
-            check_format(path, int((schema.metadata or {}).get(VERSION_KEY, 1)), FORMAT_VERSION)
-            if not file.metadata.num_rows:
-                return []
-            stored = [name for name in (*COLUMNS, SPLIT, CASE) if name in schema.names]
+            version = int((schema.metadata or {}).get(VERSION_KEY, 1))
+            sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
+        check_format(path, version, FORMAT_VERSION)  # its errors name the file already
+        if not any(sizes):
+            return []
+
+        stored = [name for name in (*COLUMNS, SPLIT, CASE) if name in schema.names]
+        with _naming(path):
             from_folders = self._folder_columns(path, stored)
             added = [pa.field(column, value.type) for column, value in from_folders.items() if column not in stored]
             check_types(pa.schema([*schema, *added]))
-            sizes = [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
-        starts = accumulate(sizes[:-1], initial=0)
-        return [_RowGroup(path, file_number, index, start, stored, from_folders) for index, start in enumerate(starts)]
+        return [
+            _RowGroup(
+                path=path, file_number=file_number, index=index, start=start, stored=stored, from_folders=from_folders
+            )
+            for index, start in enumerate(accumulate(sizes[:-1], initial=0))
+        ]
 
-    def _stretches(self, rng: np.random.Generator | None = None) -> Iterator[tuple[Slates, Array]]:
+    def _batches_with_splits(self, rng: np.random.Generator | None = None) -> Iterator[tuple[Slates, Array]]:
         """Yield rows with their splits: in order, or with `rng` by row groups in a random order."""
         row_groups = [group for number, path in enumerate(self._files) for group in self._row_groups_of(path, number)]
         _check_splits_agree(row_groups)
@@ -165,55 +205,69 @@ class Logs:
             start = row_group.start
             with _naming(row_group.path):
                 for batch in row_group.batches():
-                    groups = _groups(batch, (row_group.file_number << 40) + start)
-                    slates = decode(batch, start, groups, self._widths)
-                    self._widths = slates.state.shape[1], slates.candidates.shape[2]
+                    groups = _groups(batch, first=row_group.file_number * GROUPS_PER_FILE + start)
+                    slates = decode(batch, start=start, group=groups, widths=self._widths)
+                    self._widths = slates.widths
                     yield slates, _splits(batch, slates.group, start)
                     start += len(batch)
 
     def _rows(self, split: str, rng: np.random.Generator | None = None) -> Iterator[Slates]:
-        return (slates[splits == split] for slates, splits in self._stretches(rng) if (splits == split).any())
+        for slates, splits in self._batches_with_splits(rng):
+            in_split = splits == split
+            if in_split.any():
+                yield slates[in_split]
 
     def in_order(self, split: str, most: int | None = None) -> Iterator[Slates]:
+        """Yield a split's rows in batches, in the order in which they are stored. `most` limits their number."""
         if split not in SPLITS:
             raise InputError(f'unknown split "{split}". {suggest(split, SPLITS)}')
-        left = most or np.iinfo(np.int64).max
+        rows_left = most or np.iinfo(np.int64).max
         for slates in _rebatched(self._rows(split), READ_ROWS):
-            yield slates[:left]
-            if (left := left - len(slates)) <= 0:
+            yield slates[:rows_left]
+            rows_left -= len(slates)
+            if rows_left <= 0:
                 return
 
     def epoch(self, batch_size: int, seed: int, number: int) -> Iterator[Slates]:
-        """Every training row once. Row groups come in a random order, and rows are shuffled within a window."""
+        """Yield every training row once, in batches. The seed and the epoch's `number` decide the order.
+
+        Row groups come in a random order, and rows are shuffled within a window.
+        """
         rng = np.random.default_rng([seed, number])
         windows = _rebatched(self._rows(TRAIN, rng), SHUFFLE_ROWS)
-        return _rebatched((window[rng.permutation(len(window))] for window in windows), batch_size)
+        shuffled = (window[rng.permutation(len(window))] for window in windows)
+        return _rebatched(shuffled, batch_size)
 
     def survey(self) -> Survey:
-        """Reads and checks every row."""
+        """Read and check every row, unless this process has done so since the files last changed."""
         versions = tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in self._files)
         return _survey(str(self.path), versions)
 
     def measure(self) -> Survey:
-        rows, digest, sums = dict.fromkeys(SPLITS, 0), hashlib.sha256(), dict[str, Any]()
-        for slates, splits in self._stretches():
-            rows = {split: count + int((splits == split).sum()) for split, count in rows.items()}
+        """Read and check every row, and return what was found. `survey` is the same with a cache."""
+        rows = dict.fromkeys(SPLITS, 0)
+        digest = hashlib.sha256()
+        sums: dict[str, Array] = {}
+        for slates, splits in self._batches_with_splits():
+            for split in SPLITS:
+                rows[split] += int((splits == split).sum())
             digest.update(np.column_stack([slates.reward, slates.log_probability, slates.state]).tobytes())
             train = slates[splits == TRAIN]
             present = np.arange(train.order.shape[1]) < train.counts[:, None]
             for name, features in (("state", train.state), ("candidates", train.candidates[present])):
-                wide = features.astype(np.float64)
-                sums[name] = sums.get(name, 0) + np.array([(wide**power).sum(axis=0) for power in range(3)])
+                sums[name] = sums.get(name, 0) + _power_sums(features)
         if not rows[TRAIN]:
             raise InputError(f"{self.path} has no rows to train on")
-        moments = {}
-        for name, (count, total, squares) in sums.items():
-            mean = total / count
-            deviation = np.sqrt(np.maximum(squares / count - mean**2, 0))
-            moments[name] = mean.tolist(), np.where(deviation > 1e-6 * np.abs(mean), deviation, 1).tolist()
-        return Survey(rows, digest.hexdigest(), moments, float(sums["candidates"][0, 0]) / rows[TRAIN])
+        candidate_count = float(sums["candidates"][0, 0])
+        return Survey(
+            rows=rows,
+            sha256=digest.hexdigest(),
+            moments={name: _mean_and_deviation(power_sums) for name, power_sums in sums.items()},
+            mean_candidates=candidate_count / rows[TRAIN],
+        )
 
 
 @lru_cache(maxsize=8)
 def _survey(location: str, _versions: object) -> Survey:
+    """Measure the logs. `_versions` is only a part of the cache's key."""
     return Logs(location).measure()

@@ -1,4 +1,15 @@
-"""Seq2Slate: a transformer reads the candidates, and a pointer picks them one after another."""
+"""Defines Seq2Slate's networks: a transformer reads the candidates, and a pointer picks them one after another.
+
+Bello et al. (2018), "Seq2Slate: Re-ranking and Slate Optimization with RNNs", with a transformer in place of the RNNs.
+The pointer is that of Vinyals, Fortunato and Jaitly (2015), "Pointer Networks".
+
+The shapes are the same throughout, where `most` is the largest number of candidates in any slate of the batch:
+
+    state        [slates, state features]
+    candidates   [slates, most, candidate features]
+    counts       [slates], how many candidates each slate has
+    order        [slates, most], filled up with `PADDING`. It may stop before it has shown every candidate
+"""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from runsleuth.dense import Dense
+from runsleuth.slates.rows import PADDING
 
 TAKEN_LOGIT = -1e9  # finite, so that a step with nothing left to pick gives no NaN
-PADDING = -1
 
 
 class _Standardizer(nn.Module):
@@ -27,62 +38,86 @@ class _Standardizer(nn.Module):
 
 
 def _present(counts: Tensor, most: int) -> Tensor:
+    """Return a mask [slates, most] of the places that hold a candidate and not padding."""
     return torch.arange(most, device=counts.device) < counts[:, None]
 
 
 class Ranker(nn.Module):
-    """Shapes: `state` [slates, features], `candidates` [slates, most, features], `counts` [slates], and an order
-    [slates, most], filled up with `PADDING`. An order may stop before it has shown every candidate.
+    """Gives a probability to each order of a slate's candidates.
 
     `description` has `width`, `layers`, `heads`, and the `moments` by which features are standardised.
     """
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         super().__init__()
-        width, moments = description["width"], description["moments"]
-        self.state_scale, self.candidate_scale = (_Standardizer(*moments[name]) for name in ("state", "candidates"))
-        self.features = len(moments["state"][0]) + len(moments["candidates"][0])
+        width = description["width"]
+        self.state_scale = _Standardizer(*description["moments"]["state"])
+        self.candidate_scale = _Standardizer(*description["moments"]["candidates"])
+        self.features = len(self.state_scale.mean) + len(self.candidate_scale.mean)
         self.embed = Dense([self.features, width, width], "relu", last_gain=1.0)
-        layers = (
-            nn.TransformerEncoderLayer(width, description["heads"], 2 * width, 0.0, batch_first=True, norm_first=True)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                d_model=width,
+                nhead=description["heads"],
+                dim_feedforward=2 * width,
+                dropout=0.0,
+                batch_first=True,
+                norm_first=True,
+            )
             for _ in range(description["layers"])
         )
-        self.layers, self.norm = nn.ModuleList(layers), nn.LayerNorm(width)
-        self.nothing_yet = nn.Parameter(torch.zeros(width))
+        self.norm = nn.LayerNorm(width)
+        self.nothing_yet = nn.Parameter(torch.zeros(width))  # stands for the earlier picks at the first step
         self.query = Dense([3 * width + 1, 2 * width, width], "relu", last_gain=0.01)  # start near uniform
 
     def standardized(self, state: Tensor, candidates: Tensor) -> Tensor:
-        """Each candidate's features, beside the state's."""
+        """Return each candidate's standardised features, after those of its slate's state."""
         state = self.state_scale(state)[:, None].expand(-1, candidates.shape[1], -1)
         return torch.cat([state, self.candidate_scale(candidates)], dim=2)
 
     def _encode(self, state: Tensor, candidates: Tensor, present: Tensor) -> Tensor:
-        tokens = self.embed(self.standardized(state, candidates).flatten(0, 1)).unflatten(0, present.shape)
+        """Return a token for each candidate, as [slates, most, width]. Padding gets zeros."""
+        features = self.standardized(state, candidates)
+        tokens = self.embed(features.flatten(0, 1)).unflatten(0, present.shape)
         for layer in self.layers:
             tokens = layer(tokens, src_key_padding_mask=~present)
         return torch.where(present[..., None], self.norm(tokens), 0)
 
     def _point(self, tokens: Tensor, present: Tensor, order: Tensor) -> Tensor:
-        """Step t sees the first and the last of `order[:, :t]`, and the mean and the number of the candidates left."""
+        """Return the logits of all steps at once.
+
+        Step t sees the first and the last pick of `order[:, :t]`, and the mean and the number of the candidates left.
+        """
+        # Both are [slates, steps, candidates]: 1 for the step's pick, and 1 for each candidate that it could pick.
         picks = (order[..., None] == torch.arange(order.shape[1], device=order.device)).to(tokens.dtype)
-        left = present[:, None] * (1 - (picks.cumsum(dim=1) - picks))
-        picked, start = picks[:, :-1] @ tokens, self.nothing_yet.expand(len(tokens), 1, -1)
-        last, first = (torch.cat([start, own], dim=1) for own in (picked, picked[:, :1].expand_as(picked)))
-        remaining = left.sum(dim=2, keepdim=True).clamp(min=1)
-        context = torch.cat([first, last, left @ tokens / remaining, 1 / remaining], dim=2)
+        picked_before = picks.cumsum(dim=1) - picks
+        left = present[:, None] * (1 - picked_before)
+
+        picked_tokens = picks[:, :-1] @ tokens
+        start = self.nothing_yet.expand(len(tokens), 1, -1)
+        first_token = picked_tokens[:, :1].expand_as(picked_tokens)
+        last_pick = torch.cat([start, picked_tokens], dim=1)
+        first_pick = torch.cat([start, first_token], dim=1)
+        number_left = left.sum(dim=2, keepdim=True).clamp(min=1)
+        mean_left = left @ tokens / number_left
+        context = torch.cat([first_pick, last_pick, mean_left, 1 / number_left], dim=2)
+
         queries: Tensor = self.query(context.flatten(0, 1)).view_as(tokens)
-        return (queries @ tokens.mT / math.sqrt(tokens.shape[2])).masked_fill(left == 0, TAKEN_LOGIT)
+        logits = queries @ tokens.mT / math.sqrt(tokens.shape[2])
+        return logits.masked_fill(left == 0, TAKEN_LOGIT)
 
     def logits(self, state: Tensor, candidates: Tensor, counts: Tensor, order: Tensor) -> Tensor:
-        """[slates, steps, candidates], with each step given the order's earlier picks."""
+        """Return logits [slates, steps, candidates], in which each step is given the order's earlier picks."""
         present = _present(counts, candidates.shape[1])
-        return self._point(self._encode(state, candidates, present), present, order)
+        tokens = self._encode(state, candidates, present)
+        return self._point(tokens, present, order)
 
     @torch.no_grad()
     def decode(self, state: Tensor, candidates: Tensor, counts: Tensor, *, greedy: bool) -> Tensor:
-        """Whole orders: the likeliest pick at each step, or a sample."""
+        """Return a whole order for each slate. Each pick is the likeliest if `greedy`, and is sampled otherwise."""
         present = _present(counts, candidates.shape[1])
-        tokens, order = self._encode(state, candidates, present), torch.full_like(present, PADDING, dtype=torch.int64)
+        tokens = self._encode(state, candidates, present)
+        order = torch.full_like(present, PADDING, dtype=torch.int64)
         for step in range(order.shape[1]):
             logits = self._point(tokens, present, order)[:, step]
             picks = logits.argmax(dim=1) if greedy else torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
@@ -91,7 +126,7 @@ class Ranker(nn.Module):
 
 
 class Baseline(nn.Module):
-    """The reward to expect of a slate's candidates, in whatever order."""
+    """Predicts the reward of a slate from its candidates, whatever their order."""
 
     def __init__(self, features: int, hidden: list[int]) -> None:
         super().__init__()
@@ -99,7 +134,9 @@ class Baseline(nn.Module):
         self.pooled = Dense([hidden[-1], hidden[-1], 1], "relu", last_gain=0.1)
 
     def forward(self, standardized: Tensor, counts: Tensor) -> Tensor:
+        """Return one prediction for each slate, from the features that `Ranker.standardized` gives."""
         present = _present(counts, standardized.shape[1])
-        each = self.each(standardized.flatten(0, 1)).unflatten(0, present.shape)
-        estimate: Tensor = self.pooled((each * present[..., None]).sum(dim=1) / counts[:, None])
+        embedded = self.each(standardized.flatten(0, 1)).unflatten(0, present.shape)
+        mean = (embedded * present[..., None]).sum(dim=1) / counts[:, None]
+        estimate: Tensor = self.pooled(mean)
         return estimate[:, 0]

@@ -1,4 +1,4 @@
-"""The files of a Parquet data set, and the columns that its `name=value` folders stand for."""
+"""Finds the files of a Parquet data set, and reads the columns that its `name=value` folders stand for."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -19,17 +19,22 @@ def _is_partition(name: str) -> bool:
 
 
 def _is_hidden(folder: str) -> bool:
-    """Say whether the folder is a writer's own, like Spark's `_temporary`, which holds copies of rows."""
+    """Say whether the folder is a writer's scratch space, like Spark's `_temporary`, which holds copies of rows."""
     return folder.startswith(".") or (folder.startswith("_") and not _is_partition(folder))
 
 
 def parquet_files(folder: Path) -> list[Path]:
     """Return the data files at any depth under the folder, in a fixed order."""
-    found = (path for path in folder.rglob("[!._]*.parquet") if not path.is_dir())
-    return sorted(path for path in found if not any(map(_is_hidden, path.relative_to(folder).parent.parts)))
+    files = []
+    for path in folder.rglob("[!._]*.parquet"):
+        folders_between = path.relative_to(folder).parent.parts
+        if not path.is_dir() and not any(map(_is_hidden, folders_between)):
+            files.append(path)
+    return sorted(files)
 
 
 def _parsed(folders: list[str]) -> Partition:
+    """Return the values that these folder names give to the columns that logs use."""
     partition: Partition = {}
     for folder in folders:
         for column, value in pyarrow.dataset.get_partition_keys(_HIVE.parse(f"/{folder}/")).items():

@@ -1,10 +1,11 @@
-"""A trained ranker: it orders candidates, and is valued on held-out logs."""
+"""Uses a trained ranker to order candidates, and estimates its reward from held-out logs."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from runsleuth.errors import InputError
 from runsleuth.objectives import order_log_probabilities
@@ -13,7 +14,7 @@ from runsleuth.slates.logs import Logs
 from runsleuth.slates.model import Ranker
 from runsleuth.slates.rows import Array, Slates
 
-PREFIX = "ranker."
+PREFIX = "ranker."  # of the ranker's weights in a checkpoint, which holds the baseline's too
 
 
 class SlatePolicy:
@@ -34,41 +35,48 @@ class SlatePolicy:
         ranker.load_state_dict(tensors)
         return cls(ranker)
 
-    def _inputs(self, slates: Slates) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        if (widths := (slates.state.shape[1], slates.candidates.shape[2])) != self._widths:
+    def _inputs(self, state: Array, candidates: Array, counts: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the arrays as tensors, once they are known to have the features that the ranker takes."""
+        widths = (state.shape[1], candidates.shape[2])
+        if widths != self._widths:
             raise InputError(f"the policy takes {self._widths} features of a state and a candidate, not {widths}")
-        return torch.tensor(slates.state), torch.tensor(slates.candidates), torch.tensor(slates.counts)
+        return torch.tensor(state), torch.tensor(candidates), torch.tensor(counts)
 
     @torch.no_grad()
     def log_probabilities(self, slates: Slates) -> Array:
+        """Return the ranker's log-probability of each slate's logged order."""
         order = torch.tensor(slates.order)
-        return order_log_probabilities(self.ranker.logits(*self._inputs(slates), order), order).numpy()
+        inputs = self._inputs(slates.state, slates.candidates, slates.counts)
+        logits = self.ranker.logits(*inputs, order)
+        return order_log_probabilities(logits, order).numpy()
 
     def greedy_orders(self, slates: Slates) -> Array:
-        return self.ranker.decode(*self._inputs(slates), greedy=True).numpy()
+        """Return, for each slate, the order that takes the likeliest pick at every step."""
+        inputs = self._inputs(slates.state, slates.candidates, slates.counts)
+        return self.ranker.decode(*inputs, greedy=True).numpy()
 
     def act(self, observation: Mapping[str, Any]) -> list[int]:
-        """The greedy order of `observation["candidates"]` in `observation["state"]`, as indices."""
+        """Return the greedy order of `observation["candidates"]` in `observation["state"]`, as indices."""
         if not (isinstance(observation, Mapping) and {"state", "candidates"} <= observation.keys()):
             raise InputError('this policy needs a dict of "state" and "candidates"')
-        state, candidates = (np.array(list(observation[name]), np.float32)[None] for name in ("state", "candidates"))
-        if (state.ndim, candidates.ndim) != (2, 3):
+        state = np.array(list(observation["state"]), np.float32)
+        candidates = np.array(list(observation["candidates"]), np.float32)
+        if state.ndim != 1 or candidates.ndim != 2:
             raise InputError('"state" must be a list of numbers, and "candidates" a list of such lists')
-        unused = np.zeros(1)
-        return list(
-            self.greedy_orders(Slates(state, candidates, np.array([candidates.shape[1]]), *[unused] * 4))[0].tolist()
-        )
+        inputs = self._inputs(state[None], candidates[None], counts=np.array([len(candidates)]))
+        [order] = self.ranker.decode(*inputs, greedy=True)
+        return [int(index) for index in order]
+
+    def _importance_weights(self, slates: Slates) -> Array:
+        log_weights = self.log_probabilities(slates).astype(np.float64) - slates.log_probability
+        return np.asarray(np.exp(log_weights))
 
     def evaluate(self, logs: Logs, split: str, most: int | None) -> dict[str, float]:
-        """The reward that its sampled orders would earn, from a split's rows."""
+        """Estimate the reward that the ranker's sampled orders would earn, from up to `most` rows of a split."""
         parts = (
-            (
-                np.exp(self.log_probabilities(slates).astype(np.float64) - slates.log_probability),
-                slates.reward,
-                slates.group,
-            )
-            for slates in logs.in_order(split, most)
+            (self._importance_weights(slates), slates.reward, slates.group) for slates in logs.in_order(split, most)
         )
-        if not (estimates := off_policy_estimates(parts)):
+        estimates = off_policy_estimates(parts)
+        if not estimates:
             raise InputError(f'{logs.path} has no "{split}" rows')
         return estimates

@@ -1,8 +1,8 @@
-"""Logged slates as padded arrays, and the checks that each row must pass to become one."""
+"""Turns logged slates into padded arrays, and refuses any row that cannot be trained on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,40 +13,76 @@ from runsleuth.errors import InputError
 
 Array = NDArray[Any]
 COLUMNS = {"state": 1, "candidates": 2, "order": 1, "probability": 0, "reward": 0}  # how deeply each is a list
-PADDING = -1
+CONTENT_BY_DEPTH = {0: "numbers", 1: "lists of numbers", 2: "lists of lists of numbers"}
+PADDING = -1  # fills an order up to the length of the longest
+LIST_TYPES = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
 NUMBER_TYPES = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean, pa.types.is_null)
+
+
+class Widths(NamedTuple):
+    """Says how many features a state has, and how many a candidate has."""
+
+    state: int
+    candidate: int
 
 
 @dataclass(frozen=True)
 class Slates:
+    """Holds some logged slates, one in each row of each array."""
+
     state: Array  # [rows, state features]
     candidates: Array  # [rows, most candidates, candidate features]
-    counts: Array  # of each row's candidates
+    counts: Array  # how many candidates each row has
     order: Array  # [rows, most candidates], filled up with PADDING
-    log_probability: Array
+    log_probability: Array  # of the order, under the logging policy
     reward: Array
     group: Array  # rows with the same number are not independent
 
     def __len__(self) -> int:
         return len(self.reward)
 
-    def __getitem__(self, rows: Any) -> "Slates":
-        return Slates(*(column[rows] for column in vars(self).values()))
+    def __getitem__(self, rows: slice | Array) -> "Slates":
+        return Slates(**{name: column[rows] for name, column in vars(self).items()})
+
+    @property
+    def widths(self) -> Widths:
+        """Return the number of features of a state and of a candidate."""
+        return Widths(state=self.state.shape[1], candidate=self.candidates.shape[2])
+
+
+def _padded(column: Array, most: int, filler: int) -> Array:
+    """Return the array with its second axis, that of the candidates, filled up to `most`."""
+    if column.shape[1] == most:
+        return column
+    margins = [(0, 0)] * column.ndim
+    margins[1] = (0, most - column.shape[1])
+    return np.pad(column, margins, constant_values=filler)
 
 
 def joined(parts: Sequence[Slates]) -> Slates:
+    """Return the rows of all the parts, padded to the most candidates that any part has."""
     most = max(part.order.shape[1] for part in parts)
+    return Slates(
+        state=np.concatenate([part.state for part in parts]),
+        candidates=np.concatenate([_padded(part.candidates, most, filler=0) for part in parts]),
+        counts=np.concatenate([part.counts for part in parts]),
+        order=np.concatenate([_padded(part.order, most, filler=PADDING) for part in parts]),
+        log_probability=np.concatenate([part.log_probability for part in parts]),
+        reward=np.concatenate([part.reward for part in parts]),
+        group=np.concatenate([part.group for part in parts]),
+    )
 
-    def widened(name: str, column: Array) -> Array:
-        if name not in ("candidates", "order") or column.shape[1] == most:
-            return column
-        widths = [(0, 0), (0, most - column.shape[1]), (0, 0)][: column.ndim]
-        return np.pad(column, widths, constant_values=PADDING if name == "order" else 0)
 
-    return Slates(*(np.concatenate([widened(name, vars(part)[name]) for part in parts]) for name in vars(parts[0])))
+def _holds_numbers(column_type: pa.DataType, depth: int) -> bool:
+    """Say whether the type is numbers inside exactly `depth` levels of lists."""
+    if depth == 0:
+        return any(is_kind(column_type) for is_kind in NUMBER_TYPES)
+    is_list = any(is_kind(column_type) for is_kind in LIST_TYPES)
+    return is_list and _holds_numbers(column_type.value_type, depth - 1)
 
 
 def check_types(schema: pa.Schema) -> None:
+    """Raise InputError unless each column that logs need is there once, and has a usable type."""
     for name, depth in COLUMNS.items():
         if name not in schema.names:
             near = [other for other in schema.names if other.strip().lower().rstrip("s") == name.rstrip("s")]
@@ -54,80 +90,102 @@ def check_types(schema: pa.Schema) -> None:
             raise InputError(f'the column "{name}" is missing. {hint}')
         if schema.names.count(name) > 1:
             raise InputError(f'the column "{name}" is there twice')
-        kind = schema.field(name).type
-        found = 0
-        while pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-            kind, found = kind.value_type, found + 1
-        numeric = any(test(kind) for test in NUMBER_TYPES)
-        if found != depth or not numeric:
-            wanted = ("numbers", "lists of numbers", "lists of lists of numbers")[depth]
-            raise InputError(f'the column "{name}" must hold {wanted}, not {schema.field(name).type}')
+        column_type = schema.field(name).type
+        if not _holds_numbers(column_type, depth):
+            raise InputError(f'the column "{name}" must hold {CONTENT_BY_DEPTH[depth]}, not {column_type}')
 
 
-class _Reading:
-    """One stretch of a file. Its first row is the file's row `start`, counting from 0 as pandas does."""
+@dataclass(frozen=True)
+class _Entries:
+    """Holds a column's entries at some depth of its lists, and knows each one's row, so that errors can name it."""
 
-    def __init__(self, batch: pa.RecordBatch, start: int) -> None:
-        self._batch, self._start = batch, start
+    column: str
+    array: pa.Array
+    rows: Array  # for each entry, its row in the batch
+    start: int  # the number in the file of the batch's first row, counting from 0 as pandas does
 
-    def refuse(
-        self, bad: Array, column: str, problem: str, owners: Array | None = None, values: Array | None = None
-    ) -> None:
-        """`bad` flags rows, or entries that belong to the rows `owners`."""
-        if bad.any():
-            first = int(bad.argmax())
-            row = self._start + (first if owners is None else int(owners[first]))
-            raise InputError(
-                f'column "{column}", row {row}: {problem}' + ("" if values is None else f", not {values[first]:g}")
-            )
+    def refuse(self, bad: Array, problem: str, found: Array | None = None) -> None:
+        """Raise InputError for the first entry that `bad` marks, if any, and quote its value in `found`."""
+        if not bad.any():
+            return
+        first = int(bad.argmax())
+        message = f'column "{self.column}", row {self.start + int(self.rows[first])}: {problem}'
+        if found is not None:
+            message += f", not {found[first]:g}"
+        raise InputError(message)
 
-    def lists(
-        self, column: str, array: pa.Array | None = None, owners: Array | None = None
-    ) -> tuple[pa.Array, Array, Array]:
-        """All the lists' entries, each list's length, and each entry's row."""
-        array = self._batch[column] if array is None else array
-        self.refuse(array.is_null().to_numpy(zero_copy_only=False), column, "a list is missing", owners)
-        lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
-        return array.flatten(), lengths, (np.arange(len(array)) if owners is None else owners).repeat(lengths)
+    def unpacked(self) -> tuple["_Entries", Array]:
+        """Take each entry for a list. Return the entries of all those lists, and each list's length."""
+        self.refuse(self.array.is_null().to_numpy(zero_copy_only=False), "a list is missing")
+        lengths = pc.list_value_length(self.array).to_numpy().astype(np.int64)
+        inner = _Entries(
+            column=self.column, array=self.array.flatten(), rows=self.rows.repeat(lengths), start=self.start
+        )
+        return inner, lengths
 
-    def numbers(self, column: str, array: pa.Array | None = None, owners: Array | None = None) -> Array:
-        array = self._batch[column] if array is None else array
-        values: Array = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        self.refuse(~(np.abs(values) <= np.finfo(np.float32).max), column, "it must be a finite number", owners, values)
+    def numbers(self) -> Array:
+        """Return the entries as float64. Each must be finite in float32 too."""
+        values: Array = self.array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        finite = np.abs(values) <= np.finfo(np.float32).max  # false for NaN, which a null has become
+        self.refuse(~finite, "it must be a finite number", found=values)
         return values
 
-    def vectors(
-        self, column: str, width: int | None, array: pa.Array | None = None, owners: Array | None = None
-    ) -> Array:
-        entries, lengths, rows = self.lists(column, array, owners)
-        width = int(lengths[0]) if width is None else width
-        self.refuse(lengths != width, column, f"it must have {width} features, as the first has", owners, lengths)
-        return self.numbers(column, entries, rows).reshape(len(lengths), width).astype(np.float32)
+    def vectors(self, width: int | None) -> Array:
+        """Return entries that are lists as a float32 matrix. With no `width`, the first list sets it."""
+        inner, lengths = self.unpacked()
+        if width is None:
+            width = int(lengths[0])
+        self.refuse(lengths != width, f"it must have {width} features, as the first has", found=lengths)
+        return inner.numbers().reshape(len(lengths), width).astype(np.float32)
 
 
-def decode(batch: pa.RecordBatch, start: int, group: Array, widths: tuple[int, int] | None) -> Slates:
-    """`widths` are the features of a state and of a candidate, once an earlier stretch has shown them."""
-    reading = _Reading(batch, start)
-    state = reading.vectors("state", widths and widths[0])
-    entries, counts, owners = reading.lists("candidates")
-    reading.refuse(counts == 0, "candidates", "there must be at least one")
-    features = reading.vectors("candidates", widths and widths[1], entries, owners)
-    reading.refuse(np.full(1, not features.shape[1]), "candidates", "a candidate needs at least one feature")
-    places = np.arange(counts.max())
-    candidates = np.zeros((len(batch), len(places), features.shape[1]), np.float32)
-    candidates[places < counts[:, None]] = features
+def _decode_candidates(column: _Entries, width: int | None) -> tuple[Array, Array]:
+    """Return the candidates' features, padded with zeros, and how many candidates each row has."""
+    entries, counts = column.unpacked()
+    column.refuse(counts == 0, "there must be at least one")
+    features = entries.vectors(width)
+    column.refuse(np.full(len(counts), features.shape[1] == 0), "a candidate needs at least one feature")
+    most = counts.max()
+    candidates = np.zeros((len(counts), most, features.shape[1]), np.float32)
+    candidates[np.arange(most) < counts[:, None]] = features
+    return candidates, counts
 
-    entries, lengths, owners = reading.lists("order")
-    shown = reading.numbers("order", entries, owners)
-    reading.refuse(lengths == 0, "order", "it is empty")
-    known = (shown >= 0) & (shown < counts[owners]) & (shown % 1 == 0)
-    reading.refuse(~known, "order", "it must hold indices of the row's candidates, from 0", owners, shown)
-    uses = np.bincount(owners * len(places) + shown.astype(np.int64), minlength=len(batch) * len(places))
-    reading.refuse(uses.reshape(len(batch), -1).max(axis=1) > 1, "order", "a candidate is repeated")
-    order = np.full((len(batch), len(places)), PADDING)
-    order[places < lengths[:, None]] = shown
 
-    probability = reading.numbers("probability")
-    reading.refuse((probability <= 0) | (probability > 1), "probability", "it must be in (0, 1]", values=probability)
-    reward = reading.numbers("reward").astype(np.float32)
-    return Slates(state, candidates, counts, order, np.log(probability).astype(np.float32), reward, group)
+def _decode_order(column: _Entries, counts: Array) -> Array:
+    """Return the orders, filled up with `PADDING`. `counts` says how many candidates each row has."""
+    entries, lengths = column.unpacked()
+    shown = entries.numbers()
+    column.refuse(lengths == 0, "it is empty")
+    is_index = (shown >= 0) & (shown < counts[entries.rows]) & (shown % 1 == 0)
+    entries.refuse(~is_index, "it must hold indices of the row's candidates, from 0", found=shown)
+
+    rows = len(counts)
+    most = counts.max()
+    times_shown = np.bincount(entries.rows * most + shown.astype(np.int64), minlength=rows * most).reshape(rows, most)
+    column.refuse(times_shown.max(axis=1) > 1, "a candidate is repeated")
+    order = np.full((rows, most), PADDING)
+    order[np.arange(most) < lengths[:, None]] = shown
+    return order
+
+
+def decode(batch: pa.RecordBatch, start: int, group: Array, widths: Widths | None) -> Slates:
+    """Return a batch of a file's rows as slates. Raise InputError, which names the column and the row, for a bad one.
+
+    `start` is the number in the file of the batch's first row. `widths` are those of earlier batches, if any.
+    """
+    rows = np.arange(len(batch))
+    columns = {name: _Entries(column=name, array=batch[name], rows=rows, start=start) for name in COLUMNS}
+    state = columns["state"].vectors(widths.state if widths else None)
+    candidates, counts = _decode_candidates(columns["candidates"], widths.candidate if widths else None)
+    order = _decode_order(columns["order"], counts)
+    probability = columns["probability"].numbers()
+    columns["probability"].refuse((probability <= 0) | (probability > 1), "it must be in (0, 1]", found=probability)
+    return Slates(
+        state=state,
+        candidates=candidates,
+        counts=counts,
+        order=order,
+        log_probability=np.log(probability).astype(np.float32),
+        reward=columns["reward"].numbers().astype(np.float32),
+        group=group,
+    )
