@@ -23,6 +23,14 @@ def final(setting, scores):
     return [trial(setting, seed, [score]) for seed, score in enumerate(scores)]
 
 
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([9, 0, 3], 4), ([100, 1, 0, 3], 2), ([1, 2, 3, 4, 10, -50, 99], 4), ([7, 99, 1, 2, -9, 3, 6, 0], 3)],
+)
+def test_the_interquartile_mean_drops_a_quarter_rounded_down_from_each_end(scores, expected):
+    assert summarize(pd.concat(final("a", scores)), "lr", "score").iqm.tolist() == [expected]
+
+
 @given(SCORES)
 def test_the_interquartile_mean_is_scipys_trimmed_mean(scores):
     [row] = summarize(pd.concat(final("a", scores)), "lr", "score").itertuples()
@@ -71,7 +79,7 @@ def test_the_chance_to_beat_is_mann_and_whitneys(first, second):
 
 def test_a_seed_that_never_reaches_the_threshold_counts_against_its_setting():
     curves = {"a": [[1, 0, 1], [0, 1, 1], [0, 0, 0]], "b": [[1, 1, 1], [0, 0, 0], [0, 0, 0]]}
-    frame = pd.concat(trial(name, seed, curve) for name, own in curves.items() for seed, curve in enumerate(own))
+    frame = pd.concat(trial(name, seed, curve) for name in curves for seed, curve in enumerate(curves[name]))
     assert time_to_threshold(frame, "lr", "score", 1).to_numpy().tolist() == [
         ["a", 200, 4, 2, 3],
         ["b", np.inf, np.inf, 1, 3],

@@ -52,7 +52,8 @@ def test_failed_and_stopped_trials_are_marked_even_with_no_iteration(tmp_path):
 def test_blank_lines_and_crlf_change_nothing_and_a_damaged_line_is_named(tmp_path):
     for name in "ab":
         write_run(tmp_path / name, [{"episode_return": 1.5}] * 3)
-    clean, results = load(tmp_path), tmp_path / "a" / "results.jsonl"
+    clean = load(tmp_path)
+    results = tmp_path / "a" / "results.jsonl"
     results.write_bytes(results.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert load(tmp_path).equals(clean)
     results.write_text('{"iteration": 1, "env_steps": 5, "seconds": 1}\nnonsense\n')

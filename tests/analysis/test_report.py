@@ -28,7 +28,7 @@ def without_ray_or_torch(code, *arguments):
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
-    """Of a real sweep of the debugger env, and of runs with awkward names."""
+    """Write the report of a real sweep of the debugger env, and of runs with awkward names."""
     folder = tmp_path_factory.mktemp("report")
     shutil.copytree(FIXTURES / "sweep-format-1", folder / "runs" / "copied")
     for name, lr in ((HOSTILE, 1), (FORMULA, 2), ("_hidden", 3)):
@@ -70,8 +70,10 @@ def test_each_chart_is_an_svg_with_its_numbers_and_a_formula_stays_text(report):
 def test_in_chromium_it_draws_with_no_error_no_request_and_no_markup_from_a_name(report, width):
     options = webdriver.ChromeOptions()
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    for flag in ("--headless", "--disable-gpu", "--no-first-run", *quiet, *["--no-sandbox"] * (os.geteuid() == 0)):
+    for flag in ("--headless", "--disable-gpu", "--no-first-run", *quiet):
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     options.add_experimental_option(
         "mobileEmulation", {"deviceMetrics": {"width": width, "height": 900, "mobile": False}}
     )

@@ -1,4 +1,4 @@
-"""Run folders as dataframes, and comparisons over seeds. Needs neither Ray nor torch."""
+"""Reads run folders as dataframes, and compares settings over seeds. It needs neither Ray nor torch."""
 
 from runsleuth.analysis.comparing import probability_of_improvement, summarize, time_to_threshold
 from runsleuth.analysis.frames import load

@@ -1,4 +1,7 @@
-"""Gives one name to the paths by which runs have known one file, as its project moved."""
+"""Gives one name to all the paths by which runs have known one file, as its project moved.
+
+Without this, runs from before and after a move would seem to be on different envs, or to have different settings.
+"""
 
 import os
 from collections import defaultdict
@@ -11,18 +14,20 @@ from runsleuth.analysis.stored_runs import StoredRun
 from runsleuth.runs.folder import SWEEP_FILE, flattened
 from runsleuth.runs.sources import is_path, split_source, without_job_folder
 
+# A resume refuses another file under these keys, so a path that changed in one still names the same file.
 FIXED_ON_RESUME = ("env.", "logs", "evaluation.env.")
 Config = Mapping[str, Any]  # by dotted key
 
 
 def _files_in(config: Config) -> dict[str, str]:
-    """Return the files that the values name, by dotted key. A list's places count as keys."""
+    """Return the files that the config names, by dotted key. An index in a list counts as a key."""
     files: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, list) and value:
-            files |= _files_in(flattened({key: dict(enumerate(value))}, "."))
+            by_index = flattened({key: dict(enumerate(value))}, ".")
+            files |= _files_in(by_index)
         elif is_path(value):
-            files[key] = split_source(value)[0]
+            files[key], _ = split_source(value)
     return files
 
 
@@ -35,7 +40,10 @@ def _is_shared_by_sweep(key: str, run: StoredRun) -> bool:
 
 
 def _found_again(file: str, run: Path) -> str | None:
-    """Look for a file that is gone in the folders above its run, which may have moved with it."""
+    """Look for a file that is gone in the folders above its run, which may have moved with it.
+
+    The longest ending of the old path is tried first. Return None if the file is not gone, or is not found.
+    """
     path = Path(file)
     if os.path.exists(path):
         return None
@@ -65,6 +73,7 @@ def _linked(runs: Sequence[StoredRun], configs: Sequence[Config]) -> Iterator[tu
 
 
 def _shared_ending(first: str, second: str) -> int:
+    """Return how many parts the two paths have in common at their ends."""
     pairs = zip(reversed(Path(first).parts), reversed(Path(second).parts), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
@@ -74,40 +83,45 @@ def _moved_by_content(runs: Sequence[StoredRun]) -> Iterator[tuple[str, str]]:
 
     Two that are both there stay apart, since equal code in two folders may read other data beside it.
     """
-    alike = defaultdict(set)
+    alike = defaultdict(set)  # by name and fingerprint
     for run in runs:
-        for file, mark in run.record.get("fingerprints", {}).items():
-            alike[Path(file).name, mark].add(file)
+        for file, fingerprint in run.record.get("fingerprints", {}).items():
+            alike[Path(file).name, fingerprint].add(file)
     for files in alike.values():
         present = set(filter(os.path.exists, files))
         for gone in files - present:
             endings = {file: _shared_ending(gone, file) for file in present}
-            nearest = [file for file in present if endings[file] == max(endings.values())]
+            longest = max(endings.values(), default=0)
+            nearest = [file for file in present if endings[file] == longest]
             if len(nearest) == 1:
                 yield gone, nearest[0]
 
 
 def _moved_with_run(runs: Sequence[StoredRun], configs: Sequence[Config]) -> Iterator[tuple[str, str]]:
     """Pair the files of release 0.1.0, which recorded no fingerprints, with where they are now, if that is plain."""
-    claims = defaultdict(set)
+    old_paths = defaultdict(set)  # by where each seems to be now
     for run, config in zip(runs, configs, strict=True):
         if "fingerprints" not in run.record:
             for file in _files_in(config).values():
-                claims[_found_again(file, run.folder.path)].add(file)
-    for found, files in claims.items():
+                old_paths[_found_again(file, run.folder.path)].add(file)
+    for found, files in old_paths.items():
         if found and len(files) == 1:
             yield files.pop(), found
 
 
 class Aliases:
+    """Knows which of the runs' paths are one file. `configs` has each run's experiment, by dotted key."""
+
     def __init__(self, runs: Sequence[StoredRun], configs: Sequence[Config]) -> None:
-        groups: dict[str, set[str]] = {}
-        for first, second in {*_linked(runs, configs), *_moved_by_content(runs), *_moved_with_run(runs, configs)}:
+        pairs = {*_linked(runs, configs), *_moved_by_content(runs), *_moved_with_run(runs, configs)}
+        groups: dict[str, set[str]] = {}  # for each path, all the paths of its file
+        for first, second in pairs:
             joined = groups.get(first, {first}) | groups.get(second, {second})
             groups |= dict.fromkeys(joined, joined)
         recorded = {file for config in configs for file in _files_in(config).values()}
 
         def preference(file: str) -> tuple[bool, bool, str]:
+            """Sort first the paths that a run's experiment has, and among them those that exist."""
             return file not in recorded, not os.path.exists(file), file
 
         self._names = {file: min(group, key=preference) for file, group in groups.items()}

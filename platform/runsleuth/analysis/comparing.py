@@ -1,9 +1,8 @@
 """Compares settings over their seeds, at equal env steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,37 +11,60 @@ from runsleuth.analysis import estimates
 from runsleuth.analysis.estimates import FEWEST_SEEDS, Array
 from runsleuth.errors import InputError, suggest
 
-By = str | Sequence[str]
-UNCOUNTED = ("failed", "stopped")
-ENV_COLUMNS = ("env", "config/env.id", "config/logs")
+By = str | Sequence[str]  # the column, or the columns, by which trials are grouped
+UNCOUNTED = ("failed", "stopped")  # a trial with such a status is never a seed
+ENV_COLUMNS = ("env", "config/env.id", "config/logs")  # the first that a row has names its env
+OVERSHOOT = 1.1  # runs overshoot `stop` by a little, and by different amounts
 
 
 @dataclass(frozen=True)
 class Group:
-    """The trials that share the values of `by`, and count as seeds."""
+    """Holds the trials that share the values of `by`, and count as seeds."""
 
-    key: tuple[Any, ...]
-    curves: dict[Any, list[pd.DataFrame]]  # by seed: each trial's rows that have the metric
-    left_out: int
+    key: tuple[Hashable, ...]  # the values of `by`
+    curves_by_seed: dict[Hashable, list[pd.DataFrame]]  # a curve is one trial's rows that have the metric
+    left_out: int  # how many of its trials do not count
     metric: str
 
     @property
-    def reach(self) -> tuple[float, float]:
-        """The env steps between which every trial has the metric."""
-        steps = [curve["env_steps"] for own in self.curves.values() for curve in own]
-        return max(own.iloc[0] for own in steps), min(own.iloc[-1] for own in steps)
+    def seeds(self) -> int:
+        """Return the number of different seeds."""
+        return len(self.curves_by_seed)
 
-    def at(self, env_steps: Any) -> Array:
-        """A value for each seed, on the last axis. Trials that share a seed are not independent, and are averaged."""
-        seeds = [
-            np.mean([np.interp(env_steps, curve["env_steps"], curve[self.metric]) for curve in own], axis=0)
-            for own in self.curves.values()
-        ]
-        return np.stack(seeds, axis=-1)
+    @property
+    def curves(self) -> list[pd.DataFrame]:
+        """Return every trial's curve."""
+        return [curve for curves in self.curves_by_seed.values() for curve in curves]
+
+    @property
+    def first_step(self) -> float:
+        """Return the env steps from which every trial has the metric."""
+        return float(max(curve["env_steps"].iloc[0] for curve in self.curves))
+
+    @property
+    def last_step(self) -> float:
+        """Return the env steps up to which every trial has the metric."""
+        return float(min(curve["env_steps"].iloc[-1] for curve in self.curves))
+
+    def is_measured_at(self, env_steps: float) -> bool:
+        """Say whether every trial had the metric by these env steps, or very soon after."""
+        return self.seeds > 0 and self.first_step <= env_steps * OVERSHOOT
+
+    def at(self, env_steps: float | Array) -> Array:
+        """Return the metric at these env steps, with the seeds on the last axis.
+
+        Trials that share a seed are not independent, and are averaged.
+        """
+        by_seed = []
+        for curves in self.curves_by_seed.values():
+            by_trial = [np.interp(env_steps, curve["env_steps"], curve[self.metric]) for curve in curves]
+            by_seed.append(np.mean(by_trial, axis=0))
+        return np.stack(by_seed, axis=-1)
 
     def note(self) -> str:
+        """Return what a reader should know about the group's estimate, which may be nothing."""
         notes = []
-        if len(self.curves) < FEWEST_SEEDS:
+        if self.seeds < FEWEST_SEEDS:
             notes.append(f"too few seeds for an interval, which needs {FEWEST_SEEDS}")
         if self.left_out:
             notes.append(f"{self.left_out} left out as failed, stopped, killed, cloned or unmeasured")
@@ -53,11 +75,11 @@ def _keys(by: By) -> list[str]:
     return [by] if isinstance(by, str) else list(by)
 
 
-def _check_columns(frame: pd.DataFrame, by: By, metric: str) -> None:
-    for name in (*_keys(by), metric, "trial", "seed", "env_steps"):
+def _check_columns(frame: pd.DataFrame, required: Sequence[str], metric: str) -> None:
+    for name in required:
         if name not in frame:
-            near = f'Did you mean "config/{name}"?' if f"config/{name}" in frame else suggest(name, map(str, frame))
-            raise InputError(f'the frame has no column "{name}". {near}')
+            hint = f'Did you mean "config/{name}"?' if f"config/{name}" in frame else suggest(name, map(str, frame))
+            raise InputError(f'the frame has no column "{name}". {hint}')
     if not pd.api.types.is_numeric_dtype(frame[metric]):
         raise InputError(f'the column "{metric}" does not hold numbers')
 
@@ -76,49 +98,49 @@ def counted_rows(frame: pd.DataFrame, metric: str) -> Array:
     killed = frame["status"].isin(["killed"]).to_numpy()
     if killed.any():
         measured = counted & frame[metric].notna().to_numpy()
-        reach = frame["env_steps"].where(measured).groupby(frame["trial"].to_numpy()).transform("max").to_numpy(float)
-        others = reach[measured & ~killed]
+        steps_by_trial = frame["env_steps"].where(measured).groupby(frame["trial"].to_numpy())
+        last_steps = steps_by_trial.transform("max").to_numpy(float)  # for each row, how far its trial was measured
+        others = last_steps[measured & ~killed]
         if len(others):
-            counted &= ~killed | (reach >= others.min())
+            counted &= ~killed | (last_steps >= others.min())
     return counted
 
 
 def groups_of(frame: pd.DataFrame, by: By, metric: str) -> list[Group]:
-    """Group the trials of one env."""
-    _check_columns(frame, by, metric)
+    """Group the trials of one env by the values of `by`."""
+    required = [*_keys(by), metric, "trial", "seed", "env_steps"]
+    _check_columns(frame, required, metric)
     counted = counted_rows(frame, metric) & frame[metric].notna().to_numpy()
-    needed = dict.fromkeys(
-        name for name in (*_keys(by), metric, "trial", "seed", "env_steps", "seconds") if name in frame
-    )
+    columns = [name for name in dict.fromkeys([*required, "seconds"]) if name in frame]
+    marked = frame[columns].assign(counted=counted)
+
     groups = []
-    for key, rows in frame[list(needed)].assign(counted=counted).groupby(_keys(by), dropna=False, observed=True):
-        curves: dict[Any, list[pd.DataFrame]] = {}
+    for key, rows in marked.groupby(_keys(by), dropna=False, observed=True):
+        curves: dict[Hashable, list[pd.DataFrame]] = {}
         for (seed, _), curve in rows[rows["counted"]].groupby(["seed", "trial"], observed=True):
             curves.setdefault(seed, []).append(curve.sort_values("env_steps"))
-        groups.append(Group(tuple(key), curves, rows["trial"].nunique() - sum(map(len, curves.values())), metric))
+        left_out = rows["trial"].nunique() - sum(map(len, curves.values()))
+        groups.append(Group(key=tuple(key), curves_by_seed=curves, left_out=left_out, metric=metric))
     return groups
 
 
 def _common_steps(groups: Sequence[Group]) -> float:
-    return min((group.reach[1] for group in groups if group.curves), default=np.nan)
-
-
-def _measured(group: Group, env_steps: float) -> bool:
-    """Whether the group has values there. Runs overshoot `stop` by a little, and by different amounts."""
-    return bool(group.curves) and group.reach[0] <= env_steps * 1.1
+    """Return the most env steps that every trial reached, or NaN if no trial counts."""
+    return min((group.last_step for group in groups if group.seeds), default=np.nan)
 
 
 def _for_each_env(frame: pd.DataFrame, compare: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
     """Compare each env's trials apart. Where there are several envs, the result's first column names each."""
-    envs = np.full(len(frame), "", object)
-    for name in reversed(ENV_COLUMNS):
-        if name in frame:
-            envs = np.where(frame[name].notna(), frame[name].to_numpy(object), envs)
-    names = pd.unique(envs)
-    if len(names) < 2:
+    env_of_row = np.full(len(frame), "", object)
+    for column in reversed(ENV_COLUMNS):
+        if column in frame:
+            env_of_row = np.where(frame[column].notna(), frame[column].to_numpy(object), env_of_row)
+    envs = pd.unique(env_of_row)
+    if len(envs) < 2:
         return compare(frame)
-    tables = [compare(frame[envs == name]).assign(env=name) for name in names]
-    joined = pd.concat([table for table in tables if len(table)] or tables, ignore_index=True)
+    tables = [compare(frame[env_of_row == env]).assign(env=env) for env in envs]
+    filled = [table for table in tables if len(table)]  # an empty table would change the columns' types
+    joined = pd.concat(filled or tables, ignore_index=True)
     return joined[["env", *joined.columns.drop("env")]]
 
 
@@ -127,14 +149,15 @@ def _summary(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
     steps = _common_steps(groups)
     rows = []
     for group in groups:
-        if _measured(group, steps):
-            values = group.at(steps)
-            estimate = (estimates.interquartile_mean(values), *estimates.bootstrap_interval(values))
+        if group.is_measured_at(steps):
+            scores = group.at(steps)
+            iqm = estimates.interquartile_mean(scores)
+            low, high = estimates.bootstrap_interval(scores)
             note = group.note()
         else:
-            estimate = (np.nan,) * 3
-            note = "first measured after the others had ended" if group.curves else group.note()
-        rows.append((*group.key, *estimate, len(group.curves), steps, note))
+            iqm = low = high = np.nan
+            note = "first measured after the others had ended" if group.seeds else group.note()
+        rows.append((*group.key, iqm, low, high, group.seeds, steps, note))
     summary = pd.DataFrame(rows, columns=[*_keys(by), "iqm", "low", "high", "seeds", "env_steps", "note"])
     return summary.astype({"env_steps": "Int64"}).sort_values("iqm", ascending=False, kind="stable", ignore_index=True)
 
@@ -142,48 +165,57 @@ def _summary(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
 def _chances(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
     groups = groups_of(frame, by, metric)
     steps = _common_steps(groups)
-    scored = [(one.key if len(one.key) > 1 else one.key[0], one.at(steps)) for one in groups if _measured(one, steps)]
-    rows = [
-        (
-            first,
-            second,
-            estimates.chance_to_beat(ours, theirs),
-            *estimates.chance_interval(ours, theirs),
-            min(len(ours), len(theirs)),
-        )
-        for (first, ours), (second, theirs) in permutations(scored, 2)
-    ]
+    scored = []
+    for group in groups:
+        if group.is_measured_at(steps):
+            label = group.key if len(group.key) > 1 else group.key[0]
+            scored.append((label, group.at(steps)))
+    rows = []
+    for (first, first_scores), (second, second_scores) in permutations(scored, 2):
+        probability = estimates.chance_to_beat(first_scores, second_scores)
+        low, high = estimates.chance_interval(first_scores, second_scores)
+        seeds = min(len(first_scores), len(second_scores))
+        rows.append((first, second, probability, low, high, seeds))
     return pd.DataFrame(rows, columns=["first", "second", "probability", "low", "high", "seeds"])
 
 
+def _first_reached(curve: pd.DataFrame, metric: str, threshold: float) -> Array:
+    """Return the env steps and the seconds at which a trial first reached the threshold, or two infinities."""
+    rows = curve.loc[curve[metric] >= threshold, ["env_steps", "seconds"]]
+    return rows.iloc[0].to_numpy(float) if len(rows) else np.full(2, np.inf)
+
+
 def _times(frame: pd.DataFrame, by: By, metric: str, threshold: float) -> pd.DataFrame:
-
-    def first(curve: pd.DataFrame) -> Array:
-        rows = curve.loc[curve[metric] >= threshold, ["env_steps", "seconds"]]
-        return rows.iloc[0].to_numpy(float) if len(rows) else np.full(2, np.inf)
-
     rows = []
     for group in groups_of(frame, by, metric):
-        seeds = np.array([np.median(list(map(first, own)), axis=0) for own in group.curves.values()]).reshape(-1, 2)
-        medians = np.median(seeds, axis=0) if len(seeds) else (np.nan, np.nan)
-        rows.append((*group.key, *medians, int(np.isfinite(seeds[:, 0]).sum()), len(seeds)))
+        by_seed = []
+        for curves in group.curves_by_seed.values():
+            by_trial = [_first_reached(curve, metric, threshold) for curve in curves]
+            by_seed.append(np.median(by_trial, axis=0))
+        env_steps, seconds = np.median(by_seed, axis=0) if by_seed else np.full(2, np.nan)
+        reached = sum(1 for steps, _ in by_seed if np.isfinite(steps))
+        rows.append((*group.key, env_steps, seconds, reached, group.seeds))
     times = pd.DataFrame(rows, columns=[*_keys(by), "env_steps", "seconds", "reached", "seeds"])
     return times.sort_values("env_steps", kind="stable", ignore_index=True)
 
 
 def summarize(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
-    """For each value of `by`, the metric's interquartile mean over seeds, best first.
+    """Return the metric's interquartile mean over seeds for each value of `by`, best first.
 
-    Columns: those of `by`, `iqm`, a 95% bootstrap interval from `low` to `high`, `seeds`, `env_steps` and `note`.
-    All trials are read at the most env steps that every one of them reached, between two of their rows if need be.
-    Failed and stopped trials, and PBT's clones, are left out.
+    The columns are those of `by`, `iqm`, a 95% bootstrap interval from `low` to `high`, `seeds`, `env_steps` and
+    `note`. All trials are read at the most env steps that every one of them reached, between two of their rows if
+    need be. Failed and stopped trials, and PBT's clones, are left out.
+
     Each env is summarised apart, and where there are several, a first column `env` names it.
     """
     return _for_each_env(frame, lambda rows: _summary(rows, by, metric))
 
 
 def probability_of_improvement(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
-    """For each ordered pair on one env, the chance that a seed of `first` beats one of `second`, with an interval."""
+    """Return the chance that a seed of `first` beats a seed of `second`, for each ordered pair of values of `by`.
+
+    Each `probability` has a 95% interval from `low` to `high`. Values are paired only within one env.
+    """
     chances = _for_each_env(frame, lambda rows: _chances(rows, by, metric))
     if chances.empty and "env" in chances:
         raise InputError("there is no pair to compare on one env, and scores on different envs or logs do not compare")
@@ -191,9 +223,9 @@ def probability_of_improvement(frame: pd.DataFrame, by: By, metric: str) -> pd.D
 
 
 def time_to_threshold(frame: pd.DataFrame, by: By, metric: str, threshold: float) -> pd.DataFrame:
-    """The median over seeds of the `env_steps` and `seconds` at which the metric first reached the threshold.
+    """Return the median over seeds of the `env_steps` and `seconds` at which the metric first reached the threshold.
 
-    A seed that never did counts as infinite, so the median is finite only if most did. `reached` counts those.
-    Each env is measured apart, as in `summarize`.
+    A seed that never did counts as infinite, so the median is finite only if most did. `reached` counts those that
+    did. Each env is measured apart, as in `summarize`.
     """
     return _for_each_env(frame, lambda rows: _times(rows, by, metric, threshold))

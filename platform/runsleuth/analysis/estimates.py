@@ -1,4 +1,8 @@
-"""Estimates over seeds, on plain arrays whose last axis is the seeds."""
+"""Computes estimates over seeds, on plain arrays whose last axis is the seeds.
+
+The interquartile mean and the probability of improvement are those recommended by Agarwal et al. (2021), "Deep
+Reinforcement Learning at the Edge of the Statistical Precipice".
+"""
 
 import math
 from typing import Any
@@ -8,43 +12,68 @@ from numpy.typing import NDArray
 from scipy import special
 
 Array = NDArray[Any]
+Estimate = Array | float  # the input's shape without the seeds' axis, and so a number for a flat input
 CONFIDENCE = 0.95
 FEWEST_SEEDS = 5  # with four, even the range from the lowest to the highest holds the centre only 88% of the time
 RESAMPLES = 2000
 
 
-def interquartile_mean(values: Array) -> Any:
-    """The mean of what is left when the lowest and the highest quarter, rounded down, are dropped."""
-    cut = values.shape[-1] // 4
-    return np.sort(values, axis=-1)[..., cut : values.shape[-1] - cut].mean(axis=-1)
+def interquartile_mean(values: Array) -> Estimate:
+    """Return the mean of what is left when the lowest and the highest quarter, rounded down, are dropped."""
+    seeds = values.shape[-1]
+    cut = seeds // 4
+    mean: Estimate = np.sort(values, axis=-1)[..., cut : seeds - cut].mean(axis=-1)
+    return mean
 
 
 def _resampled(values: Array, stream: int = 0) -> Array:
-    count = values.shape[-1]
-    return np.sort(values, axis=-1)[..., np.random.default_rng(stream).integers(count, size=(RESAMPLES, count))]
+    """Draw the seeds again with replacement, as [..., RESAMPLES, seeds]. `stream` seeds the draws."""
+    seeds = values.shape[-1]
+    drawn = np.random.default_rng(stream).integers(seeds, size=(RESAMPLES, seeds))
+    return np.sort(values, axis=-1)[..., drawn]
 
 
-def _percentiles(statistics: Array, seeds: int) -> tuple[Any, Any]:
-    """Plain percentiles are too narrow for few seeds, so they are widened as Student's t widens a normal interval."""
-    tail = special.ndtr(math.sqrt(seeds / (seeds - 1)) * special.stdtrit(seeds - 1, (1 - CONFIDENCE) / 2))
+def _expanded_percentiles(statistics: Estimate, seeds: int) -> tuple[Estimate, Estimate]:
+    """Return an interval from the resamples' statistics.
+
+    Plain percentiles are too narrow for few seeds, so they are widened as Student's t widens a normal interval.
+    This is the expanded percentile interval of Hesterberg (2015), "What Teachers Should Know About the Bootstrap".
+    """
+    t_quantile = special.stdtrit(seeds - 1, (1 - CONFIDENCE) / 2)
+    tail = special.ndtr(math.sqrt(seeds / (seeds - 1)) * t_quantile)
     low, high = np.quantile(statistics, [tail, 1 - tail], axis=-1)
     return low, high
 
 
-def bootstrap_interval(values: Array) -> tuple[Any, Any]:
-    """Of the interquartile mean. NaN for too few seeds. The same values always give the same interval."""
-    if values.shape[-1] < FEWEST_SEEDS:
-        return np.full(values.shape[:-1], np.nan)[()], np.full(values.shape[:-1], np.nan)[()]
-    return _percentiles(interquartile_mean(_resampled(values)), values.shape[-1])
+def bootstrap_interval(values: Array) -> tuple[Estimate, Estimate]:
+    """Return a 95% interval for the interquartile mean, or NaN if there are too few seeds.
+
+    The same values always give the same interval.
+    """
+    seeds = values.shape[-1]
+    if seeds < FEWEST_SEEDS:
+        low, high = np.full((2, *values.shape[:-1]), np.nan)
+        return low, high
+    return _expanded_percentiles(interquartile_mean(_resampled(values)), seeds)
 
 
-def chance_to_beat(first: Array, second: Array) -> Any:
-    """That a seed of the first scores above a seed of the second. A tie counts half."""
-    return (np.sign(first[..., :, None] - second[..., None, :]).mean(axis=(-1, -2)) + 1) / 2
+def chance_to_beat(first: Array, second: Array) -> Estimate:
+    """Return the probability that a seed of `first` scores above a seed of `second`. A tie counts half.
+
+    This is U over the number of pairs: Mann and Whitney (1947), "On a Test of Whether One of Two Random Variables is
+    Stochastically Larger than the Other".
+    """
+    outcomes = np.sign(first[..., :, None] - second[..., None, :])  # for each pair: 1, 0 or -1
+    chance: Estimate = (outcomes.mean(axis=(-1, -2)) + 1) / 2
+    return chance
 
 
-def chance_interval(first: Array, second: Array) -> tuple[Any, Any]:
-    if (seeds := min(len(first), len(second))) < FEWEST_SEEDS:
+def chance_interval(first: Array, second: Array) -> tuple[Estimate, Estimate]:
+    """Return a 95% interval for `chance_to_beat` of two flat arrays, or NaN if either has too few seeds."""
+    seeds = min(len(first), len(second))
+    if seeds < FEWEST_SEEDS:
         return np.nan, np.nan
-    stream = int(sorted(first) > sorted(second))  # so that the pair the other way round has the mirror image
-    return _percentiles(chance_to_beat(_resampled(first, stream), _resampled(second, 1 - stream)), seeds)
+    # The scores decide which side gets which stream, so that the pair the other way round has the mirror image.
+    first_stream = 1 if sorted(first) > sorted(second) else 0
+    chances = chance_to_beat(_resampled(first, first_stream), _resampled(second, 1 - first_stream))
+    return _expanded_percentiles(chances, seeds)

@@ -1,4 +1,4 @@
-"""Reads runs into one tidy frame."""
+"""Reads runs into one tidy frame, with a row for each iteration of each trial."""
 
 import json
 import os
@@ -12,51 +12,71 @@ import pyarrow as pa
 from runsleuth.analysis.results import ROW_COLUMNS, TRIAL_COLUMNS, parsed
 from runsleuth.analysis.trials import Trial, opened
 
-NO_ITERATION = b'{"iteration": 0, "env_steps": 0, "seconds": 0, "episodes": 0}\n'
+ITERATION_ZERO = b'{"iteration": 0, "env_steps": 0, "seconds": 0, "episodes": 0}\n'
 
 
 def _visible_rows(trial: Trial) -> pa.Table:
+    """Return the trial's results. One that ended before its first iteration gets a row, so that it still shows."""
     ended_early = trial.status in ("failed", "stopped", "killed")
-    return parsed(NO_ITERATION) if ended_early and not len(trial.rows) else trial.rows
+    if ended_early and not len(trial.rows):
+        return parsed(ITERATION_ZERO, line_count=1)
+    return trial.rows
 
 
-def _constants(trial: Trial, config: dict[str, Any]) -> dict[str, Any]:
-    own: dict[str, Any] = {"trial": trial.name, "setting": trial.setting, "env": trial.env, "status": trial.status}
-    own |= {"cloned_from": trial.cloned_from, "seed": trial.config.get("seed", 0)}
-    # Lists become JSON text, so that every config column can be grouped by.
-    return own | {
-        f"config/{key}": json.dumps(value) if isinstance(value, list) else value for key, value in config.items()
+def _description(trial: Trial, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the columns that are the same in all the rows that a trial ran under this config."""
+    columns = {
+        "trial": trial.name,
+        "setting": trial.setting,
+        "env": trial.env,
+        "status": trial.status,
+        "cloned_from": trial.cloned_from,
+        "seed": trial.config.get("seed", 0),
     }
+    for key, value in config.items():
+        # Lists become JSON text, so that every config column can be grouped by.
+        columns[f"config/{key}"] = json.dumps(value) if isinstance(value, list) else value
+    return columns
+
+
+def _described(trials: Sequence[Trial], row_counts: Sequence[int], results: pd.DataFrame) -> pd.DataFrame:
+    """Return, for each row of the results, its trial and the config that held at its iteration."""
+    descriptions = [_description(trial, trial.config) for trial in trials]
+    description_of_row = np.repeat(np.arange(len(trials)), row_counts)
+    iterations = results["iteration"].to_numpy()
+    start = 0
+    for trial, count in zip(trials, row_counts, strict=True):
+        config = trial.config
+        # Walk back through the changes that a resume or PBT made. Each gives the rows before it an older config.
+        for earlier in reversed(trial.record.get("earlier", [])):
+            config = config | earlier["values"]
+            rows_before = start + np.flatnonzero(iterations[start : start + count] <= earlier["until"])
+            description_of_row[rows_before] = len(descriptions)
+            descriptions.append(_description(trial, config))
+        start += count
+    return pd.DataFrame(descriptions).astype(TRIAL_COLUMNS).take(description_of_row).reset_index(drop=True)
 
 
 def frame_of(trials: Sequence[Trial]) -> pd.DataFrame:
+    """Return the trials' frame. The columns that every run has come first, then the metrics, then the config."""
     tables = [_visible_rows(trial) for trial in trials]
-    counts = [len(table) for table in tables]
-    table = pa.concat_tables(tables, promote_options="permissive")
-    rows = table.to_pandas().astype({"phase": "string"})
-    rows["episodes"] = rows["episodes"].fillna(0).astype("int64")
+    results = pa.concat_tables(tables, promote_options="permissive").to_pandas().astype({"phase": "string"})
+    results["episodes"] = results["episodes"].fillna(0).astype("int64")
+    row_counts = [len(table) for table in tables]
+    frame = _described(trials, row_counts, results).join(results)
 
-    constants = [_constants(trial, trial.config) for trial in trials]
-    owners = np.repeat(np.arange(len(trials)), counts)
-    iterations = rows["iteration"].to_numpy()
-    for trial, count, end in zip(trials, counts, np.cumsum(counts), strict=True):
-        config = trial.config
-        span = slice(end - count, end)
-        for earlier in reversed(trial.record.get("earlier", [])):  # before a resume or PBT changed a setting
-            config = config | earlier["values"]
-            owners[span][iterations[span] <= earlier["until"]] = len(constants)
-            constants.append(_constants(trial, config))
-    frame = pd.DataFrame(constants).astype(TRIAL_COLUMNS).take(owners).reset_index(drop=True).join(rows)
     leading = [*TRIAL_COLUMNS, *ROW_COLUMNS]
-    rest = sorted(set(frame.columns) - set(leading), key=lambda name: (name.startswith("config/"), name))
-    return frame[[*leading, *rest]]
+    others = sorted(set(frame.columns) - set(leading))
+    metrics = [name for name in others if not name.startswith("config/")]
+    config = [name for name in others if name.startswith("config/")]
+    return frame[[*leading, *metrics, *config]]
 
 
 def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> pd.DataFrame:
-    """One row for each iteration of each run in or below the given folders or s3:// prefixes. A run may still be going.
+    """Return one row for each iteration of each run in or below the given folders or s3:// prefixes.
 
-    A trial that failed before its first iteration has one row, at iteration 0. A damaged run below a folder is left
-    out, with a warning.
+    A run may still be going. A trial that failed before its first iteration has one row, at iteration 0. A damaged
+    run below a folder is left out, with a warning.
     """
     with opened([path, *more]) as trials:
         return frame_of(trials)

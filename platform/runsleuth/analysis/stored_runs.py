@@ -18,6 +18,8 @@ from runsleuth.runs.sweeps import read_sweep
 
 @dataclass(frozen=True)
 class StoredRun:
+    """Holds a sound run's record and results."""
+
     folder: RunFolder
     record: dict[str, Any]
     status: str
@@ -26,12 +28,16 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class Damage:
+    """Says what is wrong with a run, a sweep or a folder."""
+
     folder: Path
     error: InputError
-    skipped: bool = True  # a sweep's trials can be read without its own record
+    skipped: bool = True  # false for a sweep, whose trials can be read without its record
 
 
 def _folders_under(root: Path, damage: list[Damage]) -> Iterator[Path]:
+    """Yield the folders that look like runs. Add unreadable folders and damaged sweeps to `damage`."""
+
     def note_unreadable(error: OSError) -> None:
         damage.append(Damage(Path(error.filename), InputError(f"cannot read {error.filename}: {error.strerror}")))
 
@@ -53,17 +59,22 @@ def _folders_under(root: Path, damage: list[Damage]) -> Iterator[Path]:
 
 
 def _checked(run: RunFolder, record: dict[str, Any], rows: pa.Table | InputError, episodes: bool) -> StoredRun:
+    """Return the run, or raise InputError if its results are damaged, or with `episodes`, if its episodes are."""
     if isinstance(rows, InputError):
         raise rows
     if record["status"] == "finished" and not len(rows):
         raise InputError(f"{run.path / RESULTS_FILE} is missing or empty, though the run has finished")
     if episodes:
         read_episodes(run.path)
-    return StoredRun(run, record, run.status(record), rows)
+    return StoredRun(folder=run, record=record, status=run.status(record), rows=rows)
 
 
 def stored_runs(root: Path, episodes: bool) -> tuple[list[StoredRun], list[Damage]]:
-    """Return the sound runs, and the damage. It is an error if `root` itself is damaged, or holds nothing sound."""
+    """Return the sound runs in and below `root`, and the damage that was found.
+
+    With `episodes`, each run's episodes file is checked too. It is an error if `root` itself is damaged, or holds
+    nothing sound.
+    """
     damage: list[Damage] = []
     records = {}
     for folder in _folders_under(root, damage):
@@ -75,7 +86,7 @@ def stored_runs(root: Path, episodes: bool) -> tuple[list[StoredRun], list[Damag
     sound = []
     for run, rows in zip(runs, read_results(runs), strict=True):
         try:
-            sound.append(_checked(run, records[run.path], rows, episodes))
+            sound.append(_checked(run, records[run.path], rows, episodes=episodes))
         except InputError as error:
             damage.append(Damage(run.path, error))
 

@@ -1,4 +1,4 @@
-"""The runs in and below some folders, each with the name and the setting that tell it from the others."""
+"""Opens the runs in and below some folders, and gives each the name and the setting that tell it from the others."""
 
 import json
 import os
@@ -14,8 +14,7 @@ from runsleuth.analysis.aliases import Aliases
 from runsleuth.analysis.stored_runs import StoredRun, stored_runs
 from runsleuth.errors import InputError
 from runsleuth.files import warn_of_damage
-from runsleuth.runs import folder as names
-from runsleuth.runs.folder import RunFolder, flattened
+from runsleuth.runs.folder import EPISODES_FILE, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder, flattened
 from runsleuth.runs.location import Location, mirrored
 
 # Runs that differ only in these are seeds of one setting.
@@ -24,22 +23,26 @@ INCIDENTAL = ("seed", "name", "workers.", "checkpoint.", "runtime_env", "sweep",
 
 @dataclass(frozen=True)
 class Trial:
+    """Holds one stored run, as it stands among the others that were opened with it."""
+
     name: str
-    setting: str
-    values: dict[str, Any]  # that the setting stands for
+    setting: str  # a label that the seeds of one config share
+    values: dict[str, Any]  # by dotted key, the values that the label stands for
     env: str  # its id, or the path of its logs. Scores compare only within one.
     status: str
     folder: RunFolder
     record: dict[str, Any]
-    config: dict[str, Any]  # by dotted key
-    rows: pa.Table
+    config: dict[str, Any]  # the experiment, by dotted key
+    rows: pa.Table  # the results
 
     @property
     def cloned_from(self) -> str | None:
+        """Return the name of the trial that PBT last copied into this one, if any."""
         return self.record["clones"][-1]["of"] if self.record.get("clones") else None
 
 
 def by_env(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
+    """Group the trials by their env, in the order in which the envs first appear."""
     groups = defaultdict(list)
     for trial in trials:
         groups[trial.env].append(trial)
@@ -47,54 +50,71 @@ def by_env(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
 
 
 def describe_values(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())
+    """Return values by dotted key as a label, such as "training.lr=0.001, model.activation=relu"."""
+    parts = []
+    for key, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        parts.append(f"{key}={text}")
+    return ", ".join(parts)
 
 
 def _overlap(first: str, second: str) -> bool:
+    """Say whether two dotted keys are the same, or one lies inside the other."""
     return f"{first}.".startswith(f"{second}.") or second.startswith(f"{first}.")
 
 
 def _varied_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
-    keys = (key for key in dict.fromkeys(key for config in configs for key in config) if not key.startswith(INCIDENTAL))
+    """Return the keys, incidental ones aside, in which the configs are not all alike."""
+    all_keys = dict.fromkeys(key for config in configs for key in config)
+    keys = [key for key in all_keys if not key.startswith(INCIDENTAL)]
     return [key for key in keys if any(config.get(key) != configs[0].get(key) for config in configs)]
 
 
 def _settings(swept: Sequence[dict[str, Any]], configs: Sequence[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    """Return for each run a label, and the values in which it differs from others of its name."""
-    kin = defaultdict(list)  # by name and algorithm, since another algorithm has other keys altogether
+    """Return for each run a label, and the values in which it differs from others of its name.
+
+    `swept` has the values that each run's sweep gave it, and `configs` each run's whole experiment.
+    """
+    families = defaultdict(list)  # by name and algorithm, since another algorithm has other keys altogether
     for config in configs:
-        kin[config.get("name"), config.get("algorithm")].append(config)
-    varied = {family: _varied_keys(group) for family, group in kin.items()}
-    algorithms = Counter(name for name, _ in kin)
-    labels = []
+        families[config.get("name"), config.get("algorithm")].append(config)
+    varied = {family: _varied_keys(members) for family, members in families.items()}
+    algorithms_by_name = Counter(name for name, _ in families)
+    has_several_names = len(algorithms_by_name) > 1
+
+    settings = []
     for sweep_values, config in zip(swept, configs, strict=True):
         name = config.get("name")
         keys = varied[name, config.get("algorithm")]
-        if algorithms[name] > 1:
+        if algorithms_by_name[name] > 1:
             keys = ["algorithm", *keys]
         unswept = [key for key in keys if key in config and not any(_overlap(key, other) for other in sweep_values)]
         values = sweep_values | {key: config[key] for key in unswept}
         label = describe_values(values)
         if not label:
             label = str(name)
-        elif len(algorithms) > 1:
+        elif has_several_names:
             label = f"{name}: {label}"
-        labels.append((label, values))
-    return labels
+        settings.append((label, values))
+    return settings
 
 
 def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
-    """`runs` are by location. A trial's name is its folder's, or its whole location where two share a name."""
+    """Return a trial for each run. `runs` are by location.
+
+    A trial's name is its folder's, or its whole location where two folders share a name.
+    """
     configs = [flattened(run.record["experiment"], ".") for run in runs.values()]
     aliases = Aliases(list(runs.values()), configs)
     comparable = [aliases.named(config) for config in configs]
-    settings = _settings([aliases.named(run.record.get("values", {})) for run in runs.values()], comparable)
-    counts = Counter(run.folder.path.name for run in runs.values())
+    swept = [aliases.named(run.record.get("values", {})) for run in runs.values()]
+    settings = _settings(swept, comparable)
+    name_counts = Counter(run.folder.path.name for run in runs.values())
     trials = []
-    for index, (place, run) in enumerate(runs.items()):
+    for index, (location, run) in enumerate(runs.items()):
         setting, values = settings[index]
         trial = Trial(
-            name=run.folder.path.name if counts[run.folder.path.name] == 1 else place,
+            name=run.folder.path.name if name_counts[run.folder.path.name] == 1 else location,
             setting=setting,
             values=values,
             env=comparable[index].get("env.id") or comparable[index].get("logs") or "",
@@ -112,10 +132,14 @@ def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
 def opened(
     paths: Sequence[str | os.PathLike[str]], *, episodes: bool = False, warn: Callable[[str], None] = warn_of_damage
 ) -> Iterator[list[Trial]]:
-    """Give the sound runs in and below the paths, and warn of each damaged one below them."""
-    wanted = {names.RECORD_FILE, names.RESULTS_FILE, names.SWEEP_FILE}
+    """Give the sound runs in and below the paths, and warn of each damaged one below them.
+
+    With `episodes`, each run's episodes file is fetched and checked too. Runs on S3 are copied to a local folder, which
+    lasts until the block ends.
+    """
+    wanted = {RECORD_FILE, RESULTS_FILE, SWEEP_FILE}
     if episodes:
-        wanted.add(names.EPISODES_FILE)
+        wanted.add(EPISODES_FILE)
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise InputError("give each folder as an argument of its own, as in load(*folders)")
     with ExitStack() as stack:

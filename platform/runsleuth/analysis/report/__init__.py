@@ -1,1 +1,1 @@
-"""One HTML file about some runs, which works offline and runs no script."""
+"""Writes one HTML file about some runs, which works offline and runs no script."""

@@ -1,4 +1,4 @@
-"""Kinds of chart. Each is drawn from one tidy table, which is also what goes into its CSV."""
+"""Draws each kind of chart from one tidy table, which is also what goes into the chart's CSV."""
 
 import io
 import textwrap
@@ -13,8 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
+Drawing = Callable[[Axes, pd.DataFrame], None]
+
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#555555", "#B8A800")
+LINE_STYLES = ("-", "--", ":")  # the next is taken when the colours run out
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a user's name is a dollar
     "svg.fonttype": "none",
@@ -27,41 +30,55 @@ STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
-WIDTH, HEIGHT, LEGEND_LINE = 5.6, 3.2, 0.19  # inches
+# These three are in inches.
+WIDTH = 5.6
+HEIGHT = 3.2
+LEGEND_LINE = 0.19
+LEGEND_CHARACTERS = 64  # that fit across a chart
+LEGEND_HANDLE_CHARACTERS = 6  # the room that an entry takes beside its text
+MOST_CATEGORIES = 6  # a swept number with more values than this is drawn to scale
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def _inert(cell: object) -> object:
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS)
+    return f"'{cell}" if is_formula else cell
 
 
 @dataclass(frozen=True)
 class Chart:
-    name: str
+    """Holds one chart's words and numbers, and the function that draws them."""
+
+    name: str  # of its files, and of its element on the page
     title: str
     caption: str
     table: pd.DataFrame
-    draw: Callable[[Axes, pd.DataFrame], None]
+    draw: Drawing
 
     def svg(self) -> str:
+        """Return the chart as an `<svg>` element. The same chart always gives the same text."""
         with matplotlib.rc_context(STYLE | {"svg.hashsalt": self.name}):
             figure = Figure((WIDTH, HEIGHT), layout="constrained")
             self.draw(figure.subplots(), self.table)
-            text = io.StringIO()
-            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-        return text.getvalue()[text.getvalue().index("<svg") :]
+            buffer = io.StringIO()
+            no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+            figure.savefig(buffer, format="svg", metadata=no_metadata)
+        document = buffer.getvalue()
+        return document[document.index("<svg") :]
 
     def csv(self) -> str:
-        """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-        def inert(cell: Any) -> Any:
-            return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
-
-        return self.table.astype(object).map(inert).rename(columns=inert).to_csv(index=False)
+        """Return the table as CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+        return self.table.astype(object).map(_inert).rename(columns=_inert).to_csv(index=False)
 
 
 def _short(text: object, width: int = 70) -> str:
+    """Return the text as a label of at most two lines, each of `width` printable characters or fewer."""
     printable = "".join(letter if letter.isprintable() else " " for letter in str(text))
     return "\n".join(textwrap.wrap(printable, width, max_lines=2, placeholder="...")) or printable
 
 
 def _grow(axes: Axes, inches: float) -> Figure:
+    """Add to the height of the axes' figure, and return the figure."""
     figure = axes.get_figure()
     assert isinstance(figure, Figure)
     figure.set_figheight(figure.get_figheight() + inches)
@@ -69,33 +86,48 @@ def _grow(axes: Axes, inches: float) -> Figure:
 
 
 def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[object]) -> None:
+    """Put a legend below the axes, in as many columns as fit, and make the figure taller to hold it."""
     texts = [_short(label) for label in labels]
-    columns = int(np.clip(64 // (max(map(len, texts)) + 6), 1, 4))
-    rows = sum(text.count("\n") + 1 for text in texts) / columns
-    _grow(axes, LEGEND_LINE * np.ceil(rows)).legend(handles, texts, loc="outside lower left", ncols=columns)
+    entry_width = max(map(len, texts)) + LEGEND_HANDLE_CHARACTERS
+    columns = int(np.clip(LEGEND_CHARACTERS // entry_width, 1, 4))
+    lines = sum(text.count("\n") + 1 for text in texts)
+    figure = _grow(axes, LEGEND_LINE * np.ceil(lines / columns))
+    figure.legend(handles, texts, loc="outside lower left", ncols=columns)
 
 
-def curves(label: str, *, log: bool = False, share: bool = False) -> Callable[[Axes, pd.DataFrame], None]:
-    """Columns: `series`, `env_steps`, `iqm`, `low`, `high`, and `promoted_to` on the rows that get a mark."""
+def _label_log_scale(axes: Axes) -> None:
+    """Label a logarithmic y axis with plain numbers, and at 2 and 5 too if it spans few powers of ten."""
+    bottom, top = axes.get_ylim()
+    if top < 300 * bottom:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+
+
+def curves(label: str, *, log: bool = False, share: bool = False) -> Drawing:
+    """Return a drawing of a line and a band for each series, over env steps.
+
+    Its table has `series`, `env_steps`, `iqm`, `low` and `high`. A row with a value in `promoted_to` gets a mark.
+    `log` asks for a logarithmic y axis, and `share` for percentages.
+    """
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
-        handles, groups = [], table.groupby("series", sort=False)
-        for index, (_, rows) in enumerate(groups):
-            colour, dashes = COLOURS[index % len(COLOURS)], ("-", "--", ":")[index // len(COLOURS) % 3]
+        handles = []
+        for index, (_, rows) in enumerate(table.groupby("series", sort=False)):
+            colour = COLOURS[index % len(COLOURS)]
+            dashes = LINE_STYLES[index // len(COLOURS) % len(LINE_STYLES)]
             marker = "o" if len(rows) == 1 else None
             handles += axes.plot(rows["env_steps"], rows["iqm"], dashes, color=colour, marker=marker, linewidth=1.5)
             axes.fill_between(rows["env_steps"], rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
             if "promoted_to" in rows:
                 marks = rows[rows["promoted_to"].notna()]
                 axes.plot(marks["env_steps"], marks["iqm"], "^", color=colour, markeredgecolor="white", markersize=8)
-        axes.set(xlabel="env steps", ylabel=label, yscale="log" if log and (table["iqm"] > 0).any() else "linear")
+        is_log = log and (table["iqm"] > 0).any()
+        axes.set(xlabel="env steps", ylabel=label, yscale="log" if is_log else "linear")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if axes.get_yscale() == "log":
-            if axes.get_ylim()[1] < 300 * axes.get_ylim()[0]:
-                axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("")
+        if is_log:
+            _label_log_scale(axes)
         if share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         _legend(axes, handles, list(table["series"].unique()))
@@ -103,12 +135,13 @@ def curves(label: str, *, log: bool = False, share: bool = False) -> Callable[[A
     return draw
 
 
-def dots(label: str, *, from_zero: bool = False) -> Callable[[Axes, pd.DataFrame], None]:
-    """Columns: `setting`, `iqm`, `low`, `high`."""
+def dots(label: str, *, from_zero: bool = False) -> Drawing:
+    """Return a drawing of a dot and an interval for each setting. Its table has `setting`, `iqm`, `low` and `high`."""
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
         places = np.arange(len(table))
-        _grow(axes, 0.36 * len(table) + 0.8 - HEIGHT)
+        height = 0.36 * len(table) + 0.8  # inches for each row, and for the x axis
+        _grow(axes, height - HEIGHT)
         axes.hlines(places, table["low"], table["high"], color=COLOURS[0], linewidth=2)
         axes.plot(table["iqm"], places, "o", color=COLOURS[0])
         axes.set_yticks(places, [_short(setting, 30) for setting in table["setting"]], fontsize=9)
@@ -119,14 +152,21 @@ def dots(label: str, *, from_zero: bool = False) -> Callable[[Axes, pd.DataFrame
     return draw
 
 
-def against(key: str, label: str) -> Callable[[Axes, pd.DataFrame], None]:
-    """Columns: `value`, `score` for each trial, and the `iqm`, `low` and `high` of that value."""
+def against(key: str, label: str) -> Drawing:
+    """Return a drawing of the score against the values of one swept key.
+
+    Its table has each trial's `value` and `score`, and the `iqm`, `low` and `high` of all trials with that value.
+    """
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
-        places, values = table["value"], table["value"].drop_duplicates()
-        if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values) or len(values) <= 6:
-            places = pd.Series(pd.factorize(table["value"], use_na_sentinel=False)[0], table.index)
-            axes.set_xticks(range(len(values)), [_short(value, 60 // len(values) + 4) for value in values])
+        places = table["value"]
+        values = places.drop_duplicates()
+        are_numbers = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
+        if not are_numbers or len(values) <= MOST_CATEGORIES:
+            category_numbers, _ = pd.factorize(table["value"], use_na_sentinel=False)
+            places = pd.Series(category_numbers, table.index)
+            label_width = 60 // len(values) + 4
+            axes.set_xticks(range(len(values)), [_short(value, label_width) for value in values])
             axes.set_xlim(-0.5, len(values) - 0.5)
         elif values.min() > 0 and values.max() > 20 * values.min():
             axes.set_xscale("log")
@@ -141,13 +181,13 @@ def against(key: str, label: str) -> Callable[[Axes, pd.DataFrame], None]:
 
 
 def confusion(axes: Axes, table: pd.DataFrame) -> None:
-    """Columns: `cause`, `diagnosis`, `share`."""
+    """Draw a confusion matrix from a table of `cause`, `diagnosis` and `share`."""
     grid = table.pivot(index="cause", columns="diagnosis", values="share")
     grid = grid.reindex(index=table["cause"].unique(), columns=table["diagnosis"].unique())
     _grow(axes, 1.6)
     axes.pcolormesh(grid.to_numpy(), cmap="Blues", vmin=0, vmax=1)
     for (row, column), share in np.ndenumerate(grid.to_numpy()):
-        if share >= 0.005:
+        if share >= 0.005:  # anything less would be printed as 0
             colour = "white" if share > 0.5 else "black"
             axes.text(column + 0.5, row + 0.5, f"{100 * share:.0f}", ha="center", va="center", color=colour, fontsize=8)
     axes.set_xticks(np.arange(grid.shape[1]) + 0.5, map(_short, grid.columns), rotation=45, ha="right", fontsize=8)
@@ -156,15 +196,19 @@ def confusion(axes: Axes, table: pd.DataFrame) -> None:
     axes.grid(False)
 
 
-def bars(category: str) -> Callable[[Axes, pd.DataFrame], None]:
-    """Columns: the category, `agent`, `accuracy`."""
+def bars(category: str) -> Drawing:
+    """Return a drawing of the agents' accuracies. Its table has the column `category`, `agent` and `accuracy`."""
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
-        names, agents = list(table[category].unique()), list(table["agent"].unique())
-        _grow(axes, max(0.3 * len(names) + 0.8 - HEIGHT, 0))
-        handles, thickness = [], 0.8 / len(agents)
+        names = list(table[category].unique())
+        agents = list(table["agent"].unique())
+        height = 0.3 * len(names) + 0.8  # inches for each row, and for the x axis
+        _grow(axes, max(height - HEIGHT, 0))
+        thickness = 0.8 / len(agents)  # a row's bars together reach 0.4 to either side of its centre
+        handles = []
         for index, (_, rows) in enumerate(table.groupby("agent", sort=False)):
-            places = np.array([names.index(name) for name in rows[category]]) + thickness * (index + 0.5) - 0.4
+            centres = np.array([names.index(name) for name in rows[category]])
+            places = centres + thickness * (index + 0.5) - 0.4
             handles.append(axes.barh(places, rows["accuracy"], thickness, color=COLOURS[index]))
         axes.set_yticks(range(len(names)), [_short(name) for name in names], fontsize=9)
         axes.set(xlabel="diagnosis accuracy", ylabel=category, xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))

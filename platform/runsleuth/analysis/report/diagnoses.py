@@ -1,4 +1,4 @@
-"""The charts and replays of the debugger env, from the episodes that finished runs have stored."""
+"""Makes the charts and replays of the debugger env, from the episodes that finished runs have stored."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -12,38 +12,63 @@ from runsleuth.analysis.trials import Trial
 from runsleuth.runs.episodes import read_episodes
 
 NO_DIAGNOSIS = "none given"
-AGENT, CEILING = "agent", "oracle"  # the oracle is always right, and would add nothing to a chart of accuracy
+TRAINED_AGENT = "agent"
+ORACLE = "oracle"  # it is always right, and would add nothing to a chart of accuracy
 
 
 def stored_diagnoses(trials: Sequence[Trial]) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
-    """Every episode of the trials' agents and baselines, and the first trial's replays."""
-    stored = {trial.name: own for trial in trials if (own := read_episodes(trial.folder.path))}
-    parts = [
-        pd.DataFrame(columns).assign(agent=agent, trial=name)
-        for name, own in stored.items()
-        for agent, columns in own["played"].items()
-        if "cause" in columns and agent != CEILING
-    ]
-    replays = [replay | {"trial": name} for name, own in list(stored.items())[:1] for replay in own["replays"]]
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(), replays
+    """Return every episode of the trials' agents and baselines, and the replays of the first trial that stored any.
+
+    The table is empty for an env whose episodes have no cause.
+    """
+    tables = []
+    replays_by_trial = []
+    for trial in trials:
+        stored = read_episodes(trial.folder.path)
+        if stored is None:
+            continue
+        replays_by_trial.append([replay | {"trial": trial.name} for replay in stored["replays"]])
+        for agent, columns in stored["played"].items():
+            if "cause" in columns and agent != ORACLE:
+                tables.append(pd.DataFrame(columns).assign(agent=agent, trial=trial.name))
+    episodes = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+    replays = replays_by_trial[0] if replays_by_trial else []
+    return episodes, replays
+
+
+def _confusion_table(episodes: pd.DataFrame) -> pd.DataFrame:
+    """Count the episodes of each pair of cause and diagnosis, in an order that puts right answers on the diagonal."""
+    causes = sorted(episodes["cause"].unique())
+    other_diagnoses = sorted(set(episodes["diagnosis"]) - set(causes))
+    pairs = list(product(causes, [*causes, *other_diagnoses]))
+    counts = episodes.value_counts(["cause", "diagnosis"]).reindex(pairs, fill_value=0)
+    table = counts.rename("episodes").reset_index()
+    table["share"] = table["episodes"] / table.groupby("cause")["episodes"].transform("sum")
+    return table
 
 
 def accuracy_charts(episodes: pd.DataFrame) -> Iterator[Chart]:
+    """Yield the trained agent's confusion matrix, and every agent's accuracy by cause and by difficulty."""
     episodes = episodes.fillna({"diagnosis": NO_DIAGNOSIS})
-    own = episodes[episodes["agent"] == AGENT]
-    seeds, cases = own["trial"].nunique(), own["case"].nunique()
+    trained = episodes[episodes["agent"] == TRAINED_AGENT]
+    seeds = trained["trial"].nunique()
     players = f"each of {seeds} seeds and pooled" if seeds > 1 else "one seed"
-    basis = f"{cases:,} evaluation cases, played by {players}. No interval."
-
-    causes = sorted(own["cause"].unique())
-    named = [*causes, *sorted(set(own["diagnosis"]) - set(causes))]
-    counts = own.value_counts(["cause", "diagnosis"]).reindex(list(product(causes, named)), fill_value=0)
-    table = counts.rename("episodes").reset_index()
-    table["share"] = table["episodes"] / table.groupby("cause")["episodes"].transform("sum")
-    yield Chart("confusion", "Confusion matrix", f"Percent of each cause's episodes. {basis}", table, charts.confusion)
+    basis = f"{trained['case'].nunique():,} evaluation cases, played by {players}. No interval."
+    yield Chart(
+        name="confusion",
+        title="Confusion matrix",
+        caption=f"Percent of each cause's episodes. {basis}",
+        table=_confusion_table(trained),
+        draw=charts.confusion,
+    )
 
     judged = episodes.assign(right=episodes["cause"] == episodes["diagnosis"])
     for category in ("cause", "difficulty"):
         groups = judged.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
-        table = groups["right"].agg(accuracy="mean", episodes="size").reset_index()
-        yield Chart(f"accuracy-by-{category}", f"Accuracy by {category}", basis, table, charts.bars(category))
+        yield Chart(
+            name=f"accuracy-by-{category}",
+            title=f"Accuracy by {category}",
+            caption=basis,
+            table=groups["right"].agg(accuracy="mean", episodes="size").reset_index(),
+            draw=charts.bars(category),
+        )

@@ -1,136 +1,221 @@
-"""The charts that any env's runs have."""
+"""Makes the charts that the runs of any env have: learning curves, scores, swept keys and throughput.
 
-from collections.abc import Iterator, Sequence
+In this module `ranked` lists the settings, best first.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from runsleuth.analysis.comparing import Group, groups_of, summarize
 from runsleuth.analysis.estimates import FEWEST_SEEDS, bootstrap_interval, interquartile_mean
+from runsleuth.analysis.ranking import TRAINING_RETURN
 from runsleuth.analysis.report import charts
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial
 from runsleuth.runs.claiming import folder_name
 
-POINTS = 80  # of a curve
-SHOWN_SETTINGS, SHOWN_ROWS = 6, 20
+POINTS = 80  # at most, on one curve
+SHOWN_SETTINGS = 6  # as curves in one chart
+SHOWN_ROWS = 20  # in a chart that has a row for each setting
 COMPONENTS = "reward_components/"
 
 
+class _Source(NamedTuple):
+    """Says what one curve shows."""
+
+    setting: str
+    metric: str
+
+
 def method(seeds: Sequence[int] | pd.Series, interval: str = "Bands") -> str:
-    """The sentence that says what a chart's marks are."""
-    least, most = min(seeds), max(seeds)
+    """Return the sentence that says what a chart's marks are.
+
+    `seeds` has the number of seeds behind each mark, and `interval` is what the chart's intervals look like.
+    """
+    fewest = min(seeds)
+    most = max(seeds)
     if most <= 1:
         return "One seed, and so no interval."
-    count = f"Interquartile mean over {least if least == most else f'{least} to {most}'} seeds"
+    count = str(most) if fewest == most else f"{fewest} to {most}"
+    estimate = f"Interquartile mean over {count} seeds"
     if most < FEWEST_SEEDS:
-        return f"{count}, too few for an interval, which needs {FEWEST_SEEDS}."
-    proviso = f", given from {FEWEST_SEEDS} seeds" * (least < FEWEST_SEEDS)
-    return f"{count}. {interval} are 95% bootstrap intervals{proviso}."
+        return f"{estimate}, too few for an interval, which needs {FEWEST_SEEDS}."
+    if fewest < FEWEST_SEEDS:
+        return f"{estimate}. {interval} are 95% bootstrap intervals, given from {FEWEST_SEEDS} seeds."
+    return f"{estimate}. {interval} are 95% bootstrap intervals."
 
 
 def _smoothed(frame: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Each trial's rows, averaged in stretches, so that a long run's curve is not a sample of its noise."""
-    rows = frame.loc[frame[metric].notna(), ["setting", "trial", "seed", "env_steps", metric]]
-    place = rows.groupby("trial").cumcount() * POINTS // rows.groupby("trial")["seed"].transform("size")
-    return rows.groupby(["setting", "trial", "seed", place]).mean().reset_index(["setting", "trial", "seed"])
+    """Average each trial's rows in up to `POINTS` bins, so that a long run's curve is not a sample of its noise."""
+    keys = ["setting", "trial", "seed"]
+    rows = frame.loc[frame[metric].notna(), [*keys, "env_steps", metric]]
+    by_trial = rows.groupby("trial")
+    bins = by_trial.cumcount() * POINTS // by_trial["seed"].transform("size")
+    return rows.groupby([*keys, bins]).mean().reset_index(keys)
 
 
-def _curve(group: Group, series: str) -> pd.DataFrame:
-    first, last = group.reach
-    count = min(max(len(curve) for own in group.curves.values() for curve in own), POINTS)
-    steps = np.unique(np.linspace(min(first, last), last, count).round().astype(int))
+def _curve(group: Group, label: str) -> pd.DataFrame:
+    """Return the group's interquartile mean and its interval, at evenly spaced env steps."""
+    longest = max(len(curve) for curve in group.curves)
+    first_step = min(group.first_step, group.last_step)
+    spaced = np.linspace(first_step, group.last_step, min(longest, POINTS))
+    steps = np.unique(spaced.round().astype(int))
     values = group.at(steps)
     low, high = bootstrap_interval(values)
-    columns = {"env_steps": steps, "iqm": interquartile_mean(values), "low": low, "high": high}
-    return pd.DataFrame({"series": series, **columns, "seeds": len(group.curves)})
+    iqm = interquartile_mean(values)
+    return pd.DataFrame(
+        {"series": label, "env_steps": steps, "iqm": iqm, "low": low, "high": high, "seeds": group.seeds}
+    )
 
 
-def _curves(frame: pd.DataFrame, series: dict[str, tuple[str, str]]) -> pd.DataFrame:
-    """`series` maps a label to a setting and a metric."""
-    parts = [
-        _curve(group, label)
-        for label, (setting, metric) in series.items()
-        if metric in frame
-        for group in groups_of(_smoothed(frame[frame["setting"] == setting], metric), "setting", metric)
-    ]
+def _curves(frame: pd.DataFrame, sources: Mapping[str, _Source]) -> pd.DataFrame:
+    """Return one table of the curves that `sources` gives by label. It is empty if none was measured."""
+    parts = []
+    for label, (setting, metric) in sources.items():
+        if metric in frame:
+            rows = _smoothed(frame[frame["setting"] == setting], metric)
+            parts += [_curve(group, label) for group in groups_of(rows, "setting", metric)]
     return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
 
+def _curves_of_leaders(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> pd.DataFrame:
+    return _curves(frame, {setting: _Source(setting, metric) for setting in ranked[:SHOWN_SETTINGS]})
+
+
+def _leaders_note(ranked: Sequence[str]) -> str:
+    return f"The best {SHOWN_SETTINGS} of {len(ranked)} settings. " if len(ranked) > SHOWN_SETTINGS else ""
+
+
+def _best_note(ranked: Sequence[str]) -> str:
+    return f"For the best setting, {ranked[0]}. " if len(ranked) > 1 else ""
+
+
 def _with_promotions(table: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
-    """Marks the point nearest to each promotion's median step, over the trials that earned it."""
-    entries = frame.dropna(subset="phase").drop_duplicates(["trial", "phase"])
-    promotions = entries[entries.duplicated("trial")].groupby(["setting", "phase"])["env_steps"].median()
+    """Add `promoted_to`, on the point nearest to each promotion's median step over the trials that earned it."""
+    phase_starts = frame.dropna(subset="phase").drop_duplicates(["trial", "phase"])
+    promotions = phase_starts[phase_starts.duplicated("trial")]  # a trial's first phase is no promotion
+    medians = promotions.groupby(["setting", "phase"])["env_steps"].median()
     table = table.assign(promoted_to=pd.Series(dtype="string"))
-    for setting, phase, steps in promotions.reset_index().itertuples(index=False):
-        if len(own := table.loc[table["series"] == setting, "env_steps"]):
-            nearest = (own - steps).abs().idxmin()
-            table.loc[nearest, "promoted_to"] = ", ".join([*table.loc[[nearest], "promoted_to"].dropna(), phase])
+    for setting, phase, median_step in medians.reset_index().itertuples(index=False):
+        curve_steps = table.loc[table["series"] == setting, "env_steps"]
+        if len(curve_steps):
+            nearest = (curve_steps - median_step).abs().idxmin()
+            already_there = table.loc[[nearest], "promoted_to"].dropna()
+            table.loc[nearest, "promoted_to"] = ", ".join([*already_there, phase])
     return table
 
 
-def over_time(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> Iterator[Chart]:
-    """`frame` has only the trials that count, and `ranked` their settings, best first."""
-    shown, best = ranked[:SHOWN_SETTINGS], ranked[0]
-    which = f"The best {len(shown)} of {len(ranked)} settings. " if len(ranked) > len(shown) else ""
-    of_best = f"For the best setting, {best}. " if len(ranked) > 1 else ""
+def _score_curves(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> Iterator[Chart]:
+    """Yield the charts of the metric that ranks the settings, and of the return in training if that is another."""
+    wanted = [("training-return", "Return in training", TRAINING_RETURN)]
+    if metric != TRAINING_RETURN:
+        wanted.insert(0, ("evaluation", "Evaluation", metric))
+    for name, title, column in wanted:
+        table = _curves_of_leaders(frame, ranked, column)
+        if table.empty:
+            continue
+        table = _with_promotions(table, frame)
+        caption = _leaders_note(ranked) + method(table["seeds"])
+        if table["promoted_to"].notna().any():
+            caption += " A triangle marks a promotion, at its median step."
+            if column != metric:
+                caption += " Phases may pay differently, so only the evaluation compares across them."
+        yield Chart(name=name, title=title, caption=caption, table=table, draw=charts.curves(column))
 
-    def each(column: str) -> pd.DataFrame:
-        return _curves(frame, {setting: (setting, column) for setting in shown})
 
-    for name, title, column in (
-        ("evaluation", "Evaluation", metric),
-        ("training-return", "Return in training", "episode_return"),
-    ):
-        if not (table := each(column)).empty and (name, column) != ("evaluation", "episode_return"):
-            table = _with_promotions(table, frame)
-            marks = " A triangle marks a promotion, at its median step." * bool(table["promoted_to"].notna().any())
-            caveat = " Phases may pay differently, so only the evaluation compares across them." * (
-                bool(marks) and column != metric
-            )
-            yield Chart(name, title, which + method(table["seeds"]) + marks + caveat, table, charts.curves(column))
+def _component_curves(frame: pd.DataFrame, ranked: Sequence[str]) -> Iterator[Chart]:
+    """Yield the chart of the best setting's reward components, if its env names any."""
+    columns = [name for name in frame.columns if name.startswith(COMPONENTS) and frame[name].notna().any()]
+    sources = {column.removeprefix(COMPONENTS): _Source(ranked[0], column) for column in columns}
+    if set(sources) <= {"unattributed"}:
+        return
+    table = _curves(frame, sources)
+    if not table.empty:
+        yield Chart(
+            name="reward-components",
+            title="Reward components",
+            caption=f"{_best_note(ranked)}The mean of each component for an episode. {method(table['seeds'])}",
+            table=table,
+            draw=charts.curves("reward an episode"),
+        )
 
-    paid = [name for name in frame.columns if name.startswith(COMPONENTS) and frame[name].notna().any()]
-    components = {name.removeprefix(COMPONENTS): (best, name) for name in paid}
-    if set(components) - {"unattributed"} and not (table := _curves(frame, components)).empty:
-        caption = f"{of_best}The mean of each component for an episode. {method(table['seeds'])}"
-        yield Chart("reward-components", "Reward components", caption, table, charts.curves("reward an episode"))
-    norms = {kind: (best, f"action_adjoint_preclip_{key}_norm") for kind, key in (("mean", "mean"), ("largest", "max"))}
-    if not (table := _curves(frame, norms)).empty:
-        caption = f"{of_best}Each sample's norm, before the clip. {method(table['seeds'])}"
-        yield Chart("adjoint-norms", "Adjoint norms", caption, table, charts.curves("L2 norm", log=True))
-    if not (table := each("action_adjoint_clipped_fraction")).empty:
-        drawing = charts.curves("samples clipped", share=True)
-        yield Chart("clipped-share", "Share of adjoints clipped", which + method(table["seeds"]), table, drawing)
+
+def _adjoint_curves(frame: pd.DataFrame, ranked: Sequence[str]) -> Iterator[Chart]:
+    """Yield the charts of the adjoints' norms, and of the share of them that was clipped."""
+    sources = {
+        "mean": _Source(ranked[0], "action_adjoint_preclip_mean_norm"),
+        "largest": _Source(ranked[0], "action_adjoint_preclip_max_norm"),
+    }
+    norms = _curves(frame, sources)
+    if not norms.empty:
+        yield Chart(
+            name="adjoint-norms",
+            title="Adjoint norms",
+            caption=f"{_best_note(ranked)}Each sample's norm, before the clip. {method(norms['seeds'])}",
+            table=norms,
+            draw=charts.curves("L2 norm", log=True),
+        )
+    shares = _curves_of_leaders(frame, ranked, "action_adjoint_clipped_fraction")
+    if not shares.empty:
+        yield Chart(
+            name="clipped-share",
+            title="Share of adjoints clipped",
+            caption=_leaders_note(ranked) + method(shares["seeds"]),
+            table=shares,
+            draw=charts.curves("samples clipped", share=True),
+        )
+
+
+def over_time(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> list[Chart]:
+    """Return the charts whose x axis is env steps. `frame` has only the trials that count as seeds."""
+    return [*_score_curves(frame, ranked, metric), *_component_curves(frame, ranked), *_adjoint_curves(frame, ranked)]
 
 
 def throughput(frame: pd.DataFrame, ranked: Sequence[str]) -> Chart:
-    last = frame.drop_duplicates("trial", keep="last")
-    rates = last.assign(rate=last["env_steps"] / last["seconds"], env_steps=0)
-    table = summarize(rates[rates["setting"].isin(ranked[:SHOWN_ROWS])], "setting", "rate").drop(
-        columns=["env_steps", "note"]
+    """Return the chart of each setting's env steps a second."""
+    last_rows = frame.drop_duplicates("trial", keep="last")
+    last_rows = last_rows[last_rows["setting"].isin(ranked[:SHOWN_ROWS])]
+    # `summarize` compares at equal env steps, so every trial's one rate is put at step 0.
+    rates = last_rows.assign(rate=last_rows["env_steps"] / last_rows["seconds"], env_steps=0)
+    table = summarize(rates, "setting", "rate").drop(columns=["env_steps", "note"])
+    return Chart(
+        name="throughput",
+        title="Throughput",
+        caption=f"Over each whole run, evaluation included. {method(table['seeds'], 'Lines')}",
+        table=table,
+        draw=charts.dots("env steps a second", from_zero=True),
     )
-    caption = f"Over each whole run, evaluation included. {method(table['seeds'], 'Lines')}"
-    return Chart("throughput", "Throughput", caption, table, charts.dots("env steps a second", from_zero=True))
 
 
 def ranking(board: pd.DataFrame, metric: str) -> Chart:
+    """Return the chart of the leaderboard's scores."""
     table = board.head(SHOWN_ROWS).drop(columns="example")
-    caption = f"At {table['env_steps'].iloc[0]:,} env steps. {method(table.dropna(subset='iqm')['seeds'], 'Lines')}"
-    return Chart("leaderboard", "Scores", caption, table, charts.dots(metric))
+    scored = table.dropna(subset="iqm")
+    caption = f"At {table['env_steps'].iloc[0]:,} env steps. {method(scored['seeds'], 'Lines')}"
+    return Chart(name="leaderboard", title="Scores", caption=caption, table=table, draw=charts.dots(metric))
 
 
 def swept(trials: Sequence[Trial], frame: pd.DataFrame, metric: str) -> Iterator[Chart]:
-    """Each key in which the trials differ, against the result."""
+    """Yield a chart of the score against each key in which the trials differ."""
     scores = summarize(frame, "trial", metric).set_index("trial")["iqm"].dropna()
-    counted = [trial for trial in trials if trial.name in scores]
-    for key in dict.fromkeys(key for trial in counted for key in trial.values):
-        values = {trial.name: trial.values.get(key) for trial in counted}
-        if not all(type(value) in (int, float) for value in values.values()):
+    scored = [trial for trial in trials if trial.name in scores]
+    for key in dict.fromkeys(key for trial in scored for key in trial.values):
+        values = {trial.name: trial.values.get(key) for trial in scored}
+        if not all(type(value) in (int, float) for value in values.values()):  # a bool is no number here
             values = {name: str(value) for name, value in values.items()}
-        if len(set(values.values())) > 1:
-            by_value = summarize(frame.assign(value=frame["trial"].map(values)).dropna(subset="value"), "value", metric)
-            table = pd.DataFrame({"value": values, "score": scores}).rename_axis("trial").reset_index()
-            table = table.merge(by_value.drop(columns="note"), on="value").sort_values("value", kind="stable")
-            caption = f"A dot is a trial, and a dash pools the other keys. {method(table['seeds'], 'Lines')}"
-            yield Chart(f"swept-{folder_name(key)}", key, caption, table, charts.against(key, metric))
+        if len(set(values.values())) < 2:
+            continue
+        with_values = frame.assign(value=frame["trial"].map(values)).dropna(subset="value")
+        by_value = summarize(with_values, "value", metric).drop(columns="note")
+        by_trial = pd.DataFrame({"value": values, "score": scores}).rename_axis("trial").reset_index()
+        table = by_trial.merge(by_value, on="value").sort_values("value", kind="stable")
+        yield Chart(
+            name=f"swept-{folder_name(key)}",
+            title=key,
+            caption=f"A dot is a trial, and a dash pools the other keys. {method(table['seeds'], 'Lines')}",
+            table=table,
+            draw=charts.against(key, metric),
+        )

@@ -1,8 +1,8 @@
 """Puts the report together, and writes it and its figures."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from runsleuth.analysis.comparing import counted_rows, probability_of_improvement
 from runsleuth.analysis.frames import frame_of
-from runsleuth.analysis.ranking import leaderboard, metric_of, standing_name
+from runsleuth.analysis.ranking import leaderboard, metric_of, standing_name, with_clones_apart
 from runsleuth.analysis.report import diagnoses, learning
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial, by_env, opened
@@ -19,96 +19,145 @@ from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage, write_whole
 from runsleuth.runs.claiming import folder_name
 
-MARK = '<meta name="generator" content="runsleuth">'
+GENERATOR_TAG = b'<meta name="generator" content="runsleuth">'  # near the top of page.html
 LEADERBOARD_ROWS = 100
+NAMES_IN_TITLE = 5
 
 
-def _standings(trials: Sequence[Trial], frame: pd.DataFrame) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Study:
+    """Holds what the page shows about one env. With its defaults, it says that no trial has a result yet."""
+
+    subject: str | None = None  # its heading, on a page that has several envs
+    metric: str = ""
+    best: str = ""  # the first setting on the leaderboard
+    settings: int = 0  # how many there are, shown or not
+    board: list[dict[Hashable, Any]] = field(default_factory=list)
+    method: str = ""  # says how the leaderboard's figures were estimated
+    sections: dict[str, list[Chart]] = field(default_factory=dict)  # by heading
+    replays: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _chances_of_best(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> pd.Series:
+    """Return, by setting, the chance that a seed of the best setting beats one of its seeds."""
+    leaders = frame[frame["setting"].isin(ranked[: learning.SHOWN_ROWS])]
+    chances = probability_of_improvement(leaders, "setting", metric)
+    return chances[chances["first"] == ranked[0]].set_index("second")["probability"]
+
+
+def _study(trials: Sequence[Trial]) -> Study:
+    """Rank and chart the trials of one env."""
+    frame = frame_of(trials)
     metric = metric_of(trials, frame)
     board = leaderboard(trials, frame, metric)
-    if not (ranked := board.dropna(subset="iqm")["setting"].tolist()):
-        return {"sections": {}}
-    names = {trial.name: standing_name(trial) for trial in trials}
-    apart = frame.assign(setting=frame["trial"].map(names)).drop(columns="cloned_from")
-    apart = apart[counted_rows(apart, metric)]
-    seeds = set(apart["trial"])
+    ranked = board.dropna(subset="iqm")["setting"].tolist()
+    if not ranked:
+        return Study()
+    best = ranked[0]
     board = board.head(LEADERBOARD_ROWS)
-    chances = probability_of_improvement(apart[apart["setting"].isin(ranked[: learning.SHOWN_ROWS])], "setting", metric)
-    board["beaten"] = board["setting"].map(chances[chances["first"] == ranked[0]].set_index("second")["probability"])
+    clones_apart = with_clones_apart(trials, frame)
+    counted = clones_apart[counted_rows(clones_apart, metric)]
 
-    over_time = list(learning.over_time(apart, ranked, metric))
-    best_trials = [trial for trial in trials if names[trial.name] == ranked[0] and trial.name in seeds]
+    counted_names = set(counted["trial"])
+    best_trials = [trial for trial in trials if standing_name(trial) == best and trial.name in counted_names]
     episodes, replays = diagnoses.stored_diagnoses(best_trials)
     sections = {
-        "Learning": over_time,
+        "Learning": learning.over_time(counted, ranked, metric),
         "Settings": [
-            learning.ranking(board.drop(columns="beaten"), metric),
+            learning.ranking(board, metric),
             *learning.swept(trials, frame, metric),
-            learning.throughput(apart, ranked),
+            learning.throughput(counted, ranked),
         ],
         "Diagnoses": [] if episodes.empty else list(diagnoses.accuracy_charts(episodes)),
     }
-    return {
-        "metric": metric,
-        "best": ranked[0],
-        "settings": len(set(names.values())),
-        "board": board.astype(object).where(board.notna(), None).to_dict("records"),
-        "method": learning.method(board.dropna(subset="iqm")["seeds"], "Ranges"),
-        "sections": {title: own for title, own in sections.items() if own},
-        "replays": replays,
-    }
+
+    table = board.assign(beaten=board["setting"].map(_chances_of_best(counted, ranked, metric)))
+    return Study(
+        metric=metric,
+        best=best,
+        settings=len({standing_name(trial) for trial in trials}),
+        board=table.astype(object).where(table.notna(), None).to_dict("records"),  # the template tests for None
+        method=learning.method(board.dropna(subset="iqm")["seeds"], interval="Ranges"),
+        sections={heading: charts for heading, charts in sections.items() if charts},
+        replays=replays,
+    )
 
 
 def _subjects(envs: Sequence[str]) -> list[str]:
     """Return each env's heading: the last part of its path, where that tells it from the others."""
-    short = [env.rpartition("/")[2] for env in envs]
-    return [name if short.count(name) == 1 else env for name, env in zip(short, envs, strict=True)]
+    endings = [env.rpartition("/")[2] for env in envs]
+    return [ending if endings.count(ending) == 1 else env for ending, env in zip(endings, envs, strict=True)]
 
 
-def _study(trials: Sequence[Trial], subject: str, subjects: list[str]) -> dict[str, Any]:
-    study: dict[str, Any] = _standings(trials, frame_of(trials)) | {"subject": subject if len(subjects) > 1 else None}
-    if len(subjects) > 1:
-        prefix = f"{subjects.index(subject) + 1}-{folder_name(subject.rpartition('/')[2].rpartition(':')[2])}"
-        study["sections"] = {
-            title: [replace(chart, name=f"{prefix}-{chart.name}") for chart in own]
-            for title, own in study["sections"].items()
-        }
-    return study
+def _headed(study: Study, subject: str, number: int) -> Study:
+    """Return a study that can share a page with others: it has a heading, and its charts' names say whose they are."""
+    env_name = subject.rpartition("/")[2].rpartition(":")[2]
+    prefix = f"{number}-{folder_name(env_name)}"
+    sections = {
+        heading: [replace(chart, name=f"{prefix}-{chart.name}") for chart in charts]
+        for heading, charts in study.sections.items()
+    }
+    return replace(study, subject=subject, sections=sections)
 
 
-def _check_target(out: Path) -> None:
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out a file's name, such as {out / 'report.html'}")
-    if out.exists() and out.stat().st_size and MARK.encode() not in out.read_bytes()[:1000]:
-        raise InputError(f"{out} is not an earlier report, and is never overwritten. Choose another --out.")
+def _studies(trials: Sequence[Trial]) -> list[Study]:
+    """Return a study for each env."""
+    groups = by_env(trials)
+    studies = [_study(group) for group in groups.values()]
+    if len(studies) == 1:
+        return studies
+    subjects = _subjects(list(groups))
+    return [_headed(study, subjects[index], number=index + 1) for index, study in enumerate(studies)]
 
 
-def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[str, Any]:
-    page, gallery = user_path(out), None if figures is None else user_path(figures)
-    _check_target(page)
-    damage: list[str] = []
-    with opened(folders, episodes=True, warn=damage.append) as trials:
-        for warning in damage:
-            warn_of_damage(warning)
-        groups = by_env(trials)
-        subjects = _subjects(list(groups))
-        studies = [_study(group, subject, subjects) for group, subject in zip(groups.values(), subjects, strict=True)]
-    for folder in filter(None, (page.parent, gallery)):
-        make_writable_folder(folder)
-    charts: list[Chart] = [chart for study in studies for own in study["sections"].values() for chart in own]
-    pictures = {chart.name: chart.svg() for chart in charts}
+def _rendered(trials: Sequence[Trial], studies: list[Study], pictures: dict[str, str], damage: list[str]) -> str:
+    names = list(dict.fromkeys(str(trial.config.get("name")) for trial in trials))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    text = templates.get_template("page.html").render(
-        title=", ".join(list(dict.fromkeys(str(trial.config.get("name")) for trial in trials))[:5]),
+    return templates.get_template("page.html").render(
+        title=", ".join(names[:NAMES_IN_TITLE]),
         statuses=Counter(trial.status for trial in trials),
         failed=[trial for trial in trials if trial.status == "failed"],
         damage=damage,
         pictures=pictures,
         studies=studies,
     )
+
+
+def _check_target(out: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file's name, such as {out / 'report.html'}")
+    if out.exists() and out.stat().st_size and GENERATOR_TAG not in out.read_bytes()[:1000]:
+        raise InputError(f"{out} is not an earlier report, and is never overwritten. Choose another --out.")
+
+
+def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[str, Any]:
+    """Write the report on the runs in and below `folders` to the file `out`, and return what was written.
+
+    If `figures` names a folder, each chart also goes there as SVG, with its numbers as CSV.
+    """
+    page = user_path(out)
+    figure_folder = None if figures is None else user_path(figures)
+    _check_target(page)
+    damage: list[str] = []
+    with opened(folders, episodes=True, warn=damage.append) as trials:
+        for warning in damage:
+            warn_of_damage(warning)
+        studies = _studies(trials)
+
+    make_writable_folder(page.parent)
+    if figure_folder:
+        make_writable_folder(figure_folder)
+    charts = [chart for study in studies for section in study.sections.values() for chart in section]
+    pictures = {chart.name: chart.svg() for chart in charts}
+    text = _rendered(trials, studies, pictures=pictures, damage=damage)
     write_whole(page, text.encode(errors="replace"))
-    for chart in charts if gallery else ():
-        assert gallery
-        write_whole(gallery / f"{chart.name}.svg", pictures[chart.name].encode())
-        write_whole(gallery / f"{chart.name}.csv", chart.csv().encode(errors="replace"))
-    return {"report": str(page), "trials": len(trials), "charts": list(pictures), "figures": gallery and str(gallery)}
+    if figure_folder:
+        for chart in charts:
+            write_whole(figure_folder / f"{chart.name}.svg", pictures[chart.name].encode())
+            write_whole(figure_folder / f"{chart.name}.csv", chart.csv().encode(errors="replace"))
+    return {
+        "report": str(page),
+        "trials": len(trials),
+        "charts": list(pictures),
+        "figures": str(figure_folder) if figure_folder else None,
+    }
