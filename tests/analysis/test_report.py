@@ -17,12 +17,23 @@ from runsleuth.runs.writers import this_writer
 HOSTILE = '<img src="x.png" onerror="document.title=1">$^$'
 FORMULA = "=1+1"
 FIXTURES = ROOT / "tests" / "fixtures"
+# The usual way, None in sys.modules, breaks scipy.stats, which takes any entry there for the real torch.
+HIDE_RAY_AND_TORCH = """
+import sys
+
+class NotInstalled:
+    def find_spec(self, name, path, target=None):
+        if name in ("ray", "torch"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+sys.meta_path.insert(0, NotInstalled())
+"""
 
 
 def without_ray_or_torch(code, *arguments):
-    script = f"import sys; sys.modules.update(ray=None, torch=None); {code}"
+    script = HIDE_RAY_AND_TORCH + code
     done = subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout
 
 
@@ -38,6 +49,12 @@ def report(tmp_path_factory):
     arguments = ["report", folder / "runs", "--out", folder / "report.html", "--figures", folder / "figures"]
     without_ray_or_torch("from runsleuth.cli import main; main()", *arguments)
     return folder
+
+
+@pytest.mark.parametrize("module", ["ray.tune", "torch"])
+def test_ray_and_torch_really_are_hidden_from_these_tests(module):
+    with pytest.raises(AssertionError, match="No module named"):
+        without_ray_or_torch(f"import {module}")
 
 
 def test_load_and_summarize_need_neither_ray_nor_torch(report):

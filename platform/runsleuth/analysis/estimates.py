@@ -20,9 +20,10 @@ RESAMPLES = 2000
 
 def interquartile_mean(values: Array) -> Estimate:
     """Return the mean of what is left when the lowest and the highest quarter, rounded down, are dropped."""
-    seeds = values.shape[-1]
-    cut = seeds // 4
-    mean: Estimate = np.sort(values, axis=-1)[..., cut : seeds - cut].mean(axis=-1)
+    from scipy import stats  # here, because it is slow to import and `load` has no use for it
+
+    # Sorted first, so that rounding does not depend on the order of the seeds, and equal scores tie exactly.
+    mean: Estimate = stats.trim_mean(np.sort(values, axis=-1), 0.25, axis=-1)
     return mean
 
 
