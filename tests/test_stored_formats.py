@@ -17,7 +17,9 @@ from runsleuth.experiment.loading import load_experiment
 from runsleuth.runs.episodes import read_episodes
 from runsleuth.slates.logs import Logs
 
-RUN, BANK = (Path(__file__).with_name("fixtures") / name for name in ("run-format-1", "bank-format-1"))
+FIXTURES = Path(__file__).with_name("fixtures")
+RUN = FIXTURES / "run-format-1"
+BANK = FIXTURES / "bank-format-1"
 
 
 def test_a_format_1_run_loads_and_its_agent_plays_a_format_1_bank_as_it_did():
@@ -29,12 +31,12 @@ def test_a_format_1_run_loads_and_its_agent_plays_a_format_1_bank_as_it_did():
 
 
 @pytest.mark.parametrize("location", [BANK, None], ids=["fixture", "shipped"])
-def test_the_features_of_env_version_0_are_frozen(location):
-    """If this fails, the change belongs in a version 1."""
+def test_a_banks_stored_features_are_those_of_its_raw_evidence(location):
     bank = load_bank(location)
     for index in range(0, len(bank), 1 + len(bank) // 100):
         case = bank.case(index)
-        curves, restarted = case["evidence"]["curves"], case["outcomes"][bank.fixes[0]]["curves"]
+        curves = case["evidence"]["curves"]
+        restarted = case["outcomes"][bank.fixes[0]]["curves"]
         stored = [*bank.features[index], *bank.restart_features[index, 0]]
         computed = [*features(case["evidence"]).values(), *restart_features(restarted, curves).values()]
         np.testing.assert_allclose(computed, stored, atol=1e-6)
