@@ -1,4 +1,8 @@
-"""The names of causes, code bugs, fixes, inspections and splits."""
+"""This module names the causes, code bugs, fixes, inspections and splits of `TrainingDebugger-v0`.
+
+The shipped bank and the shipped agent number their actions in the order of `CAUSES` and `FIXES`, so both are frozen.
+A bank that you build carries its own names, which come from the faults and fixes that it was built with.
+"""
 
 HEALTHY = "healthy"
 CODE_BUG = "code_bug"
@@ -26,7 +30,7 @@ CODE_BUGS = (
     "loss_broadcasting",
 )
 
-CLIP_FIX = "add_callback"
+CLIP_FIX = "add_callback"  # adds gradient clipping
 CODE_FIX_PREFIX = "fix_code:"
 
 FIXES = (

@@ -29,7 +29,8 @@ def test_the_same_shapes_over_a_longer_run_and_a_deeper_model_give_the_same_feat
 
     for evidence in samples:
         larger = copy.deepcopy(evidence)
-        curves, code = larger["curves"], larger["code"]
+        curves = larger["curves"]
+        code = larger["code"]
         curves |= {"steps": 2 * curves["steps"], "train_loss": twice(curves["train_loss"])}
         larger["optimizer"]["lr"] = twice(larger["optimizer"]["lr"])
         larger["gradients"] = [layer | {"norms": twice(layer["norms"])} for layer in twice(larger["gradients"])]

@@ -1,1 +1,1 @@
-"""What is known of a training run, and its feature vector."""
+"""This package holds what is known of a training run, and turns it into features and into words."""

@@ -1,4 +1,4 @@
-"""Raw evidence: what the probe measured, as plain JSON values.
+"""These records hold raw evidence, which is what the probe measured, as plain JSON values.
 
 `None` means that the run gave no chance to measure it. Series are evenly spaced over the run.
 """
@@ -7,6 +7,8 @@ from typing import TypedDict
 
 
 class Curves(TypedDict):
+    """The curves say how the loss and the validation went over the run."""
+
     steps: int  # backward passes
     first_loss: float
     train_loss: list[float]  # means over equal stretches of the run
@@ -17,6 +19,8 @@ class Curves(TypedDict):
 
 
 class OptimizerSettings(TypedDict):
+    """These are the optimizer's settings, with its learning rate over the run."""
+
     name: str | None
     lr: list[float]
     momentum: float
@@ -26,12 +30,16 @@ class OptimizerSettings(TypedDict):
 
 
 class LayerGradient(TypedDict):
+    """This is one layer's gradient over the run."""
+
     name: str
     norms: list[float]  # 0 where backward left no gradient
     zero_share: float  # of the entries, at the last sample
 
 
 class LayerWeights(TypedDict):
+    """This says how one layer's weights changed from the start of the run to its end."""
+
     name: str
     kind: str
     trainable: bool
@@ -41,20 +49,24 @@ class LayerWeights(TypedDict):
 
 
 class Weights(TypedDict):
+    """This says how the model's weights and outputs moved."""
+
     layers: list[LayerWeights]
     update_ratios: list[float]  # the median layer's step length over its norm
     output_spreads: list[float]  # how much the model's output varies from row to row
 
 
 class LabelSignal(TypedDict):
-    """How well simple leave-one-out models predict labels from inputs. 0 is chance, 1 is perfect."""
+    """This says how well simple leave-one-out models predict labels from inputs. 0 is chance and 1 is perfect."""
 
     neighbours: float
     linear: float
 
 
 class Data(TypedDict):
-    tokens: bool
+    """These are statistics of the rows and labels that the model was given."""
+
+    tokens: bool  # whether the inputs are token ids
     input_mean: float
     input_std: float
     input_max: float
@@ -71,7 +83,7 @@ class Data(TypedDict):
 
 
 class Modes(TypedDict):
-    """Shares of the sampled passes in which such a layer was in the wrong mode."""
+    """Each value is the share of the sampled passes in which such a layer was in the wrong mode."""
 
     batchnorm_eval_in_training: float | None
     dropout_eval_in_training: float | None
@@ -79,14 +91,18 @@ class Modes(TypedDict):
 
 
 class Call(TypedDict):
+    """This is a line of the script that makes one kind of call, such as `backward` or `step`."""
+
     name: str
     file: str
     line: int
 
 
 class Code(TypedDict):
+    """This says what the training loop did, from tracing its calls and its autograd graph."""
+
     calls: list[Call]  # the loop, in order of first appearance
-    counts: dict[str, int]
+    counts: dict[str, int]  # how often each kind of call was made
     stale_share: float  # of optimizer steps whose gradients were still there at the next backward
     discarded_share: float  # of backward passes whose gradients were zeroed before any step
     unreached: list[str]  # trainable layers that the loss does not depend on
@@ -94,15 +110,17 @@ class Code(TypedDict):
     trainable_layers: int
     frozen_layers: int
     foreign_share: float  # of the optimizers' parameters that are not the model's
-    loss: str | None
+    loss: str | None  # the name of torch's loss function, or None for a hand-written loss
     prediction_shape: list[int] | None
     target_shape: list[int] | None
-    broadcast: bool
+    broadcast: bool  # the loss broadcasts predictions against targets of another shape
     squashed_twice: bool  # a softmax or sigmoid feeds a loss that applies its own
     activations: dict[str, int]  # nonlinearities in the autograd graph
 
 
 class Evidence(TypedDict):
+    """This is all the raw evidence of one run, by section."""
+
     curves: Curves
     optimizer: OptimizerSettings
     gradients: list[LayerGradient]  # trainable layers, from input to output
@@ -113,7 +131,7 @@ class Evidence(TypedDict):
 
 
 class Observed(TypedDict):
-    """Of a user's script: the evidence, and what else the probe saw directly."""
+    """This holds the evidence of a user's script, and what else the probe saw directly."""
 
     evidence: Evidence
     steps: int  # optimizer steps

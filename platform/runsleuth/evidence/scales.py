@@ -1,4 +1,4 @@
-"""Maps measurements onto the small range that a network reads well."""
+"""These functions map measurements onto the small range that a network reads well."""
 
 import math
 from collections.abc import Sequence
@@ -11,28 +11,39 @@ BLOWN_UP = 1e12  # stands for NaN and infinity, which in training mean that a va
 
 
 def finite(values: Sequence[float]) -> NDArray[np.float64]:
+    """Return the values as an array within plus or minus `BLOWN_UP`, which also replaces NaN."""
     return np.nan_to_num(np.asarray(values, dtype=np.float64), nan=BLOWN_UP).clip(-BLOWN_UP, BLOWN_UP)
 
 
 def bounded(value: float) -> float:
-    return LIMIT if math.isnan(value) else max(-LIMIT, min(LIMIT, float(value)))
+    """Clip a value to plus or minus `LIMIT`. NaN counts as too large."""
+    if math.isnan(value):
+        return LIMIT
+    return max(-LIMIT, min(LIMIT, float(value)))
 
 
-def decades(value: float, per_unit: float = 1.0, centre: float = 1.0) -> float:
-    """How many powers of ten `value` lies above `centre`, with `per_unit` of them to one unit."""
-    return -LIMIT if value <= 0 else bounded(math.log10(value / centre) / per_unit)
+def decades(value: float, *, per_unit: float = 1.0, centre: float = 1.0) -> float:
+    """Put a size on a bounded log scale, on which `centre` is 0 and one unit is `per_unit` powers of ten."""
+    if value <= 0:
+        return -LIMIT
+    return bounded(math.log10(value / centre) / per_unit)
 
 
 def ratio(numerator: float, denominator: float) -> float:
-    """A quotient of sizes, in which nothing over nothing is 1."""
+    """Divide two sizes. Zero over zero is 1, and anything else over zero is `BLOWN_UP`."""
     if denominator == 0:
         return BLOWN_UP if numerator else 1.0
     return float(numerator) / float(denominator)
 
 
 def stretches(values: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """Means over `count` equal stretches of a series of any length."""
+    """Cut a series of any length into `count` equal stretches, and return the mean of each.
+
+    Value i covers the interval from i to i + 1, and counts towards a stretch by how much the two overlap.
+    """
     edges = np.linspace(0, len(values), count + 1)
-    cells = np.arange(len(values))
-    weights = np.clip(np.minimum(edges[1:, None], cells + 1) - np.maximum(edges[:-1, None], cells), 0, None)
-    return np.asarray(weights @ values / weights.sum(axis=1))
+    value_starts = np.arange(len(values))
+    overlap_starts = np.maximum(edges[:-1, None], value_starts)
+    overlap_ends = np.minimum(edges[1:, None], value_starts + 1)
+    overlaps = np.clip(overlap_ends - overlap_starts, 0, None)  # [stretches, values]
+    return np.asarray(overlaps @ values / overlaps.sum(axis=1))

@@ -1,30 +1,42 @@
-"""Evidence in words. It states measurements and draws no conclusion."""
+"""This module puts evidence into words. It states measurements and draws no conclusion."""
 
 import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
-from runsleuth.evidence.records import Curves, Evidence
+from runsleuth.evidence.records import Curves, Evidence, LabelSignal
 
 SHOWN_POINTS = 8
+NOT_SEEN = "not seen"
 
 
 def _series(values: Sequence[float]) -> str:
+    """Show a few evenly spaced values of a series, with its first and its last."""
+    if not values:
+        return NOT_SEEN
     last = len(values) - 1
     shown = sorted({round(point * last / (SHOWN_POINTS - 1)) for point in range(SHOWN_POINTS)})
-    return " ".join(f"{values[index]:.3g}" for index in shown) if values else "not seen"
+    return " ".join(f"{values[index]:.3g}" for index in shown)
 
 
 def _percent(share: float | None) -> str:
-    return "not seen" if share is None else f"{share:.0%}"
+    return NOT_SEEN if share is None else f"{share:.0%}"
+
+
+def _label_signal(signal: LabelSignal | None) -> str:
+    if not signal:
+        return NOT_SEEN
+    return f"{signal['neighbours']:.2f} by neighbours, {signal['linear']:.2f} linearly"
 
 
 def _table(rows: list[tuple[str, str]]) -> list[str]:
+    """Line up pairs of a label and a text in two columns."""
     width = max((len(label) for label, _ in rows), default=0)
     return [f"{label:<{width}}  {text}" for label, text in rows]
 
 
 def describe_curves(curves: Curves) -> list[str]:
+    """Return the lines that show a run's loss and validation curves."""
     rows = [
         ("training loss", _series([curves["first_loss"], *curves["train_loss"]])),
         ("validation loss", _series(curves["val_loss"])),
@@ -38,22 +50,23 @@ def describe_curves(curves: Curves) -> list[str]:
 
 def _optimizer(evidence: Evidence) -> list[str]:
     settings = evidence["optimizer"]
-    rates = _series(settings["lr"] if settings["scheduler"] else settings["lr"][:1])
-    return [
-        f"{settings['name'] or 'no optimizer'}, momentum {settings['momentum']:g}, "
-        f"weight decay {settings['weight_decay']:g}, {settings['scheduler'] or 'no scheduler'}, "
+    rates = settings["lr"] if settings["scheduler"] else settings["lr"][:1]
+    facts = [
+        settings["name"] or "no optimizer",
+        f"momentum {settings['momentum']:g}",
+        f"weight decay {settings['weight_decay']:g}",
+        settings["scheduler"] or "no scheduler",
         f"{evidence['curves']['steps']} steps",
-        f"learning rate {rates}",
     ]
+    return [", ".join(facts), f"learning rate {_series(rates)}"]
 
 
 def _gradients(evidence: Evidence) -> list[str]:
-    return _table(
-        [
-            (layer["name"], f"mean norm {fmean(layer['norms']):<9.3g} zero entries {layer['zero_share']:.0%}")
-            for layer in evidence["gradients"]
-        ]
-    )
+    rows = []
+    for layer in evidence["gradients"]:
+        mean_norm = fmean(layer["norms"])
+        rows.append((layer["name"], f"mean norm {mean_norm:<9.3g} zero entries {layer['zero_share']:.0%}"))
+    return _table(rows)
 
 
 def _data(evidence: Evidence) -> list[str]:
@@ -66,10 +79,9 @@ def _data(evidence: Evidence) -> list[str]:
         ("training rows", f"{data['distinct_rows']} distinct of {data['rows_seen']} seen"),
         ("validation rows also trained on", _percent(data["overlap"])),
         ("repeated rows with a new label", _percent(data["label_conflicts"])),
+        ("training labels follow inputs", _label_signal(data["train_signal"])),
+        ("validation labels follow inputs", _label_signal(data["val_signal"])),
     ]
-    for name, signal in (("training", data["train_signal"]), ("validation", data["val_signal"])):
-        text = f"{signal['neighbours']:.2f} by neighbours, {signal['linear']:.2f} linearly" if signal else "not seen"
-        rows.append((f"{name} labels follow inputs", text))
     return _table(rows)
 
 
@@ -102,14 +114,15 @@ def _code(evidence: Evidence) -> list[str]:
         (f"{call['file']}:{call['line']}", f"{call['name']}, {code['counts'][call['name']]} times")
         for call in code["calls"]
     ]
-    loss = (
-        f"{code['loss']} of {code['prediction_shape']} against {code['target_shape']}"
-        if code["loss"]
-        else "hand-written"
-    )
+    loss = "hand-written"
+    if code["loss"]:
+        loss = f"{code['loss']} of {code['prediction_shape']} against {code['target_shape']}"
+    if code["squashed_twice"]:
+        loss += ", after a softmax or sigmoid"
+    activations = [f"{count} {name}" for name, count in code["activations"].items()]
     facts = [
-        ("loss", loss + (", after a softmax or sigmoid" if code["squashed_twice"] else "")),
-        ("nonlinearities", ", ".join(f"{count} {name}" for name, count in code["activations"].items()) or "none"),
+        ("loss", loss),
+        ("nonlinearities", ", ".join(activations) or "none"),
         ("layers outside the graph", ", ".join(code["unreached"]) or "none"),
         ("layers outside the optimizer", ", ".join(code["unoptimized"]) or "none"),
         ("steps that began with old gradients", _percent(code["stale_share"])),
@@ -129,4 +142,5 @@ DESCRIPTIONS: dict[str, Callable[[Evidence], list[str]]] = {
 
 
 def describe(evidence: Evidence, section: str) -> list[str]:
+    """Return the lines that show one section of the evidence."""
     return DESCRIPTIONS[section](evidence)
