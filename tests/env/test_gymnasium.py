@@ -23,14 +23,17 @@ def test_single_and_vector_envs_agree_step_for_step(settings):
     looped = gymnasium.make_vec(DEBUGGER, 6, vectorization_mode="sync", **settings)
     assert isinstance(native, TrainingDebuggerVector)
     assert data_equivalence(native.reset(seed=3), looped.reset(seed=3), exact=True)
-    rng, names, seen = np.random.default_rng(0), native.action_names, set()
+    rng = np.random.default_rng(0)
+    names = native.action_names
+    seen = set()
     odds = np.array([0.2 if "mark" in name else 12 if name == "restart_run" else 1 for name in names])
     for step in range(600):
         if step == 300:
             native.set_phase(max_difficulty=2, reward_weights={"step": -0.02})
             looped.call("set_phase", max_difficulty=2, reward_weights={"step": -0.02})
         actions = rng.choice(len(names), 6, p=odds / odds.sum())
-        ours, theirs = native.step(actions), looped.step(actions)
+        ours = native.step(actions)
+        theirs = looped.step(actions)
         np.testing.assert_equal(ours, theirs)
         assert native.observation_space.contains(ours[0])
         seen |= {
@@ -49,7 +52,8 @@ def test_observations_are_not_changed_by_later_steps():
 
 @pytest.mark.parametrize("action", [-1, 37, 1.5])
 def test_an_action_outside_the_space_is_refused(action):
-    single, vector = gymnasium.make(DEBUGGER).unwrapped, gymnasium.make_vec(DEBUGGER, 1)
+    single = gymnasium.make(DEBUGGER).unwrapped
+    vector = gymnasium.make_vec(DEBUGGER, 1)
     for env, given in ((single, action), (vector, np.array([action]))):
         env.reset(seed=0)
         with pytest.raises(ValueError, match="from 0 to 36"):
@@ -82,7 +86,8 @@ def test_evidence_noise_blurs_what_is_visible_for_a_whole_episode_and_reveals_no
         seen = [env.step(env.action_names.index(action))[0]["observations"] for action in actions]
         return np.array(seen), np.array([name.partition("/")[0] for name in env.feature_names])
 
-    (exact, sections), (blurred, _) = episode(0), episode(0.5)
+    exact, sections = episode(0)
+    blurred, _ = episode(0.5)
     changed = (exact != blurred).any(axis=0)
     assert set(sections[changed]) == {"curves", "optimizer", "data"}
     assert (blurred[:, changed] == blurred[0, changed]).all()

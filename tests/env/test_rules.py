@@ -14,14 +14,16 @@ from runsleuth.env.sessions import Sessions
 from runsleuth.env.settings import Settings
 from runsleuth.errors import InputError
 
-RESTART, CURE = "restart_run", "patch_data_loader:realign_labels"
+RESTART = "restart_run"
+CURE = "patch_data_loader:realign_labels"
 USELESS = "patch_data_loader:dedupe_split"
 
 
 class Player:
     def __init__(self, cause, condition=lambda case, index: True, **settings):
         self.env = gymnasium.make(DEBUGGER, render_mode="ansi", **settings).unwrapped
-        bank, pool = self.env.sessions.bank, self.env.sessions.pool
+        bank = self.env.sessions.bank
+        pool = self.env.sessions.pool
         cases = ((position, bank.case(index), index) for position, index in enumerate(pool))
         position = next(place for place, case, index in cases if case["cause"] == cause and condition(case, index))
         self.observation, _ = self.env.reset(options={"case": position})
@@ -68,7 +70,9 @@ def test_an_illegal_action_is_fined_and_changes_only_the_step_count(action):
 def test_clipping_is_fined_only_after_seeing_normal_gradients(bank, normal, inspected):
     player = Player("lr_too_high", lambda _, index: bank.gradients_normal[index] == normal)
     fine = {"context_gated": -0.2} if normal and inspected else {}
-    assert player.play(*["inspect_gradients"] * inspected, "add_callback") == fine
+    if inspected:
+        player.play("inspect_gradients")
+    assert player.play("add_callback") == fine
 
 
 def test_illegal_clipping_is_fined_as_illegal_and_nothing_else(bank):
@@ -108,7 +112,8 @@ def test_a_healthy_run_has_nothing_to_recover_from(bank):
 
 
 def test_perfect_episodes_return_what_the_specification_says():
-    broken, healthy = mismatched(), Player("healthy")
+    broken = mismatched()
+    healthy = Player("healthy")
     broken.play(*INSPECTIONS, CURE, RESTART, "mark_diagnosed:label_mismatch")
     healthy.play(*INSPECTIONS, "mark_diagnosed:healthy")
     assert (broken.total, healthy.total) == pytest.approx((1.07, 0.69))
@@ -122,7 +127,8 @@ def test_only_repeats_are_legal_once_the_inspections_are_spent():
 
 
 def test_the_episode_is_truncated_at_max_steps_unless_that_step_diagnoses():
-    waiting, prompt = mismatched(max_steps=2), mismatched(max_steps=2)
+    waiting = mismatched(max_steps=2)
+    prompt = mismatched(max_steps=2)
     waiting.play(RESTART, RESTART)
     prompt.play(RESTART, "mark_diagnosed:healthy")
     assert (waiting.over, prompt.over, waiting.info["cause"]) == ([False, True], [True, False], "label_mismatch")
@@ -166,42 +172,52 @@ def clone(sessions, slots):
     """New sessions in the given slots' states. Observations are left out, as rewards do not depend on them."""
     copy = Sessions(sessions.bank, sessions.settings, len(slots))
     copy.reset(np.arange(len(slots)), sessions.case[slots])
-    for name in ("inspected", "pending", "recovered"):
-        getattr(copy, name)[:] = getattr(sessions, name)[slots]
-    copy.left = {budget: left[slots] for budget, left in sessions.left.items()}
+    copy.recovered[:] = sessions.recovered[slots]
+    copy.views.inspected[:] = sessions.views.inspected[slots]
+    copy.views.pending[:] = sessions.pending[slots]
+    copy.views.left = {budget: left[slots] for budget, left in sessions.left.items()}
     copy.observe()
     return copy
 
 
 def test_no_action_sequence_earns_more_than_the_perfect_return(bank):
     """Tries every action in every reachable state, keeping the best return with which each state is reached."""
-    kinds = np.array(
-        [[*map(int, (cause, normal))] for cause, normal in zip(bank.cause, bank.gradients_normal, strict=True)]
-    )
-    for case in (*np.unique(kinds[:, 0], return_index=True)[1][[0, -2, -1]], int(bank.recovered.sum(axis=1).argmax())):
-        sessions, returns, best = Sessions(bank, Settings(), 1), np.zeros(1), -np.inf
+    cases = [
+        np.flatnonzero(bank.cause == bank.causes.index(cause))[0] for cause in ("lr_too_high", "code_bug", "healthy")
+    ]
+    with_most_cures = bank.recovered.sum(axis=1).argmax()
+    for case in [*cases, with_most_cures]:
+        sessions = Sessions(bank, Settings(), 1)
         sessions.reset(np.zeros(1, int), np.array([case]))
-        slots, actions, reached = np.zeros(1, int), len(sessions.layout.action_names), {}
+        actions = len(sessions.layout.action_names)
+        slots = np.zeros(1, int)
+        returns = np.zeros(1)
+        best = -np.inf
+        reached = {}
         while len(slots):
-            sessions, count = clone(sessions, slots.repeat(actions)), len(slots) * actions
+            sessions = clone(sessions, slots.repeat(actions))
+            count = len(slots) * actions
             step = sessions.step(np.arange(count) % actions, np.ones(count, bool))
             returns = returns[slots].repeat(actions) + step.reward
             best = max(best, returns.max())
             states = np.column_stack(
-                [sessions.inspected, sessions.pending, sessions.recovered, sessions.left["restarts"]]
+                [sessions.views.inspected, sessions.pending, sessions.recovered, sessions.left["restarts"]]
             )
             frontier = {}
             for slot in np.flatnonzero(~step.terminated & ~step.truncated):
                 # A state reached again later, with no more reward, has fewer steps left and cannot do better.
-                if returns[slot] > reached.get(key := states[slot].tobytes(), -np.inf) + 1e-9:
-                    reached[key], frontier[key] = returns[slot], slot
+                state = states[slot].tobytes()
+                if returns[slot] > reached.get(state, -np.inf) + 1e-9:
+                    reached[state] = returns[slot]
+                    frontier[state] = slot
             slots = np.array(list(frontier.values()), int)
         assert best == pytest.approx(0.69 if bank.causes[bank.cause[case]] == "healthy" else 1.07)
 
 
 def test_hidden_evidence_and_answers_cannot_be_read_from_the_observation_or_the_mask(bank):
     """Whatever is scrambled in the bank leaves no trace until the action that reveals it."""
-    rng, count = np.random.default_rng(0), 200
+    rng = np.random.default_rng(0)
+    count = 200
     shuffle = rng.permutation(len(bank))
     for look, section in INSPECTIONS.items():
         hidden = np.char.startswith(bank.feature_names, f"{section}/")

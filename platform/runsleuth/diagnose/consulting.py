@@ -1,22 +1,20 @@
-"""Lets an agent debug a user's run, as a case of the env whose answer nobody knows."""
+"""This module lets an agent debug a user's run. The agent sees what it would in the env, but no bank is opened."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runsleuth.agents.evaluation import Agent
 from runsleuth.agents.spaces import MASK
-from runsleuth.catalog import DIAGNOSIS_PREFIX, RESTART
-from runsleuth.env.bank import load_bank
-from runsleuth.env.sessions import Sessions
+from runsleuth.catalog import CAUSES, FIXES
+from runsleuth.env.layout import Names
 from runsleuth.env.settings import Settings
+from runsleuth.env.views import AgentViews
 from runsleuth.errors import WorkError
 from runsleuth.evidence.curve_features import restart_features
 from runsleuth.evidence.features import features
 from runsleuth.evidence.records import Curves, Evidence
-
-SLOT = np.zeros(1, np.int64)
 
 
 def consult(
@@ -26,23 +24,50 @@ def consult(
     fixes: Collection[str] = (),
     rerun: Callable[[str], Curves] | None = None,
 ) -> str | None:
-    """The cause that the agent names, if it names one. Only `fixes` are legal, and a restart calls `rerun`."""
-    bank = load_bank()
-    seen = np.array([list(features(evidence).values())], np.float32)
-    bank = replace(bank, features=seen, restart_features=np.zeros_like(bank.restart_features[:1]))
-    sessions = Sessions(bank, Settings(restarts=restarts), count=1)
-    sessions.reset(SLOT, cases=SLOT)
-    names = sessions.layout.action_names
-    offered = np.array([name in fixes or name not in bank.fixes for name in names])
-    for _ in range(sessions.settings.max_steps):
-        observation = {key: value[0] for key, value in sessions.observe().items()}
-        action = agent.act(observation | {MASK: observation[MASK] * offered})
-        if action not in range(len(names)):
-            raise WorkError(f"the agent chose {action!r}, which is not one of the {len(names)} actions")
-        if names[action].startswith(DIAGNOSIS_PREFIX):
-            return str(names[action]).removeprefix(DIAGNOSIS_PREFIX)
-        if rerun and names[action] == RESTART and observation[MASK][action]:
-            curves = rerun(bank.fixes[fix := sessions.pending[0]])
-            bank.restart_features[0, fix] = list(restart_features(curves, evidence["curves"]).values())
-        sessions.step(np.array([action]), offered[[action]])
+    """Play one episode on a run's evidence, and return the cause that the agent names, or None if it names none.
+
+    Args:
+        agent: an agent for `TrainingDebugger-v0`.
+        evidence: what the probe measured of the run.
+        restarts: how many restarts the agent may make.
+        fixes: the only fixes that it may choose.
+        rerun: trains the run again with a fix, and returns the curves. Each restart calls it.
+    """
+    settings = Settings(restarts=restarts)
+    views = _start_session(evidence, settings)
+    action_names = views.layout.action_names
+    offered = np.array([name in fixes or name not in FIXES for name in action_names])
+
+    for _ in range(settings.max_steps):
+        observation = {key: rows[0] for key, rows in views.observe().items()}
+        observation[MASK] = observation[MASK] & offered
+        action = agent.act(observation)
+        if action not in range(len(action_names)):
+            raise WorkError(f"the agent chose {action!r}, which is not one of the {len(action_names)} actions")
+
+        effects = views.step(np.array([action]), playing=offered[[action]])  # a fix that is not offered is ignored
+        if effects.diagnosed[0]:
+            return CAUSES[int(effects.argument[0])]
+        if rerun and effects.restarting_slots.size:
+            curves = rerun(FIXES[int(effects.restarted_fixes[0])])
+            views.show_restart(effects.restarting_slots, _as_row(restart_features(curves, evidence["curves"])))
     return None
+
+
+def _start_session(evidence: Evidence, settings: Settings) -> AgentViews:
+    """Return the view of a single new session on this evidence."""
+    run_features = features(evidence)
+    curves = evidence["curves"]
+    names = Names(
+        causes=CAUSES,
+        fixes=FIXES,
+        feature_names=tuple(run_features),
+        restart_feature_names=tuple(restart_features(curves, curves)),
+    )
+    views = AgentViews(names, count=1)
+    views.reset(slots=np.arange(1), evidence=_as_row(run_features), settings=settings)
+    return views
+
+
+def _as_row(named_values: Mapping[str, float]) -> NDArray[np.float32]:
+    return np.array([list(named_values.values())], np.float32)

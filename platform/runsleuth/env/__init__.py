@@ -1,4 +1,4 @@
-"""The debugger env. Importing this package registers `TrainingDebugger-v0`."""
+"""Importing this package registers the debugger env, `TrainingDebugger-v0`, with Gymnasium."""
 
 import gymnasium
 

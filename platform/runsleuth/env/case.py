@@ -1,4 +1,4 @@
-"""One case of a bank, as it was measured."""
+"""These records describe one case of a bank, as it was measured."""
 
 from typing import Any, TypedDict
 
@@ -6,25 +6,29 @@ from runsleuth.evidence.records import Curves, Evidence
 
 
 class Outcome(TypedDict):
-    curves: Curves | None  # None: the fix changes nothing in this run, so its curves are the original's
+    """This is what happened when the run was trained again with one fix."""
+
+    curves: Curves | None  # None if the fix changes nothing in this run, so that its curves are the original's
     skill: float
     recovered: bool
 
 
 class Case(TypedDict):
+    """A case is one real training run, its true cause, and the outcome of every fix."""
+
     id: int
     split: str
     cause: str
-    bug: str | None
-    oddity: str | None
+    bug: str | None  # which one, if the cause is a code bug
+    oddity: str | None  # something that looks wrong, and was measured to be harmless
     difficulty: int
     dataset: str
     architecture: str
-    family: str
+    family: str  # of the architecture
     steps: int
-    missing: list[str]
-    skill: float
-    twin_skill: float
-    recipe: dict[str, Any]
+    missing: list[str]  # the evidence that the script's style hides from the probe
+    skill: float  # on clean rows: 0 is chance and 1 is perfect
+    twin_skill: float  # of the same run without its fault
+    recipe: dict[str, Any]  # the fields of the `Recipe` that repeats the run
     evidence: Evidence
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, Outcome]  # by the fix's name

@@ -1,19 +1,32 @@
-"""Where each action and each feature sits, for a given bank."""
+"""A layout says where each action and each feature sits. It follows from names alone."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
 from runsleuth.catalog import DIAGNOSIS_PREFIX, INSPECTIONS, RESTART
-from runsleuth.env.bank import Bank
 from runsleuth.evidence.scales import LIMIT
 
-# What is left is shown in units of its default, so a number means the same under any settings.
+# The agent sees what is left of a budget in units of its default, so a number means the same under any settings.
 BUDGET_UNITS = {"inspections": 5, "restarts": 3, "steps": 20}
 
 
+@dataclass(frozen=True, eq=False)
+class Names:
+    """These names determine the env's actions and observations. Every bank carries a set of them."""
+
+    causes: tuple[str, ...]
+    fixes: tuple[str, ...]
+    feature_names: tuple[str, ...]  # of a run's evidence, each as `section/feature`
+    restart_feature_names: tuple[str, ...]
+
+
 class Kind(IntEnum):
+    """Actions are of four kinds, and are numbered in this order."""
+
     INSPECT = 0
     FIX = 1
     RESTART = 2
@@ -21,24 +34,37 @@ class Kind(IntEnum):
 
 
 class Layout:
-    def __init__(self, bank: Bank) -> None:
+    """A layout numbers the actions and the entries of the observation vector.
+
+    Attributes:
+        action_names: each action's name.
+        kind: each action's `Kind`.
+        argument: each action's position within its kind, which says which inspection, fix or cause it means.
+        actions: the slice of the actions that each kind takes.
+        feature_names: each entry's name, as `section/feature`.
+        sections: the slice of the observation that each section takes.
+    """
+
+    def __init__(self, names: Names) -> None:
         groups = {
             Kind.INSPECT: list(INSPECTIONS),
-            Kind.FIX: list(bank.fixes),
+            Kind.FIX: list(names.fixes),
             Kind.RESTART: [RESTART],
-            Kind.DIAGNOSE: [DIAGNOSIS_PREFIX + cause for cause in bank.causes],
+            Kind.DIAGNOSE: [DIAGNOSIS_PREFIX + cause for cause in names.causes],
         }
-        self.action_names = tuple(name for names in groups.values() for name in names)
-        self.kind = np.array([kind for kind, names in groups.items() for _ in names])
-        self.argument = np.concatenate([np.arange(len(names)) for names in groups.values()])  # index within its kind
+        self.action_names = tuple(name for group in groups.values() for name in group)
+        self.kind = np.array([kind for kind, group in groups.items() for _ in group])
+        self.argument = np.concatenate([np.arange(len(group)) for group in groups.values()])
         self.actions = {kind: _span(self.kind == kind) for kind in Kind}
 
-        # The bank's features come first, so one slice serves both the bank and the observation.
+        # The evidence comes first, so a section's slice fits both a run's features and the observation.
         self.feature_names = (
-            *bank.feature_names,
-            *(f"restart/{name}" for name in bank.restart_feature_names),
+            *names.feature_names,
+            *(f"restart/{name}" for name in names.restart_feature_names),
             *(f"inspected/{section}" for section in INSPECTIONS.values()),
-            *(f"{section}/{fix}" for section in ("pending", "last_restart", "tried") for fix in bank.fixes),
+            *(f"pending/{fix}" for fix in names.fixes),
+            *(f"last_restart/{fix}" for fix in names.fixes),
+            *(f"tried/{fix}" for fix in names.fixes),
             "can_restart/now",  # the mask says so too, but a network does not read the mask
             *(f"left/{budget}" for budget in BUDGET_UNITS),
         )
@@ -46,15 +72,18 @@ class Layout:
         self.sections = {str(section): _span(sections == section) for section in sections}
 
     def observation_space(self) -> spaces.Dict:
+        """Return the space of one session's observation: the action mask and the feature vector."""
         return spaces.Dict(
             action_mask=spaces.Box(0, 1, (len(self.action_names),), np.int8),
             observations=spaces.Box(-LIMIT, LIMIT, (len(self.feature_names),), np.float32),
         )
 
     def action_space(self) -> spaces.Discrete[np.int64]:
+        """Return the space of one session's action."""
         return spaces.Discrete(len(self.action_names))
 
 
-def _span(chosen: np.ndarray) -> slice:
+def _span(chosen: NDArray[np.bool_]) -> slice:
+    """Return the slice from the first true entry to the last."""
     indices = np.flatnonzero(chosen)
     return slice(int(indices[0]), int(indices[-1]) + 1)

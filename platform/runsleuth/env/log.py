@@ -1,4 +1,4 @@
-"""An episode as a debugging log: the evidence revealed so far, and the legal actions."""
+"""This module writes an episode as a debugging log: the evidence revealed so far, and the legal actions."""
 
 import textwrap
 from dataclasses import dataclass
@@ -8,19 +8,25 @@ from runsleuth.catalog import INSPECTIONS
 from runsleuth.env.case import Case
 from runsleuth.evidence.text import describe, describe_curves
 
+MENU_WIDTH = 100
+
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry records one action of an episode."""
+
     action: str
     legal: bool
     restarted_with: str | None  # the fix that a restart tried
 
 
 def opening(case: Case) -> list[str]:
+    """Return the lines that describe what is visible from the start: the optimizer and the curves."""
     return describe(case["evidence"], "optimizer") + describe(case["evidence"], "curves")
 
 
 def answer(case: Case, entry: Entry) -> list[str]:
+    """Return the lines that an action revealed. Choosing a fix or naming a cause reveals none."""
     if not entry.legal:
         return ["not allowed now"]
     if entry.action in INSPECTIONS:
@@ -31,20 +37,27 @@ def answer(case: Case, entry: Entry) -> list[str]:
     return []
 
 
+def render_log(case: Case, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
+    """Return the episode so far as text. While any action is `legal`, it ends with the budgets and a menu."""
+    lines = ["The run", *_indented(opening(case))]
+    for entry in log:
+        lines.append(f"> {entry.action}")
+        lines.extend(_indented(answer(case, entry)))
+    if legal:
+        budgets = ", ".join(f"{count} {budget}" for budget, count in left.items())
+        lines.extend([f"Left: {budgets}", "Legal actions", *_menu(legal)])
+    return "\n".join(lines) + "\n"
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
 def _menu(actions: list[str]) -> list[str]:
+    """List the actions, writing a prefix such as `modify_config` once for all that share it."""
     lines = []
     for prefix, names in groupby(actions, key=lambda name: name.rpartition(":")[0]):
         options = ", ".join(name.rpartition(":")[2] for name in names)
         text = f"{prefix}: {options}" if prefix else options
-        lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="      ")
+        lines += textwrap.wrap(text, MENU_WIDTH, initial_indent="  ", subsequent_indent="      ")
     return lines
-
-
-def render_log(case: Case, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
-    lines = ["The run", *(f"  {line}" for line in opening(case))]
-    for entry in log:
-        lines += [f"> {entry.action}", *(f"  {line}" for line in answer(case, entry))]
-    if legal:
-        lines += ["Left: " + ", ".join(f"{count} {budget}" for budget, count in left.items()), "Legal actions"]
-        lines += _menu(legal)
-    return "\n".join(lines) + "\n"

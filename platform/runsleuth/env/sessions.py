@@ -1,4 +1,8 @@
-"""The rules of the env, for many debugging sessions at once. Both envs are thin covers over this."""
+"""This module plays many debugging sessions at once on the cases of a bank.
+
+It draws the cases, looks up how restarts turn out, and pays the rewards. `AgentViews` decides what the agent sees and
+may do. The single env and the vector env both wrap this, so they cannot disagree.
+"""
 
 from dataclasses import astuple, dataclass, fields
 from typing import Any
@@ -6,179 +10,175 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.catalog import CLIP_FIX, CODE_FIX_PREFIX, HEALTHY, INSPECTIONS
+from runsleuth.catalog import CLIP_FIX, CODE_FIX_PREFIX, HEALTHY
 from runsleuth.env.bank import Bank
-from runsleuth.env.layout import BUDGET_UNITS, Kind, Layout
 from runsleuth.env.settings import RewardWeights, Settings
+from runsleuth.env.views import INSPECTED_SECTIONS, AgentViews, Effects, Flags, Indices
 from runsleuth.errors import InputError, suggest
-from runsleuth.evidence.features import ALWAYS_VISIBLE
 from runsleuth.evidence.scales import LIMIT
 
-Indices = NDArray[np.int64]
-Flags = NDArray[np.bool_]
-
-NO_FIX = -1
-SECTIONS = list(INSPECTIONS.values())
-GRADIENTS, CODE = SECTIONS.index("gradients"), SECTIONS.index("code")
-WEIGHTS = [field.name for field in fields(RewardWeights)]
+GRADIENTS_SECTION = INSPECTED_SECTIONS.index("gradients")
+WEIGHT_NAMES = [field.name for field in fields(RewardWeights)]
+SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class Step:
+    """This is the result of one step. Every array has an entry for each slot."""
+
     components: dict[str, NDArray[np.float64]]
-    reward: NDArray[np.float64]
+    reward: NDArray[np.float64]  # the sum of the components, capped to [-1, 1]
     terminated: Flags
     truncated: Flags
     success: Flags
 
 
-def _mix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function: a random stream for each slot, with no generator object for each."""
+def _splitmix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Return SplitMix64's output for each state. It gives every slot a random stream without a generator object.
+
+    Steele, Lea and Flood (2014), "Fast Splittable Pseudorandom Number Generators".
+    """
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return state ^ (state >> np.uint64(31))
 
 
 class Sessions:
+    """This holds `count` sessions, each on a case of the bank. A session's slot is its row in every array.
+
+    Attributes:
+        views: what the agent sees and may do.
+        pool: the bank's indices of the cases that the settings allow.
+        case: the bank's index of each slot's case.
+        recovered: whether a restart has recovered each slot's run.
+        streams: the state of each slot's random stream.
+    """
+
     def __init__(self, bank: Bank, settings: Settings, count: int) -> None:
         self.bank = bank
-        self.layout = Layout(bank)
+        self.views = AgentViews(bank, count)
+        self.layout = self.views.layout
         self.configure(settings)
-        fixes = np.array(bank.fixes)
-        self._is_code_fix = np.char.startswith(fixes, CODE_FIX_PREFIX)
-        self._wrong_code_fix = self._is_code_fix & (np.char.add(CODE_FIX_PREFIX, bank.bug)[:, None] != fixes)
-        self._clip_action = self.layout.action_names.index(CLIP_FIX)
-        self._healthy = bank.cause == bank.causes.index(HEALTHY)
-        self._slots = np.arange(count)
 
         self.streams = np.zeros(count, np.uint64)
         self.case = np.zeros(count, np.int64)
-        self.inspected = np.zeros((count, len(SECTIONS)), bool)
-        self.pending = np.full(count, NO_FIX)
         self.recovered = np.zeros(count, bool)
-        self.left = {budget: np.zeros(count, np.int64) for budget in BUDGET_UNITS}
-        self._weights = np.zeros((len(WEIGHTS), count))
-        self._evidence = np.zeros((count, len(bank.feature_names)), np.float32)
-        self._observations = np.zeros((count, len(self.layout.feature_names)), np.float32)
-        self._view = {name: self._observations[:, span] for name, span in self.layout.sections.items()}
-        self.mask = np.ones((count, len(self.layout.action_names)), bool)
+        self._weights = np.zeros((len(WEIGHT_NAMES), count))  # a session keeps the weights that it began with
+
+        fixes = np.array(bank.fixes)
+        is_code_fix = np.char.startswith(fixes, CODE_FIX_PREFIX)
+        right_code_fix = np.char.add(CODE_FIX_PREFIX, bank.bug)
+        self._is_wrong_code_fix = is_code_fix & (right_code_fix[:, None] != fixes)  # [cases, fixes]
+        self._is_healthy = bank.cause == bank.causes.index(HEALTHY)
+        self._clip_action = self.layout.action_names.index(CLIP_FIX)
+
+    @property
+    def mask(self) -> Flags:
+        """Return which actions were legal in each slot at the last `observe`."""
+        return self.views.mask
+
+    @property
+    def pending(self) -> Indices:
+        """Return the fix that each slot's next restart will try."""
+        return self.views.pending
+
+    @property
+    def left(self) -> dict[str, NDArray[np.int64]]:
+        """Return, for each budget, how much of it each slot has left."""
+        return self.views.left
 
     def configure(self, settings: Settings) -> None:
-        """Takes effect for each session at its next reset."""
-        causes, weights = self.bank.causes, settings.cause_weights or {}
-        if unknown := [str(cause) for cause in weights if cause not in causes]:
-            raise InputError(f'unknown cause "{unknown[0]}" in cause_weights. {suggest(unknown[0], causes)}')
+        """Change the settings, for each session from its next reset on."""
+        causes = self.bank.causes
+        cause_weights = settings.cause_weights or {}
+        for cause in cause_weights:
+            if cause not in causes:
+                raise InputError(f'unknown cause "{cause}" in cause_weights. {suggest(str(cause), causes)}')
         self.pool = self.bank.select(settings.split, settings.max_difficulty)
-        self._draws = self.pool.repeat(
-            np.array([weights.get(cause, 1) for cause in causes])[self.bank.cause[self.pool]]
-        )
+        repeats_by_cause = np.array([cause_weights.get(cause, 1) for cause in causes])
+        self._weighted_pool = self.pool.repeat(repeats_by_cause[self.bank.cause[self.pool]])
         self.settings = settings
         self._next_weights = np.array(astuple(settings.reward_weights), np.float64)[:, None]
 
     def seed(self, slot: int, rng: np.random.Generator) -> None:
+        """Start a slot's random stream from one draw of `rng`."""
         self.streams[slot] = rng.integers(1 << 64, dtype=np.uint64)
 
-    def _draw(self, slots: Indices, cases: Indices) -> Indices:
-        self.streams[slots] += np.uint64(0x9E3779B97F4A7C15)
-        return np.take(cases, (_mix(self.streams[slots]) % np.uint64(len(cases))).astype(np.int64))
-
     def reset(self, slots: Indices, cases: Indices | None = None) -> None:
-        cases = self._draw(slots, self._draws) if cases is None else cases
+        """Start a new session in each of `slots`, on the given cases of the bank or on random ones."""
+        if cases is None:
+            cases = self._draw(slots, self._weighted_pool)
         evidence = self.bank.features[cases]
         if self.settings.evidence_noise:
-            # An agent that knows every training case by heart never learns to check a guess with a restart.
-            # The difference of two other cases blurs the evidence along the lines on which real runs vary.
-            first, second = (self.bank.features[self._draw(slots, self.pool)] for _ in range(2))
-            evidence = (evidence + np.float32(self.settings.evidence_noise) * (first - second)).clip(-LIMIT, LIMIT)
-        self._evidence[slots] = evidence
+            evidence = self._blur(slots, evidence)
+        self.views.reset(slots, evidence, self.settings)
         self.case[slots] = cases
-        self.inspected[slots] = False
-        self.pending[slots] = NO_FIX
         self.recovered[slots] = False
-        self.left["inspections"][slots] = self.settings.inspections
-        self.left["restarts"][slots] = self.settings.restarts
-        self.left["steps"][slots] = self.settings.max_steps
         self._weights[:, slots] = self._next_weights
-        self._observations[slots] = 0
-        for section in ALWAYS_VISIBLE:
-            self._reveal(section, slots)
 
     def observe(self) -> dict[str, NDArray[Any]]:
-        """Call after every reset and step: it also brings the mask up to date."""
-        actions, can_restart = self.layout.actions, (self.left["restarts"] > 0)[:, None]
-        self.mask[:, actions[Kind.INSPECT]] = self.inspected | (self.left["inspections"] > 0)[:, None]
-        self.mask[:, actions[Kind.FIX]] = can_restart & (self.inspected[:, CODE, None] | ~self._is_code_fix)
-        self.mask[:, actions[Kind.RESTART]] = (self.pending != NO_FIX)[:, None]
-        self._view["can_restart"][:] = self.mask[:, actions[Kind.RESTART]]
-        for column, (budget, unit) in enumerate(BUDGET_UNITS.items()):
-            self._view["left"][:, column] = np.minimum(self.left[budget] / unit, LIMIT)
-        return {"action_mask": self.mask.astype(np.int8), "observations": self._observations.copy()}
+        """Return a copy of every slot's observation. Call it after each reset and step, as it updates the mask."""
+        return self.views.observe()
 
     def step(self, actions: Indices, playing: Flags) -> Step:
-        """Slots that are not `playing` ignore their action and earn nothing."""
-        legal = self.mask[self._slots, actions] & playing
-        kind, argument = np.where(legal, self.layout.kind[actions], -1), self.layout.argument[actions]
-        diagnosed = kind == Kind.DIAGNOSE
-        right = diagnosed & (argument == self.bank.cause[self.case])
-        known_normal = self.inspected[:, GRADIENTS] & self.bank.gradients_normal[self.case]
+        """Play an action in every slot. A slot that is not `playing` ignores its action and earns nothing."""
+        saw_normal_gradients = self.views.inspected[:, GRADIENTS_SECTION] & self.bank.gradients_normal[self.case]
+        effects = self.views.step(actions, playing)
+        newly_recovered = self._settle_restarts(effects.restarting_slots, effects.restarted_fixes)
+        named_the_cause = effects.diagnosed & (effects.argument == self.bank.cause[self.case])
+        clipped_needlessly = effects.legal & (actions == self._clip_action) & saw_normal_gradients
 
-        self.left["steps"] -= playing
-        first_look = self._inspect(np.flatnonzero(kind == Kind.INSPECT), argument)
-        wrong_code_fix = self._choose_fix(np.flatnonzero(kind == Kind.FIX), argument)
-        converged = self._restart(np.flatnonzero(kind == Kind.RESTART))
-
-        weight = dict(zip(WEIGHTS, self._weights, strict=True))
+        weight = dict(zip(WEIGHT_NAMES, self._weights, strict=True))
+        diagnosis_weight = np.where(named_the_cause, weight["diagnosis"], weight["wrong_diagnosis"])
         components = {
-            "step": weight["step"] * playing,
-            "invalid_action": weight["invalid_action"] * (playing & ~legal),
-            "investigation": weight["investigation"] * first_look,
-            "context_gated": weight["context_gated"] * (legal & (actions == self._clip_action) & known_normal),
-            "wrong_code_fix": weight["wrong_code_fix"] * wrong_code_fix,
-            "diagnosis": np.where(right, weight["diagnosis"], weight["wrong_diagnosis"]) * diagnosed,
-            "convergence": weight["convergence"] * converged,
+            "step": np.where(playing, weight["step"], 0.0),
+            "invalid_action": np.where(playing & ~effects.legal, weight["invalid_action"], 0.0),
+            "investigation": _paid_to(effects.inspecting_slots, weight["investigation"]),
+            "context_gated": np.where(clipped_needlessly, weight["context_gated"], 0.0),
+            "wrong_code_fix": _paid_to(self._slots_with_wrong_code_fix(effects), weight["wrong_code_fix"]),
+            "diagnosis": np.where(effects.diagnosed, diagnosis_weight, 0.0),
+            "convergence": _paid_to(newly_recovered, weight["convergence"]),
         }
-        values = np.array(list(components.values())) + 0.0  # adding zero turns -0.0 into 0.0
         return Step(
-            components=dict(zip(components, values, strict=True)),
-            reward=values.sum(axis=0).clip(-1, 1),
-            terminated=diagnosed,
-            truncated=playing & ~diagnosed & (self.left["steps"] == 0),
-            success=right & (self.recovered | self._healthy[self.case]),
+            components=components,
+            reward=np.array(list(components.values())).sum(axis=0).clip(-1, 1),
+            terminated=effects.diagnosed,
+            truncated=playing & ~effects.diagnosed & (self.views.left["steps"] == 0),
+            success=named_the_cause & (self.recovered | self._is_healthy[self.case]),
         )
 
-    def _reveal(self, section: str, slots: Indices) -> None:
-        self._view[section][slots] = self._evidence[slots, self.layout.sections[section]]
+    def _draw(self, slots: Indices, cases: Indices) -> Indices:
+        """Draw one of `cases` for each slot, from that slot's random stream."""
+        self.streams[slots] += SPLITMIX_INCREMENT
+        positions = _splitmix(self.streams[slots]) % np.uint64(len(cases))
+        return np.take(cases, positions.astype(np.int64))
 
-    def _flags(self, slots: Indices) -> Flags:
-        flags = np.zeros(len(self._slots), bool)
-        flags[slots] = True
-        return flags
+    def _blur(self, slots: Indices, evidence: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Add a multiple of the difference between two random cases, so the noise varies as real runs do.
 
-    def _inspect(self, slots: Indices, argument: Indices) -> Flags:
-        slots = slots[~self.inspected[slots, argument[slots]]]
-        looked_at = argument[slots]
-        self.inspected[slots, looked_at] = True
-        self._view["inspected"][slots, looked_at] = 1
-        self.left["inspections"][slots] -= 1
-        for index in np.flatnonzero(np.bincount(looked_at)):
-            self._reveal(SECTIONS[index], slots[looked_at == index])
-        return self._flags(slots)
+        Without it an agent knows every training case by heart, and never learns to check a guess with a restart.
+        """
+        first = self.bank.features[self._draw(slots, self.pool)]
+        second = self.bank.features[self._draw(slots, self.pool)]
+        noise = np.float32(self.settings.evidence_noise) * (first - second)
+        return (evidence + noise).clip(-LIMIT, LIMIT)
 
-    def _choose_fix(self, slots: Indices, argument: Indices) -> Flags:
-        fixes = argument[slots]
-        self.pending[slots] = fixes
-        self._view["pending"][slots] = 0
-        self._view["pending"][slots, fixes] = 1
-        return self._flags(slots[self._wrong_code_fix[self.case[slots], fixes]])
+    def _settle_restarts(self, slots: Indices, fixes: Indices) -> Indices:
+        """Show each restart's measured curves, and return the slots whose run has recovered for the first time."""
+        cases = self.case[slots]
+        self.views.show_restart(slots, self.bank.restart_features[cases, fixes])
+        newly_recovered = slots[self.bank.recovered[cases, fixes] & ~self.recovered[slots]]
+        self.recovered[newly_recovered] = True
+        return newly_recovered
 
-    def _restart(self, slots: Indices) -> Flags:
-        cases, fixes = self.case[slots], self.pending[slots]
-        self._view["restart"][slots] = self.bank.restart_features[cases, fixes]
-        self._view["last_restart"][slots] = self._view["pending"][slots]
-        self._view["tried"][slots, fixes] = 1
-        self._view["pending"][slots] = 0
-        self.pending[slots] = NO_FIX
-        self.left["restarts"][slots] -= 1
-        first_recovery = slots[self.bank.recovered[cases, fixes] & ~self.recovered[slots]]
-        self.recovered[first_recovery] = True
-        return self._flags(first_recovery)
+    def _slots_with_wrong_code_fix(self, effects: Effects) -> Indices:
+        slots = effects.fixing_slots
+        is_wrong: Flags = self._is_wrong_code_fix[self.case[slots], effects.argument[slots]]
+        return slots[is_wrong]
+
+
+def _paid_to(slots: Indices, weights: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return a reward component that is the slot's weight in `slots`, and zero elsewhere."""
+    component = np.zeros(len(weights))
+    component[slots] = weights[slots]
+    return component

@@ -1,4 +1,4 @@
-"""The debugger env, many sessions in one array."""
+"""This is the debugger env as a native vector env, which steps all its sessions with array operations."""
 
 import os
 from collections.abc import Sequence
@@ -12,15 +12,19 @@ from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from runsleuth.env.bank import load_bank
-from runsleuth.env.sessions import Sessions
+from runsleuth.env.sessions import Sessions, Step
 from runsleuth.env.settings import Settings
+from runsleuth.env.views import Flags
 from runsleuth.errors import InputError
 
 Array = NDArray[Any]
 
 
 class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
-    """Equal, step for step and seed for seed, to a `SyncVectorEnv` of `TrainingDebugger`s. It does not render."""
+    """This env equals a `SyncVectorEnv` of `TrainingDebugger`s, step for step and seed for seed.
+
+    It takes the same settings, and does not render. An env whose episode has ended resets on the next step.
+    """
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": [], "seeds_each_env": True}  # noqa: RUF012
 
@@ -35,13 +39,17 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
             raise InputError('the native vector env does not render: use vectorization_mode="sync"')
         self.num_envs = num_envs
         self.sessions = Sessions(load_bank(bank), Settings().updated(settings), num_envs)
+
         layout = self.sessions.layout
-        self.action_names, self.feature_names = list(layout.action_names), list(layout.feature_names)
-        self.single_observation_space, self.single_action_space = layout.observation_space(), layout.action_space()
+        self.action_names = list(layout.action_names)
+        self.feature_names = list(layout.feature_names)
+        self.single_observation_space = layout.observation_space()
+        self.single_action_space = layout.action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
-        self._causes = np.array(self.sessions.bank.causes, dtype=object)
-        self._playing: NDArray[np.bool_] | None = None
+
+        self._cause_names = np.array(self.sessions.bank.causes, dtype=object)
+        self._playing: Flags | None = None  # which envs are within an episode; None before the first reset
 
     def set_phase(self, **settings: Any) -> None:
         """Change any of the settings, for each env from its next reset on."""
@@ -50,39 +58,51 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[dict[str, Array], dict[str, Any]]:
+        """Start an episode in every env. A single seed gives the envs `seed`, `seed + 1` and so on."""
         if options:
             raise InputError(f"the vector env takes no reset options, and got {sorted(options)}")
         if isinstance(seed, int):
             seed = range(seed, seed + self.num_envs)
-        for slot, own in zip(range(self.num_envs), seed or [None] * self.num_envs, strict=True):
-            if own is not None or self._playing is None:
-                self.sessions.seed(slot, seeding.np_random(own)[0])
+        seeds = seed or [None] * self.num_envs
+        is_first_reset = self._playing is None
+        for slot, slot_seed in zip(range(self.num_envs), seeds, strict=True):
+            if slot_seed is not None or is_first_reset:
+                rng, _ = seeding.np_random(slot_seed)
+                self.sessions.seed(slot, rng)
         self.sessions.reset(np.arange(self.num_envs))
         self._playing = np.ones(self.num_envs, bool)
         return self.sessions.observe(), {}
 
     def step(self, actions: Array) -> tuple[dict[str, Array], Array, Array, Array, dict[str, Any]]:
-        playing, actions, count = self._playing, np.asarray(actions), len(self.action_names)
+        """Play an action in every env. Those whose episode ended on the last step ignore it, and reset."""
+        actions = np.asarray(actions)
+        playing = self._playing
         if playing is None:
             raise gymnasium.error.ResetNeeded("call reset() before step()")
-        if (
-            actions.shape != playing.shape
-            or actions.dtype.kind not in "iu"
-            or actions.min() < 0
-            or actions.max() >= count
-        ):
-            raise ValueError(f"actions must be {self.num_envs} whole numbers from 0 to {count - 1}")
+        self._check_actions(actions)
+
         step = self.sessions.step(actions, playing)
         ended = step.terminated | step.truncated
+        info = self._info(step, playing, ended)
+        self.sessions.reset(np.flatnonzero(~playing))
+        self._playing = ~ended
+        return self.sessions.observe(), step.reward, step.terminated, step.truncated, info
 
+    def _check_actions(self, actions: Array) -> None:
+        last = len(self.action_names) - 1
+        is_integer_for_each_env = actions.shape == (self.num_envs,) and actions.dtype.kind in "iu"
+        if not is_integer_for_each_env or actions.min() < 0 or actions.max() > last:
+            raise ValueError(f"actions must be {self.num_envs} whole numbers from 0 to {last}")
+
+    def _info(self, step: Step, playing: Flags, ended: Flags) -> dict[str, Any]:
+        """Build the info in Gymnasium's vector form, in which `_key` says which envs have a value under `key`."""
         info: dict[str, Any] = {}
         if playing.any():
             info["reward_components"] = step.components | {f"_{name}": playing for name in step.components}
             info["_reward_components"] = playing
         if ended.any():
+            ended_cases = self.sessions.case[ended]
             causes = np.full(self.num_envs, None)
-            causes[ended] = self._causes[self.sessions.bank.cause[self.sessions.case[ended]]]
+            causes[ended] = self._cause_names[self.sessions.bank.cause[ended_cases]]
             info |= {"cause": causes, "_cause": ended, "is_success": step.success, "_is_success": ended}
-        self.sessions.reset(np.flatnonzero(~playing))
-        self._playing = ~ended
-        return self.sessions.observe(), step.reward, step.terminated, step.truncated, info
+        return info
