@@ -67,7 +67,8 @@ def test_the_shipped_banks_numbers_come_back_when_a_case_is_trained_again(bank, 
     ],
 )
 def test_a_gap_lies_between_sound_and_broken(clean, reported, sound, broken):
-    run, twin = Skill(clean, reported), Skill(0.8, 0.8)
+    run = Skill(clean, reported)
+    twin = Skill(0.8, 0.8)
     assert (is_sound(run, twin), is_broken(run, twin)) == (sound, broken)
 
 

@@ -1,1 +1,1 @@
-"""Workloads, faults and fixes, and the builder that measures them into a bank."""
+"""This package makes a bank's cases: it draws workloads, injects faults, and measures every fix by training again."""

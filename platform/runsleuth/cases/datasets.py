@@ -1,4 +1,4 @@
-"""scikit-learn's bundled data sets, and generated ones.
+"""These are the data sets that cases train on. Three come with scikit-learn, and the others are generated.
 
 Inputs are [rows, positions, channels], or [rows, positions] of token ids, so any architecture takes any data set.
 """
@@ -9,93 +9,123 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from numpy.typing import NDArray
 from sklearn import datasets
 
-Arrays = tuple[NDArray[Any], NDArray[Any]]
+InputsAndLabels = tuple[NDArray[Any], NDArray[Any]]
+
 GENERATED_ROWS = 1536
 VOCABULARY = 12
+SERIES_LENGTH = 24  # is fed to a model as 6 positions of 4 channels
 
 
 @dataclass(frozen=True)
 class Dataset:
-    load: Callable[[np.random.Generator], Arrays]
+    """This says how to load a data set, and what kind it is. The default is classification of tables or series."""
+
+    load: Callable[[Generator], InputsAndLabels]
     regression: bool = False
     image: bool = False
     tokens: bool = False
 
 
 @cache
-def _read(name: str) -> Arrays:
-    inputs, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
+def _read_bundled(name: str) -> InputsAndLabels:
+    load = getattr(datasets, f"load_{name}")
+    inputs, labels = load(return_X_y=True)
     return inputs, labels
 
 
-def _bundled(name: str, positions: int, _: np.random.Generator) -> Arrays:
-    inputs, labels = _read(name)
+def _bundled(_rng: Generator, name: str, positions: int) -> InputsAndLabels:
+    """Load one of scikit-learn's data sets, with its columns folded into positions and channels."""
+    inputs, labels = _read_bundled(name)
     return inputs.reshape(len(inputs), positions, -1), labels
 
 
-def _clusters(rng: np.random.Generator) -> Arrays:
-    classes, channels = rng.integers(3, 21), rng.integers(4, 9)
+def _clusters(rng: Generator) -> InputsAndLabels:
+    """The task is to name the Gaussian cluster that a point came from."""
+    classes = rng.integers(3, 21)
+    channels = rng.integers(4, 9)
     labels = rng.integers(classes, size=GENERATED_ROWS)
-    centres = rng.normal(0, rng.uniform(0.7, 1.1), (classes, 6, channels))
+    spread = rng.uniform(0.7, 1.1)
+    centres = rng.normal(0, spread, (classes, 6, channels))
     return centres[labels] + rng.normal(size=(GENERATED_ROWS, 6, channels)), labels
 
 
-def _friedman(rng: np.random.Generator) -> Arrays:
+def _friedman(rng: Generator) -> InputsAndLabels:
+    """The task is the regression problem of Friedman (1991), "Multivariate Adaptive Regression Splines"."""
     channels = int(rng.integers(2, 6))
     inputs, labels = datasets.make_friedman1(
-        GENERATED_ROWS, 5 * channels, noise=rng.uniform(0.2, 1.5), random_state=int(rng.integers(1 << 31))
+        n_samples=GENERATED_ROWS,
+        n_features=5 * channels,
+        noise=rng.uniform(0.2, 1.5),
+        random_state=int(rng.integers(1 << 31)),
     )
     return inputs.reshape(-1, 5, channels), labels
 
 
-def _waves(rng: np.random.Generator) -> Arrays:
-    """Name the frequency of a noisy sine with a jittered phase."""
-    labels = rng.integers(rng.integers(3, 7), size=GENERATED_ROWS)
-    angles = (0.25 + 0.15 * labels[:, None]) * np.arange(24) + rng.normal(0, 0.8, (GENERATED_ROWS, 1))
-    return (np.sin(angles) + rng.normal(0, rng.uniform(0.3, 0.8), angles.shape)).reshape(-1, 6, 4), labels
+def _waves(rng: Generator) -> InputsAndLabels:
+    """The task is to name the frequency of a noisy sine with a jittered phase."""
+    classes = rng.integers(3, 7)
+    labels = rng.integers(classes, size=GENERATED_ROWS)
+    frequencies = 0.25 + 0.15 * labels[:, None]
+    phases = rng.normal(0, 0.8, (GENERATED_ROWS, 1))
+    waves = np.sin(frequencies * np.arange(SERIES_LENGTH) + phases)
+    return _with_noise(rng, waves, least=0.3, most=0.8).reshape(-1, 6, 4), labels
 
 
-def _forecast(rng: np.random.Generator) -> Arrays:
-    """Predict the next value of a series with two seasons."""
-    time = np.arange(GENERATED_ROWS + 24)
-    series = sum(np.sin(2 * np.pi * time / period) for period in rng.uniform((5, 20), (12, 60)))
-    windows = np.lib.stride_tricks.sliding_window_view(series + rng.normal(0, rng.uniform(0.1, 0.4), len(time)), 25)
+def _forecast(rng: Generator) -> InputsAndLabels:
+    """The task is to predict the next value of a series with two seasons."""
+    time = np.arange(GENERATED_ROWS + SERIES_LENGTH)
+    short_period, long_period = rng.uniform(low=(5, 20), high=(12, 60))
+    seasons = np.sin(2 * np.pi * time / short_period) + np.sin(2 * np.pi * time / long_period)
+    series = _with_noise(rng, seasons, least=0.1, most=0.4)
+    windows = np.lib.stride_tricks.sliding_window_view(series, SERIES_LENGTH + 1)
     return windows[:, :-1].reshape(-1, 6, 4), windows[:, -1]
 
 
-def _gratings(rng: np.random.Generator) -> Arrays:
-    """Name the direction of the stripes in a noisy image."""
+def _gratings(rng: Generator) -> InputsAndLabels:
+    """The task is to name the direction of the stripes in a noisy 8 by 8 image."""
     classes = rng.integers(2, 7)
     labels = rng.integers(classes, size=GENERATED_ROWS)
-    angle = (np.pi * labels / classes)[:, None, None]
+    angles = (np.pi * labels / classes)[:, None, None]
     y, x = np.mgrid[-3.5:4, -3.5:4]
-    stripes = np.cos(1.3 * (x * np.cos(angle) + y * np.sin(angle)) + rng.normal(0, 0.9, angle.shape))
-    return stripes + rng.normal(0, rng.uniform(0.7, 1.4), stripes.shape), labels
+    distances_across = x * np.cos(angles) + y * np.sin(angles)
+    phases = rng.normal(0, 0.9, angles.shape)
+    stripes = np.cos(1.3 * distances_across + phases)
+    return _with_noise(rng, stripes, least=0.7, most=1.4), labels
 
 
-def _spots(rng: np.random.Generator) -> Arrays:
-    """Locate a bright spot along the diagonal of a noisy image."""
-    centres = rng.uniform(1, 6, (2, GENERATED_ROWS, 1, 1))
+def _spots(rng: Generator) -> InputsAndLabels:
+    """The task is to locate a bright spot along the diagonal of a noisy 8 by 8 image."""
+    centre_y, centre_x = rng.uniform(1, 6, (2, GENERATED_ROWS, 1, 1))
     y, x = np.mgrid[:8, :8]
-    images = np.exp(-((y - centres[0]) ** 2 + (x - centres[1]) ** 2) / 4)
-    return images + rng.normal(0, rng.uniform(0.1, 0.3), images.shape), centres.sum(axis=0).ravel()
+    images = np.exp(-((y - centre_y) ** 2 + (x - centre_x) ** 2) / 4)
+    return _with_noise(rng, images, least=0.1, most=0.3), (centre_y + centre_x).ravel()
 
 
-def _topics(rng: np.random.Generator) -> Arrays:
-    """Name the topic whose word frequencies made a short text."""
+def _topics(rng: Generator) -> InputsAndLabels:
+    """The task is to name the topic whose word frequencies made a text of 12 words."""
     classes = rng.integers(2, 6)
     labels = rng.integers(classes, size=GENERATED_ROWS)
-    cumulative = rng.dirichlet(np.full(VOCABULARY, 1.0), classes).cumsum(axis=1)
-    tokens = (rng.random((GENERATED_ROWS, 12, 1)) > cumulative[labels][:, None, :-1]).sum(axis=2)
-    return tokens, labels
+    frequencies = rng.dirichlet(np.full(VOCABULARY, 1.0), classes)
+    # A word's id is the number of cumulative frequencies that lie below a uniform draw.
+    thresholds = frequencies.cumsum(axis=1)[labels][:, None, :-1]
+    draws = rng.random((GENERATED_ROWS, 12, 1))
+    return (draws > thresholds).sum(axis=2), labels
 
 
+def _with_noise(rng: Generator, values: NDArray[np.float64], least: float, most: float) -> NDArray[np.float64]:
+    """Add Gaussian noise, with one standard deviation drawn between `least` and `most`."""
+    deviation = rng.uniform(least, most)
+    return values + rng.normal(0, deviation, values.shape)
+
+
+# Add a new one at the end, since a workload's split follows from its data set's position.
 DATASETS = {
-    "digits": Dataset(partial(_bundled, "digits", 8), image=True),
-    "breast_cancer": Dataset(partial(_bundled, "breast_cancer", 6)),
+    "digits": Dataset(partial(_bundled, name="digits", positions=8), image=True),
+    "breast_cancer": Dataset(partial(_bundled, name="breast_cancer", positions=6)),
     "clusters": Dataset(_clusters),
     "friedman": Dataset(_friedman, regression=True),
     "waves": Dataset(_waves),
@@ -103,5 +133,5 @@ DATASETS = {
     "gratings": Dataset(_gratings, image=True),
     "topics": Dataset(_topics, tokens=True),
     "spots": Dataset(_spots, regression=True, image=True),
-    "diabetes": Dataset(partial(_bundled, "diabetes", 5), regression=True),
+    "diabetes": Dataset(partial(_bundled, name="diabetes", positions=5), regression=True),
 }

@@ -1,4 +1,4 @@
-"""What each fix does to a recipe. A fix sees only the run as it is, never its twin."""
+"""Each fix is a function from a recipe to a recipe. It sees only the run as it is, and not which fault it has."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,13 +14,15 @@ def _scale_lr(factor: float, recipe: Recipe) -> Recipe:
 
 
 def _regularize(recipe: Recipe) -> Recipe:
-    # AdamW's decay is decoupled from the gradient, and needs a far larger value for a like effect.
+    # AdamW's decay is decoupled from the gradient, and needs a far larger value for a similar effect.
+    # Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
     decay = 0.3 if recipe.optimizer == "adamw" else 5e-3
     return replace(recipe, weight_decay=max(recipe.weight_decay, decay), dropout=max(recipe.dropout, 0.3))
 
 
 def _swap_activation(recipe: Recipe) -> Recipe:
-    return replace(recipe, activation="selu") if recipe.activation in ("sigmoid", "tanh") else recipe
+    saturates = recipe.activation in ("sigmoid", "tanh")
+    return replace(recipe, activation="selu") if saturates else recipe
 
 
 def _normalize_inputs(recipe: Recipe) -> Recipe:
@@ -30,7 +32,7 @@ def _normalize_inputs(recipe: Recipe) -> Recipe:
 
 
 def _replace_optimizer(recipe: Recipe) -> Recipe:
-    """A fresh Adam over the model's parameters. The old optimizer's scheduler goes with it."""
+    """Use a fresh Adam over the model's own parameters. The old optimizer's scheduler is dropped with it."""
     fresh = replace(recipe, optimizer="adam", lr=3e-3, weight_decay=0.0, schedule=None)
     return _fix_code("wrong_optimizer_params", fresh)
 

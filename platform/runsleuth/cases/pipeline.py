@@ -1,4 +1,7 @@
-"""Turns a recipe into the tensors that its run trains, validates and is judged on."""
+"""This module turns a recipe into the tensors on which its run trains, validates and is judged.
+
+A shuffled data set is cut into three parts: the clean rows, the validation rows, and the pool of training rows.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,76 +12,101 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runsleuth.cases.datasets import DATASETS
+from runsleuth.cases.datasets import DATASETS, InputsAndLabels
 from runsleuth.cases.recipe import Recipe
 
 VALIDATION_ROWS = 96
 CLEAN_SHARE = 0.25
 
+# Each use of a recipe's seed has its own random stream, so that turning one off does not change the others.
+COLUMN_SCALE_STREAM = 1
+LABEL_NOISE_STREAM = 2
+MISMATCH_STREAM = 3
+
 
 @dataclass(frozen=True)
 class Rows:
+    """These are some rows of a data set. Labels are class ids, or floats of [rows, 1] for regression."""
+
     inputs: Tensor
     labels: Tensor
 
 
 @dataclass(frozen=True)
 class RunData:
+    """This is all the data of one run."""
+
     train: Rows
     validation: Rows
     clean: Rows  # never noisy, mismatched or leaked, and never shown to the probe
-    outputs: int
+    outputs: int  # how many the model needs
 
 
-@lru_cache(maxsize=2)
-def _shuffled(name: str, seed: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def prepare(recipe: Recipe) -> RunData:
+    """Split and scale the recipe's data set, and give it the recipe's label noise, mismatch and leak."""
+    inputs, true_labels = _load_shuffled(recipe.dataset, recipe.seed)
+    validation_start = int(len(inputs) * CLEAN_SHARE)
+    pool_start = validation_start + VALIDATION_ROWS
+    inputs = _scaled(inputs, inputs[pool_start:], recipe)
+
+    labels = true_labels.copy()
+    _shuffle_in_place(labels[validation_start:], recipe.label_noise, seed=[recipe.seed, LABEL_NOISE_STREAM])
+    if recipe.mismatch and recipe.mismatch.kind != "each_batch":
+        first_row = validation_start if recipe.mismatch.kind == "before_split" else pool_start
+        _shuffle_in_place(labels[first_row:], recipe.mismatch.share, seed=[recipe.seed, MISMATCH_STREAM])
+
+    train = np.arange(pool_start, len(inputs))[: recipe.rows]
+    validation = np.arange(validation_start, pool_start)
+    if recipe.leak:
+        validation = _with_leak(validation, train, share=recipe.leak)
+
+    def rows(indices: NDArray[Any]) -> Rows:
+        return Rows(torch.from_numpy(inputs[indices]), torch.from_numpy(labels[indices]))
+
+    return RunData(
+        train=rows(train),
+        validation=rows(validation),
+        clean=rows(np.arange(validation_start)),
+        outputs=1 if DATASETS[recipe.dataset].regression else int(true_labels.max()) + 1,
+    )
+
+
+@lru_cache(maxsize=2)  # a case trains on the same data many times in a row
+def _load_shuffled(name: str, seed: int) -> InputsAndLabels:
     rng = np.random.default_rng(seed)
     inputs, labels = DATASETS[name].load(rng)
     order = rng.permutation(len(inputs))
     if DATASETS[name].regression:
-        labels = ((labels - labels.mean()) / labels.std()).astype(np.float32)[:, None]
+        standardized = (labels - labels.mean()) / labels.std()
+        labels = standardized.astype(np.float32)[:, None]
     return inputs[order], labels[order]
 
 
-def _scaled(inputs: NDArray[Any], pool: slice, recipe: Recipe) -> NDArray[Any]:
+def _scaled(inputs: NDArray[Any], pool: NDArray[Any], recipe: Recipe) -> NDArray[Any]:
+    """Normalize the inputs by the training pool's statistics, and then apply the recipe's offset and scale."""
     dataset = DATASETS[recipe.dataset]
     if dataset.tokens:
         return inputs
+    # An image's pixels share a unit, while each column of a table has its own.
     axis = None if dataset.image else 0
     if recipe.scaling == "unit":
-        inputs = (inputs - inputs[pool].min(axis)) / np.ptp(inputs[pool], axis)
+        inputs = (inputs - pool.min(axis)) / np.ptp(pool, axis)
     else:
-        inputs = (inputs - inputs[pool].mean(axis)) / inputs[pool].std(axis)
-    # Pixels share a unit. Columns of a table each have their own.
-    exponent = 1.0 if dataset.image else np.random.default_rng([recipe.seed, 1]).uniform(0.3, 1.1, inputs.shape[1:])
+        inputs = (inputs - pool.mean(axis)) / pool.std(axis)
+    rng = np.random.default_rng([recipe.seed, COLUMN_SCALE_STREAM])
+    exponent = 1.0 if dataset.image else rng.uniform(0.3, 1.1, inputs.shape[1:])
     return np.asarray((inputs + recipe.input_offset) * recipe.input_scale**exponent, dtype=np.float32)
 
 
-def _shuffle_share(labels: NDArray[Any], share: float, seed: list[int]) -> None:
+def _shuffle_in_place(labels: NDArray[Any], share: float, seed: list[int]) -> None:
+    """Shuffle a random share of the labels among themselves."""
     rng = np.random.default_rng(seed)
     chosen = np.flatnonzero(rng.random(len(labels)) < share)
     labels[chosen] = labels[rng.permutation(chosen)]
 
 
-def prepare(recipe: Recipe) -> RunData:
-    inputs, truth = _shuffled(recipe.dataset, recipe.seed)
-    clean = int(len(inputs) * CLEAN_SHARE)
-    start = clean + VALIDATION_ROWS
-    inputs = _scaled(inputs, slice(start, None), recipe)
-    train, validation = np.arange(start, len(inputs))[: recipe.rows], np.arange(clean, start)
-
-    labels = truth.copy()
-    _shuffle_share(labels[clean:], recipe.label_noise, [recipe.seed, 2])
-    if recipe.mismatch and recipe.mismatch.kind != "each_batch":
-        first = clean if recipe.mismatch.kind == "before_split" else start
-        _shuffle_share(labels[first:], recipe.mismatch.share, [recipe.seed, 3])
-    if recipe.leak:
-        leaked = min(round(recipe.leak * VALIDATION_ROWS), len(train))
-        fresh = min(round(leaked * (1 - recipe.leak) / recipe.leak), VALIDATION_ROWS)
-        validation = np.concatenate([train[:leaked], validation[:fresh]])
-
-    def rows(index: NDArray[Any]) -> Rows:
-        return Rows(torch.from_numpy(inputs[index]), torch.from_numpy(labels[index]))
-
-    outputs = 1 if DATASETS[recipe.dataset].regression else int(truth.max()) + 1
-    return RunData(rows(train), rows(validation), rows(np.arange(clean)), outputs)
+def _with_leak(validation: NDArray[Any], train: NDArray[Any], share: float) -> NDArray[Any]:
+    """Return indices of validation rows of which `share` are training rows. A small training set makes them fewer."""
+    leaked = min(round(share * VALIDATION_ROWS), len(train))
+    fresh = min(round(leaked * (1 - share) / share), VALIDATION_ROWS)
+    return np.concatenate([train[:leaked], validation[:fresh]])

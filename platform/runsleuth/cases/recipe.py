@@ -1,4 +1,4 @@
-"""Everything that determines one training run."""
+"""A recipe determines one training run. This module also has the random draws from which recipes are made."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -10,19 +10,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Schedule:
+    """This is a schedule for the learning rate."""
+
     kind: Literal["step", "exponential", "cosine", "warmup"]
-    span: float  # share of the run between tenfold decays, or that the cosine or the warm-up takes
+    span: float  # the share of the run between tenfold decays, or that the cosine or the warm-up takes
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A mismatch gives a share of the rows the labels of other rows."""
+
     kind: Literal["training_set", "before_split", "each_batch"]  # where the labels get shuffled
     share: float
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Equal recipes give equal runs, so a fix that leaves the recipe as it is needs no retraining."""
+    """A recipe holds everything that determines a run, including its mistakes.
+
+    Equal recipes give equal runs, so a fix that leaves the recipe as it is needs no retraining.
+    """
 
     dataset: str
     architecture: str
@@ -30,44 +37,51 @@ class Recipe:
     steps: int = 100
     batch_size: int = 32
 
-    rows: int | None = None  # None trains on the whole pool
-    label_noise: float = 0.0
-    scaling: Literal["standard", "unit"] = "standard"
-    input_scale: float = 1.0
+    # The data.
+    rows: int | None = None  # to train on; None means the whole training pool
+    label_noise: float = 0.0  # the share of training and validation labels that are shuffled
+    scaling: Literal["standard", "unit"] = "standard"  # to mean 0 and deviation 1, or to the range from 0 to 1
+    input_scale: float = 1.0  # this and the offset apply after the scaling
     input_offset: float = 0.0
-    leak: float = 0.0  # share of the validation rows that are training rows
+    leak: float = 0.0  # the share of the validation rows that are training rows
     mismatch: Mismatch | None = None
 
+    # The model.
     width: int = 32
     depth: int = 1  # hidden layers in the head
     activation: str = "relu"
     he_init: bool = False
     batchnorm: bool = False
     dropout: float = 0.0
-    frozen_stem: bool = False
-    eval_mode: Literal["never", "batchnorm", "after_validation"] = "never"  # while training
+    frozen_stem: bool = False  # freezes the first layer
+    eval_mode: Literal["never", "batchnorm", "after_validation"] = "never"  # when training is left in eval mode
 
+    # The optimizer.
     optimizer: str = "adam"
     lr: float = 3e-3
     weight_decay: float = 0.0
     schedule: Schedule | None = None
-    accumulate: int = 1
-    clip: bool = False
+    accumulate: int = 1  # batches for each optimizer step
+    clip: bool = False  # clips the gradients' norm
 
+    # How the script is written.
     loss: Literal["standard", "robust", "hand_written"] = "standard"  # robust: label smoothing, or Huber
-    validation: Literal["loss", "metric", "none"] = "loss"
-    bug: str | None = None
+    validation: Literal["loss", "metric", "none"] = "loss"  # metric: a forward pass, but no loss function
+    bug: str | None = None  # the name of a code bug
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> float:
+    """Draw a number between `low` and `high`, uniformly on a log scale."""
     return between(low, high, rng.random())
 
 
 def between(low: float, high: float, position: float) -> float:
-    """Geometric interpolation: `low` at 0 and `high` at 1."""
+    """Interpolate geometrically, from `low` at position 0 to `high` at position 1."""
     return float(low * (high / low) ** position)
 
 
 def pick(rng: np.random.Generator, weights: dict[T, float]) -> T:
+    """Draw one of the keys, with a probability in proportion to its weight."""
     options = list(weights)
-    return options[rng.choice(len(options), p=np.array(list(weights.values())) / sum(weights.values()))]
+    probabilities = np.array(list(weights.values())) / sum(weights.values())
+    return options[rng.choice(len(options), p=probabilities)]

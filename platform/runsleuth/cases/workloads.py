@@ -1,4 +1,4 @@
-"""Draws healthy workloads, from one distribution whatever fault they will get."""
+"""This module draws healthy workloads. They come from one distribution, whatever fault they will get."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,8 +11,9 @@ from runsleuth.cases.recipe import Recipe, Schedule, log_uniform, pick
 from runsleuth.cases.training import OPTIMIZERS
 
 UNSEEN_FAMILY = "recurrent"
+HELD_OUT_DIAGONALS = {0: "test", 2: "validation"}  # of five; the other three are for training
 
-# Habits that look odd to a rule and are usually fine.
+# These habits look odd to a rule, and are usually fine.
 HABITS: dict[str, Callable[[Recipe, Generator], Recipe]] = {
     "gradient_accumulation": lambda recipe, rng: replace(recipe, accumulate=int(rng.integers(2, 5))),
     "frozen_backbone": lambda recipe, _: replace(recipe, frozen_stem=True),
@@ -21,24 +22,31 @@ HABITS: dict[str, Callable[[Recipe, Generator], Recipe]] = {
 
 
 def split_of(dataset: str, architecture: str) -> str:
-    """Pairs are dealt along diagonals, so each split has every family but the unseen one, and both tasks."""
+    """Return the split to which a pair of a data set and an architecture belongs.
+
+    The table of pairs is dealt out along diagonals, so that each split has classification and regression, and every
+    family but the unseen one.
+    """
     if ARCHITECTURES[architecture].family == UNSEEN_FAMILY:
         return "unseen"
-    diagonal = (list(DATASETS).index(dataset) + 3 * list(ARCHITECTURES).index(architecture)) % 5
-    return {0: "test", 2: "validation"}.get(diagonal, "train")
+    row = list(DATASETS).index(dataset)
+    column = list(ARCHITECTURES).index(architecture)
+    return HELD_OUT_DIAGONALS.get((row + 3 * column) % 5, "train")
 
 
 def draw_setting(rng: Generator, split: str) -> Recipe:
-    """What a case keeps through all its attempts, so that acceptance cannot tie these to its cause."""
-    dataset, architecture = pick(
-        rng,
-        {
-            (dataset, name): architecture.share
-            for dataset in DATASETS
-            for name, architecture in ARCHITECTURES.items()
-            if split_of(dataset, name) == split
-        },
-    )
+    """Draw a data set, an architecture, a run length and a style of script.
+
+    A case keeps these through several attempts. Otherwise each cause would end up with the settings on which it most
+    easily does harm, and they would give it away.
+    """
+    pair_weights = {
+        (dataset, name): architecture.share
+        for dataset in DATASETS
+        for name, architecture in ARCHITECTURES.items()
+        if split_of(dataset, name) == split
+    }
+    dataset, architecture = pick(rng, pair_weights)
     return Recipe(
         dataset,
         architecture,
@@ -50,6 +58,7 @@ def draw_setting(rng: Generator, split: str) -> Recipe:
 
 
 def draw_workload(rng: Generator, setting: Recipe) -> Recipe:
+    """Draw the rest of a healthy recipe: its data, its model and its optimizer."""
     optimizer = pick(rng, {name: choice.share for name, choice in OPTIMIZERS.items()})
     schedules = {None: 7, Schedule("cosine", 1.0): 1.5, Schedule("step", 0.7): 1, Schedule("exponential", 1.0): 0.5}
     return replace(
@@ -65,14 +74,14 @@ def draw_workload(rng: Generator, setting: Recipe) -> Recipe:
         batchnorm=rng.random() < 0.2,
         dropout=pick(rng, {0.0: 3, 0.1: 1}),
         optimizer=optimizer,
-        lr=log_uniform(rng, *OPTIMIZERS[optimizer].lr) * (100 / setting.steps) ** 0.5,
+        lr=log_uniform(rng, *OPTIMIZERS[optimizer].lr_range) * (100 / setting.steps) ** 0.5,  # lower in a longer run
         weight_decay=pick(rng, {0.0: 2, 1e-2 if optimizer == "adamw" else 1e-4: 1}),
         schedule=pick(rng, schedules),
     )
 
 
 def missing_evidence(recipe: Recipe) -> list[str]:
-    """What the way the script is written hides from the probe."""
+    """Return the kinds of evidence that the probe cannot see, because of how the recipe's script is written."""
     hidden = {
         "labels": recipe.loss == "hand_written",
         "val_loss": recipe.loss == "hand_written" or recipe.validation != "loss",
