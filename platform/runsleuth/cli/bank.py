@@ -1,5 +1,6 @@
-"""The `bank` commands."""
+"""These are the `runsleuth bank` commands. They import their work only when they run, so that `--help` is fast."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,35 +11,16 @@ from runsleuth.files import user_path
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and describe banks of cases.")
 
-DEFAULT_CASES = 2530  # the shipped bank's: ten full turns through the causes and the splits
+DEFAULT_CASES = 2530  # the shipped bank's size, which is ten full turns through the causes and the splits
+PROGRESS_LINES = 20  # are printed in place of a bar when the output is not a terminal
 
-
-def _summary(location: str | None) -> Result:
-    from runsleuth.env.bank import load_bank
-    from runsleuth.env.summary import summarize_bank
-
-    return summarize_bank(load_bank(location))
-
-
-def _show(summary: Result) -> None:
-    say = console().print
-    say(f"{summary['path']}: {summary['cases']:,} cases, {summary['bytes'] / 1e6:.1f} MB, seed {summary['seed']}")
-    say(f"sha256 {summary['sha256']}\n")
-    rows = [[cause, *counts.values(), sum(counts.values())] for cause, counts in summary["causes"].items()]
-    print_table(["cause", *SPLITS, "all"], [*rows, ["all", *summary["splits"].values(), summary["cases"]]])
-    say()
-    for name in ("code_bugs", "families", "difficulties"):
-        say(f"{name.replace('_', ' ')}: " + ", ".join(f"{key} ({count})" for key, count in summary[name].items()))
-    say(f"with a harmless oddity: {summary['oddity_share']:.0%}")
+BankFolder = Annotated[str | None, typer.Argument(metavar="[DIR]", help="Default: the bank that ships.")]
 
 
 @app.command()
-def info(
-    folder: Annotated[str | None, typer.Argument(metavar="[DIR]", help="Default: the bank that ships.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
+def info(folder: BankFolder = None, as_json: JsonFlag = False) -> None:
     """Check a bank, and count its cases."""
-    run_command(lambda: _summary(folder), _show, as_json)
+    run_command(lambda: _summary(folder), _show_summary, as_json)
 
 
 @app.command()
@@ -51,30 +33,16 @@ def build(
     """Inject faults into real training runs, and measure every fix."""
 
     def work() -> Result:
-        from rich.progress import MofNCompleteColumn, Progress
-
-        from runsleuth.cases.builder import BankBuild
-
-        building, output = BankBuild(user_path(out), cases, seed), console()
-        done = cases - len(building.missing())
-        output.print(f"Measuring {cases - done:,} cases" + (f"; {done:,} are already there." if done else "."))
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=output, disable=not output.is_terminal, speed_estimate_period=300) as progress:
-            task = progress.add_task("cases", total=cases, completed=done)
-            for count, _ in enumerate(building.measure(), start=done + 1):
-                progress.advance(task)
-                if not output.is_terminal and count % max(cases // 20, 1) == 0:
-                    output.print(f"{count:,} of {cases:,} cases")
-        building.finish()
+        _build_with_progress(user_path(out), cases, seed)
         return _summary(out)
 
-    run_command(work, _show, as_json)
+    run_command(work, _show_summary, as_json)
 
 
 @app.command("log-slates")
 def log_slates(
     out: Annotated[str, typer.Option(metavar="FILE", help="A new Parquet file.")],
-    folder: Annotated[str | None, typer.Argument(metavar="[DIR]", help="Default: the bank that ships.")] = None,
+    folder: BankFolder = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write logs for seq2slate: slates of four fixes for a broken case, in random order."""
@@ -83,6 +51,61 @@ def log_slates(
         from runsleuth.env.bank import load_bank
         from runsleuth.slates import from_bank
 
-        return {"logs": str(user_path(out)), "rows": from_bank.log_slates(load_bank(folder), user_path(out))}
+        path = user_path(out)
+        rows = from_bank.log_slates(load_bank(folder), path)
+        return {"logs": str(path), "rows": rows}
 
-    run_command(work, lambda result: console().print(f"Wrote {result['rows']:,} slates to {out}"), as_json)
+    def show(result: Result) -> None:
+        console().print(f"Wrote {result['rows']:,} slates to {out}")
+
+    run_command(work, show, as_json)
+
+
+def _build_with_progress(folder: Path, cases: int, seed: int) -> None:
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from runsleuth.cases.builder import BankBuild
+
+    bank_build = BankBuild(folder, cases, seed)
+    output = console()
+    missing = len(bank_build.missing())
+    done = cases - missing
+    if done:
+        output.print(f"Measuring {missing:,} cases; {done:,} are already there.")
+    else:
+        output.print(f"Measuring {missing:,} cases.")
+
+    cases_per_line = max(cases // PROGRESS_LINES, 1)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=output, disable=not output.is_terminal, speed_estimate_period=300) as progress:
+        task = progress.add_task("cases", total=cases, completed=done)
+        for _ in bank_build.measure():
+            done += 1
+            progress.advance(task)
+            if not output.is_terminal and done % cases_per_line == 0:
+                output.print(f"{done:,} of {cases:,} cases")
+    bank_build.finish()
+
+
+def _summary(location: str | None) -> Result:
+    from runsleuth.env.bank import load_bank
+    from runsleuth.env.summary import summarize_bank
+
+    return summarize_bank(load_bank(location))
+
+
+def _show_summary(summary: Result) -> None:
+    output = console()
+    megabytes = summary["bytes"] / 1e6
+    output.print(f"{summary['path']}: {summary['cases']:,} cases, {megabytes:.1f} MB, seed {summary['seed']}")
+    output.print(f"sha256 {summary['sha256']}\n")
+
+    rows = [[cause, *counts.values(), sum(counts.values())] for cause, counts in summary["causes"].items()]
+    totals = ["all", *summary["splits"].values(), summary["cases"]]
+    print_table(["cause", *SPLITS, "all"], [*rows, totals])
+    output.print()
+
+    for name in ("code_bugs", "families", "difficulties"):
+        counts = ", ".join(f"{value} ({count})" for value, count in summary[name].items())
+        output.print(f"{name.replace('_', ' ')}: {counts}")
+    output.print(f"with a harmless oddity: {summary['oddity_share']:.0%}")
