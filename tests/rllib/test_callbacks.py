@@ -11,6 +11,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from commands import DEBUGGER, ROOT, built, config_of, running, toy, write_experiment
 from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
+from runsleuth.rllib.callback_state import driver_state, runner_state
 from toy_envs import Ledger
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -54,7 +55,7 @@ def test_components_sum_to_the_return_when_episodes_span_fragments(tmp_path, run
         assert sum(result["reward_components"].values()) == pytest.approx(result["episode_return"], abs=1e-5)
     assert min(result["reward_components"]["step"] for result in results) < -0.02
     assert results[-1]["best_worker"]["index"] in (range(1, runners + 1) if runners else [0])
-    assert len({stream for own in streams for stream in own}) == 48  # no two envs share a seed
+    assert len({stream for runner_streams in streams for stream in runner_streams}) == 48  # no two envs share a seed
 
 
 def test_overlapped_sampling_is_one_update_behind_and_loses_nothing(tmp_path):
@@ -74,10 +75,8 @@ def test_each_component_is_its_episodes_true_sum_and_the_rest_is_unattributed(tm
     if path == "stock":
         config = stock(settings).callbacks(RewardComponentCallback)
     else:
-        training, workers = (
-            {"train_batch_size_per_learner": 40, "minibatch_size": 40},
-            {"env_runners": 0, "envs_per_runner": 2},
-        )
+        training = {"train_batch_size_per_learner": 40, "minibatch_size": 40}
+        workers = {"env_runners": 0, "envs_per_runner": 2}
         config = config_of(write_experiment(tmp_path, toy("Ledger"), settings, training=training, workers=workers))
     with built(config) as algorithm:
         results = [algorithm.train() for _ in range(4)]
@@ -112,10 +111,10 @@ def test_a_promotion_reaches_every_env_and_a_replaced_runner_and_old_episodes_do
         )
         ray.kill(victim, no_restart=False)
         deadline = time.monotonic() + 120
-        while (
-            not (health := algorithm.train()["fault_tolerance"])["num_remote_worker_restarts"]
-            or health["num_healthy_workers"] < 2
-        ):
+        while True:
+            health = algorithm.train()["fault_tolerance"]
+            if health["num_remote_worker_restarts"] and health["num_healthy_workers"] >= 2:
+                break
             assert time.monotonic() < deadline
         assert wages(algorithm) == [(-1, -1)] * 2
 
@@ -135,6 +134,41 @@ def test_on_a_stock_config_the_phase_survives_rllibs_own_checkpoint(tmp_path):
         assert wages(restored) == [(1, 1)]
         restored.restore(str(tmp_path))
         assert wages(restored) == [(-1, -1)]
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+@pytest.mark.parametrize(
+    "names", [["components"], ["curriculum"], ["components", "curriculum"], ["curriculum", "components"]], ids="+".join
+)
+def test_on_a_stock_config_each_callback_works_alone_and_both_in_either_order(names):
+    # An iteration ends 4 episodes, so this window takes two. Episodes that were counted twice would fill it in one.
+    callbacks = {
+        "components": RewardComponentCallback,
+        "curriculum": partial(CurriculumCallback, phases=PHASES, window=8),
+    }
+    with built(stock({"wage": 1.0}).callbacks([callbacks[name] for name in names])) as algorithm:
+        results = [algorithm.train() for _ in range(3)]
+        final_wages = wages(algorithm)
+
+    phases = [result.get("phase") for result in results]
+    if "curriculum" in names:
+        assert (phases, final_wages) == (["low", "low", "middle"], [(-1, -1)])
+    else:
+        assert (phases, final_wages) == ([None] * 3, [(1, 1)])
+    if "components" in names:
+        assert (results[0]["episodes"], results[0]["reward_components"]) == (4, {"wage": 7, "bonus": 1.75})
+    else:
+        assert "episodes" not in results[0]
+    assert "episode_totals" not in results[-1]["env_runners"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Overriding environment")
+def test_two_algorithms_in_one_process_keep_their_own_phases():
+    config = stock({"wage": 0.0}).callbacks(partial(CurriculumCallback, phases=PHASES, window=4))
+    with built(config) as ahead, built(config) as behind:
+        assert [ahead.train()["phase"] for _ in range(2)] == ["low", "middle"]
+        assert (driver_state(ahead).phase.index, driver_state(behind).phase.index) == (1, 0)
+        assert (runner_state(ahead.env_runner).phase_index, runner_state(behind.env_runner).phase_index) == (1, 0)
 
 
 def test_the_documented_stock_config_runs():

@@ -16,6 +16,7 @@ import toy_envs
 from commands import ROOT, built
 from rllib_routes import WITH_ENV, Unpaid, config_for
 from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
+from runsleuth.rllib.callback_state import driver_state
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("ignore:.*Overriding environment")]
 
@@ -55,7 +56,7 @@ def save_after_a_promotion(config, path):
         for _ in range(4):
             algorithm.train()
         algorithm.save_to_path(path)
-        state = algorithm.curriculum.get_state()
+        state = driver_state(algorithm).curriculum.get_state()
     assert state["phase"] == 1
     assert state["recent"]
     return state
@@ -63,7 +64,7 @@ def save_after_a_promotion(config, path):
 
 def assert_goes_on_from(state, algorithm):
     """Every episode from the first sample on, on every runner, must be of the second phase."""
-    assert algorithm.curriculum.get_state() == state
+    assert driver_state(algorithm).curriculum.get_state() == state
     result = algorithm.train()
     assert (result["phase"], result["episode_return"]) == ("high", HIGH_RETURN)
     assert "curriculum_state" not in result

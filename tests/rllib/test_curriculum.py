@@ -30,7 +30,8 @@ def test_the_window_is_cleared_at_a_promotion_and_the_last_phase_is_never_left()
 
 
 def test_its_state_carries_the_phase_the_window_and_earlier_settings():
-    first, second = Curriculum(PHASES, 10), Curriculum(PHASES, 10)
+    first = Curriculum(PHASES, 10)
+    second = Curriculum(PHASES, 10)
     first.observe(10, 10)
     first.observe(9, 9)
     second.set_state(first.get_state())

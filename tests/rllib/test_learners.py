@@ -30,7 +30,8 @@ class Bench:
         with built(self.config) as algorithm:
             self.columns = algorithm.env_runner.sample(num_timesteps=128).columns
             algorithm.train()  # so that the batch is off-policy, and PPO's own clip binds
-            self.weights, self.spaces = weights_of(algorithm), algorithm.spaces
+            self.weights = weights_of(algorithm)
+            self.spaces = algorithm.spaces
         self.columns["advantages"] = standardized(torch.tensor(self.columns["advantages"])).numpy()
 
     def learner(self, kind, limit):
@@ -73,7 +74,8 @@ def test_an_infinite_limit_gives_stock_ppos_gradient_and_a_small_one_does_not(be
 
 @pytest.mark.parametrize("kind", [Mixed, ArrayPPOLearner])
 def test_a_limit_means_the_same_at_any_minibatch_size(bench, kind):
-    whole, pieces = bench.learner(kind, 0.5), bench.learner(kind, 0.5)
+    whole = bench.learner(kind, 0.5)
+    pieces = bench.learner(kind, 0.5)
     expected = bench.loss_and_gradient(whole)[1]
     gradients = [bench.loss_and_gradient(pieces, slice(start, start + 8))[1] for start in range(0, 128, 8)]
     torch.testing.assert_close(torch.stack(gradients).mean(dim=0), expected, atol=1e-5, rtol=1e-4)
@@ -82,7 +84,8 @@ def test_a_limit_means_the_same_at_any_minibatch_size(bench, kind):
 
 
 def test_rows_that_the_loss_masks_out_count_for_nothing(bench):
-    padded, plain = bench.learner(Mixed, 0.5), bench.learner(Mixed, 0.5)
+    padded = bench.learner(Mixed, 0.5)
+    plain = bench.learner(Mixed, 0.5)
     gradient = bench.loss_and_gradient(padded, loss_mask=torch.arange(128) < 40)[1]
     torch.testing.assert_close(gradient, bench.loss_and_gradient(plain, slice(40))[1], atol=1e-5, rtol=1e-4)
     assert padded.adjoint_stats.metrics() == pytest.approx(plain.adjoint_stats.metrics(), rel=1e-4)
@@ -94,7 +97,9 @@ def test_the_limit_in_the_file_changes_the_update(tmp_path):
             clipped = algorithm.train()["learners"][ALL_MODULES]["action_adjoint_clipped_fraction"]
             return clipped, weights_of(algorithm)["policy.0.weight"]
 
-    off, infinite, small = trained(0), trained(math.inf), trained(0.01)
+    off = trained(0)
+    infinite = trained(math.inf)
+    small = trained(0.01)
     assert (off[0], infinite[0]) == (0, 0)
     assert small[0] > 0.9
     np.testing.assert_array_equal(off[1], infinite[1])
@@ -117,10 +122,11 @@ def test_two_learners_give_the_update_and_the_statistics_of_one(tmp_path):
             assert algorithm.train()["episodes"] > 0
         return weights, {name: value.peek() for name, value in results[0][ALL_MODULES].items() if "adjoint" in name}
 
-    (one, one_statistics), (two, two_statistics) = updated(0), updated(2)
-    assert np.abs(one["policy.0.weight"] - bench.weights["policy.0.weight"]).max() > 1e-4
-    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
-    assert two_statistics == pytest.approx(one_statistics, rel=1e-4)
+    alone, alone_statistics = updated(0)
+    shared, shared_statistics = updated(2)
+    assert np.abs(alone["policy.0.weight"] - bench.weights["policy.0.weight"]).max() > 1e-4
+    torch.testing.assert_close(shared, alone, atol=1e-5, rtol=0)
+    assert shared_statistics == pytest.approx(alone_statistics, rel=1e-4)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

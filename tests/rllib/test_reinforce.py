@@ -13,29 +13,38 @@ def reinforcing(folder, env_id, config=None, envs=5, **training):
 
 def attempts_of(algorithm):
     by_problem = defaultdict(list)
-    for problem, *outcome in (
-        attempt for own in algorithm.env_runner.env.unwrapped.get_attr("attempts") for attempt in own
-    ):
-        by_problem[problem].append(outcome)
+    for env_attempts in algorithm.env_runner.env.unwrapped.get_attr("attempts"):
+        for problem, *outcome in env_attempts:
+            by_problem[problem].append(outcome)
     return by_problem
 
 
 def test_a_retry_replays_its_problem_ends_at_the_first_success_and_failures_train_too(tmp_path):
     with reinforcing(tmp_path, toy("Lock"), restart_count=3) as algorithm:
-        result, problems = algorithm.train(), attempts_of(algorithm)
-    wins = [sorted(won for won, _ in own) for own in problems.values()]
+        result = algorithm.train()
+        problems = attempts_of(algorithm)
+    wins = [sorted(won for won, _ in attempts) for attempts in problems.values()]
     assert len(wins) == 32
-    assert {tuple(own) for own in wins} == {(True,), (False, True), (False, False, True), (False, False, False)}
-    presses = [pressed for own in problems.values() for _, pressed in own]
+    assert {tuple(outcomes) for outcomes in wins} == {
+        (True,),
+        (False, True),
+        (False, False, True),
+        (False, False, False),
+    }
+    presses = [pressed for attempts in problems.values() for _, pressed in attempts]
     assert result["learners"]["__all_modules__"]["num_env_steps_trained_lifetime"] == 2 * len(presses)
-    distinct = np.mean([len(set(own)) for own in presses])
-    expected = {"success_rate": np.mean([any(own) for own in wins]), "episode_length": 2, "distinct_actions": distinct}
+    distinct = np.mean([len(set(pressed)) for pressed in presses])
+    expected = {
+        "success_rate": np.mean([any(outcomes) for outcomes in wins]),
+        "episode_length": 2,
+        "distinct_actions": distinct,
+    }
     assert result["tracking"] == pytest.approx(expected)
 
 
 def test_on_our_env_a_retry_meets_the_very_same_case(tmp_path):
     with reinforcing(tmp_path, DEBUGGER, {"evidence_noise": 0.5}, envs=1, batch_size=2, restart_count=4) as algorithm:
-        starts = [own["obs"][0].tobytes() for own in algorithm.env_runner.sample_share(2).columns]
+        starts = [columns["obs"][0].tobytes() for columns in algorithm.env_runner.sample_share(2).columns]
     assert sorted(map(starts.count, set(starts))) == [4, 4]
 
 
@@ -43,9 +52,9 @@ def test_the_terminal_reward_replaces_the_envs(tmp_path):
     with reinforcing(tmp_path, toy("Lock"), {"pay": 50}, envs=1, terminal_reward=True, gamma=0.5) as algorithm:
         rounds = algorithm.env_runner.sample_share(20).columns
         [attempts] = algorithm.env_runner.env.unwrapped.get_attr("attempts")
-    for own, (_, won, presses) in zip(rounds, attempts, strict=True):
+    for columns, (_, won, presses) in zip(rounds, attempts, strict=True):
         last = 1 + 2**-0.1 + 0.01 * len(set(presses)) ** 0.5 if won else -0.01
-        assert own["returns"].tolist() == pytest.approx([last / 2, last])
+        assert columns["returns"].tolist() == pytest.approx([last / 2, last])
 
 
 def test_it_learns_and_tracks_only_its_window(tmp_path):

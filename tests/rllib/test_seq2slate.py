@@ -61,9 +61,9 @@ def test_the_clip_takes_a_slate_as_one_row_at_any_batch_size(folder):
         ) as algorithm:
             return result_row(algorithm.train())
 
-    for own in (row(50), row(400)):  # only a rewarded slate has an adjoint, and its norm is near 1
-        assert own["action_adjoint_clipped_fraction"] == pytest.approx(own["learner/mean_advantage"])
-        assert 1 < own["action_adjoint_preclip_max_norm"] < 1.5
+    for figures in (row(50), row(400)):  # only a rewarded slate has an adjoint, and its norm is near 1
+        assert figures["action_adjoint_clipped_fraction"] == pytest.approx(figures["learner/mean_advantage"])
+        assert 1 < figures["action_adjoint_preclip_max_norm"] < 1.5
 
 
 def test_a_resumed_run_is_bit_for_bit_an_unbroken_one(folder):

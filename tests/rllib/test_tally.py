@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,15 +10,23 @@ from runsleuth.rllib.tally import ArrayTally, EpisodeTally, Totals, pool
 
 @given(st.integers(0, 10_000), st.lists(st.integers(1, 6), min_size=1, max_size=8))
 def test_fragments_of_any_length_give_the_totals_of_going_step_by_step(seed, lengths):
-    rng, envs = np.random.default_rng(seed), 3
-    arrays, stepwise = ArrayTally(envs), EpisodeTally()
-    playing, phase = np.ones(envs, bool), 0
+    rng = np.random.default_rng(seed)
+    envs = 3
+    arrays = ArrayTally(envs)
+    stepwise = EpisodeTally()
+    playing = np.ones(envs, bool)
+    phase = 0
     for env in range(envs):
         stepwise.begin(env, phase)
     for length in lengths:
-        rewards, live, ended, infos = [], [], [], []
+        rewards = []
+        live = []
+        ended = []
+        infos = []
         for _ in range(length):
-            name, value, won = rng.choice(["a", "b"]), rng.normal(size=envs) * playing, rng.random(envs) < 0.5
+            name = rng.choice(["a", "b"])
+            value = np.where(playing, rng.normal(size=envs), 0.0)
+            won = rng.random(envs) < 0.5
             over = playing & (rng.random(envs) < 0.3)
             for env in range(envs):
                 if playing[env]:
@@ -24,12 +34,13 @@ def test_fragments_of_any_length_give_the_totals_of_going_step_by_step(seed, len
                     stepwise.step(env, value[env] + 1, info, over[env])
                 else:
                     stepwise.begin(env, phase)
-            rewards.append((value + 1) * playing)
+            rewards.append(np.where(playing, value + 1, 0.0))
             infos.append({"reward_components": {name: value, f"_{name}": playing}, "is_success": won})
             live.append(playing)
             ended.append(over)
             playing = ~over
-        ours, expected = arrays.add(np.array(rewards), np.array(live), np.array(ended), infos, phase), stepwise.take()
+        ours = arrays.add(np.array(rewards), np.array(live), np.array(ended), infos, phase)
+        expected = stepwise.take()
         for field, value in vars(expected).items():
             got = getattr(ours, field)
             if isinstance(value, dict):
@@ -41,3 +52,10 @@ def test_fragments_of_any_length_give_the_totals_of_going_step_by_step(seed, len
 def test_a_runner_with_one_episode_does_not_outweigh_a_runner_with_ninety_nine():
     pooled = pool([Totals(episodes=1, returns=1.0, components={"win": 1.0}), Totals(episodes=99)])
     assert pooled.attributed()["win"] / pooled.episodes == 0.01
+
+
+def test_totals_that_the_first_release_pickled_among_its_metrics_still_pool():
+    stored = Totals(episodes=2, returns=3.0)
+    vars(stored)["untold"] = vars(stored).pop("runners_without_phase")  # the field's name in that release
+    pooled = pool([pickle.loads(pickle.dumps(stored)), Totals(episodes=1)])
+    assert (pooled.episodes, pooled.returns) == (3, 3.0)

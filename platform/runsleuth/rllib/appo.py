@@ -1,4 +1,7 @@
-"""RLlib's APPO on its stock runners, with our module and the clip."""
+"""This is RLlib's asynchronous PPO on its stock runners, with our module and the adjoint clip.
+
+See Luo et al. (2020), "IMPACT: Importance Weighted Asynchronous Architectures with Clipped Target Networks".
+"""
 
 import copy
 from typing import Any
@@ -8,8 +11,10 @@ from ray.rllib.algorithms.appo.torch.appo_torch_learner import APPOTorchLearner
 from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS, TargetNetworkAPI
-from torch import nn
+from ray.rllib.utils.typing import NetworkType
+from torch import Tensor, nn
 
 from runsleuth.ray_private import WEIGHTS_AFTER_UPDATE
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
@@ -21,42 +26,57 @@ from runsleuth.rllib.setting_verdicts import Route
 
 
 class TargetedActorCritic(ActorCritic, TargetNetworkAPI):
-    """The target is made with the module, so that every copy has the same weights, and checkpoints keep it."""
+    """Adds APPO's target network, which is a copy of the module that lags behind it.
+
+    The target is made with the module, so that every copy has the same weights, and checkpoints keep it.
+    """
 
     def setup(self) -> None:
+        """Build the networks, and then their target."""
         super().setup()
         self.target = copy.deepcopy(self).requires_grad_(False)
 
     def make_target_networks(self) -> None:
-        pass
+        """Do nothing, since `setup` has made the target."""
 
-    def get_target_network_pairs(self) -> list[tuple[Any, Any]]:
+    def get_target_network_pairs(self) -> list[tuple[NetworkType, NetworkType]]:
+        """Return the network whose weights RLlib copies, and the target that it copies them to."""
         return [(_WithoutTarget(self), self.target)]
 
     def forward_target(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {TARGET_NETWORK_ACTION_DIST_INPUTS: self.target.forward_inference(batch)[Columns.ACTION_DIST_INPUTS]}
+        """Return the inputs of the target's action distribution."""
+        outputs = self.target.forward_inference(batch)
+        return {TARGET_NETWORK_ACTION_DIST_INPUTS: outputs[Columns.ACTION_DIST_INPUTS]}
 
 
 class _WithoutTarget(nn.Module):
+    """Shows a module's weights without its target's, so that their names match those of the target itself."""
+
     def __init__(self, module: TargetedActorCritic) -> None:
         super().__init__()
         self._module = module
 
-    def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         return {name: value for name, value in self._module.state_dict().items() if not name.startswith("target.")}
 
 
 class ClippedAPPOLearner(OwnLearner, APPOTorchLearner):  # type: ignore[misc]
-    def update(self, training_data: Any, *, return_state: bool = False, **options: Any) -> Any:  # type: ignore[override]
-        """In the caller's thread. In RLlib's learner thread an error would hang the run, and a checkpoint could
-        catch the weights and the optimizer at different steps. The runners still never wait for it.
+    """Is RLlib's APPO learner, with the adjoint clip and without its thread."""
+
+    def update(  # type: ignore[override]
+        self, training_data: TrainingData, *, return_state: bool = False, **options: Any
+    ) -> dict[str, Any]:
+        """Update in the caller's thread, and always return the new weights with the results.
+
+        In RLlib's learner thread an error would hang the run, and a checkpoint could catch the weights and the
+        optimizer at different steps. The runners still never wait for an update.
         """
         results = Learner.update(self, training_data=training_data, **options)
         return results | {WEIGHTS_AFTER_UPDATE: self.get_state(components=COMPONENT_RL_MODULE)}
 
 
 class ClippedAPPOConfig(CheckedConfig, APPOConfig):
-    """RLlib's settings, for a learner that has no queue."""
+    """Holds RLlib's APPO settings, for a learner that has no queue."""
 
     ROUTE = Route.APPO
     TITLE = "APPO"
@@ -68,11 +88,15 @@ class ClippedAPPOConfig(CheckedConfig, APPOConfig):
 
 
 class ClippedAPPO(OwnAlgorithm, APPO):
+    """Runs RLlib's APPO, and stops when its samples are mostly non-finite or its runners are gone for good."""
+
     @classmethod
     def get_default_config(cls) -> ClippedAPPOConfig:
+        """Return a new config for this algorithm."""
         return ClippedAPPOConfig(cls)
 
     def training_step(self) -> None:
+        """Sample and train as RLlib does, and then check the rows and the runners."""
         super().training_step()
-        check_rows(self)
+        check_rows(self.metrics, self.config.env)
         self.check_for_runners()

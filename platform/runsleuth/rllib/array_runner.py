@@ -1,14 +1,17 @@
-"""An env runner that steps a vector env and returns arrays, with no object for each step or episode."""
+"""This env runner steps a vector env and returns arrays, with no object for each step or episode.
+
+The vector env resets on the step after an episode's end. That step is not "live": it is never trained on or counted.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
-from ray.rllib.utils import metrics as keys
+from ray.rllib.utils import metrics as metric_names
 
 from runsleuth import objectives
 from runsleuth.agents.policy import VARIANCE_FLOOR
@@ -16,30 +19,44 @@ from runsleuth.agents.spaces import MASK, OBSERVATIONS
 from runsleuth.agents.steps import empty_mask
 from runsleuth.agents.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env, native_vector_env
 from runsleuth.objectives import Moments
-from runsleuth.rllib.callbacks import phase_of, send_totals
+from runsleuth.rllib import nonfinite
+from runsleuth.rllib.callback_state import runner_state, send_totals
 from runsleuth.rllib.module import ActorCritic
-from runsleuth.rllib.nonfinite import KEPT, report_rows
-from runsleuth.rllib.runner_base import AdaptedRunner, runner_options
+from runsleuth.rllib.runner_base import ACTION_STREAM, TRAINING_ENV_STREAM, AdaptedRunner, RunnerConfig, runner_options
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
 
 
+class ArrayRunnerConfig(RunnerConfig, Protocol):
+    """Lists the further settings that the array runner reads."""
+
+    gamma: float
+    lambda_: float
+
+    def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
+        """Return how many steps of each env make a sample whose size is not given."""
+
+
 @dataclass(frozen=True)
 class Fragment:
-    columns: dict[str, Array]  # the finite rows, flat
-    return_moments: Moments | None
+    """Holds what one runner sampled for one PPO update."""
+
+    columns: dict[str, Array]  # the finite rows, flat over steps and envs
+    return_moments: Moments | None  # of the discounted returns, if rewards are normalised
 
 
 @dataclass
 class Steps:
-    """Lists over time of arrays over envs. Observations, with their masks and flags, run one step longer."""
+    """Records a stretch of play, as lists over time of arrays over envs."""
 
+    # These describe the state before each step and after the last, so they are one entry longer than the rest.
     observations: list[Array] = field(default_factory=list)
-    masks: list[Array] = field(default_factory=list)
-    spoiled: list[Array] = field(default_factory=list)
-    live: list[Array] = field(default_factory=list)  # false where the step only reset the env
-    inputs: list[torch.Tensor] = field(default_factory=list)
+    masks: list[Array] = field(default_factory=list)  # empty if the env has no action mask
+    nonfinite: list[Array] = field(default_factory=list)  # true where a NaN or infinity was replaced by 0
+    live: list[Array] = field(default_factory=list)  # false where the coming step only resets the env
+
+    distribution_inputs: list[torch.Tensor] = field(default_factory=list)
     actions: list[torch.Tensor] = field(default_factory=list)
     rewards: list[Array] = field(default_factory=list)
     terminated: list[Array] = field(default_factory=list)
@@ -49,43 +66,51 @@ class Steps:
 class ArrayEnvRunner(AdaptedRunner):
     """Replaces the stock runner's sampling with array operations. No episode callback fires."""
 
+    config: ArrayRunnerConfig
     module: ActorCritic
 
     def make_envs(self) -> VectorEnv:
+        """Return a new vector env that takes the network's actions."""
         return AdaptedVectorEnv(self.make_unadapted_envs(), runner_options(self.config)["actions"])
 
     def make_unadapted_envs(self) -> VectorEnv:
+        """Return the env's native vector form if it has one, or else single envs that are stepped in turn."""
         config = self.config
         native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
         return native or looped_vector_env(config.env, config.env_config, self.env_indices())
 
     def make_env(self) -> None:
+        """Open new envs, and forget the episodes that were under way in the old ones."""
         super().make_env()
         self._discrete = isinstance(self.env.single_action_space, spaces.Discrete)
-        self._noise = np.random.default_rng(self.seed_for(stream=0))
+        self._rng = np.random.default_rng(self.seed_for(ACTION_STREAM))
         self._tally = ArrayTally(self.num_envs)
-        self._observation: Any = None  # the first reset waits, so that a curriculum can set its phase
+        self._observation: Any = None  # The first reset waits, so that a curriculum can set its phase before it.
         self._live = np.ones(self.num_envs, bool)
         self._discounted_returns = np.zeros(self.num_envs)
 
     @torch.no_grad()
-    def sample(self, *, num_timesteps: int | None = None, **kwargs: Any) -> Any:
-        """A `Fragment` of `num_timesteps` rows, less those that are not finite."""
-        wanted = num_timesteps or self.config.get_rollout_fragment_length(self.worker_index) * self.num_envs
+    def sample(self, *, num_timesteps: int | None = None, **kwargs: Any) -> Fragment:  # type: ignore[override]
+        """Return a fragment of `num_timesteps` rows, less those that are not finite."""
+        wanted = num_timesteps or self.config.get_rollout_fragment_length(self.worker_index or 0) * self.num_envs
         steps = self.watched(lambda: self._collect(wanted))
-        live, rewards = np.array(steps.live), np.array(steps.rewards, np.float64)
-        totals = self._tally.add(rewards, live[:-1], ~live[1:], steps.infos, phase_of(self))
-        self._report(totals, int(live[:-1].sum()))
-        return self._fragment(steps, rewards, live, wanted)
+        live = np.array(steps.live)
+        rewards = np.array(steps.rewards, np.float64)
+        phase = runner_state(self).phase_index
+        totals = self._tally.add(rewards, live=live[:-1], ended=~live[1:], infos=steps.infos, phase=phase)
+        self._report(totals, env_steps=int(live[:-1].sum()))
+        return self._fragment(steps, rewards=rewards, live=live, wanted=wanted)
 
-    def sample_share(self, count: int) -> Any:
+    def sample_share(self, count: int) -> object:
+        """Return this runner's share of a batch, which is a `Fragment` of `count` rows."""
         return self.sample(num_timesteps=count)
 
     def _collect(self, wanted: int) -> Steps:
+        """Step all the envs until at least `wanted` of their steps were live."""
         if self._observation is None:
-            self._observation, _ = self.env.reset(seed=self.seed_for(stream=1))
+            self._observation, _ = self.env.reset(seed=self.seed_for(TRAINING_ENV_STREAM))
         steps = Steps()
-        self._see(steps)
+        self._record_observation(steps)
         while wanted > 0:
             wanted -= int(np.count_nonzero(self._live))
             self._observation, rewards, terminated, truncated, info = self.env.step(self._act(steps))
@@ -93,89 +118,123 @@ class ArrayEnvRunner(AdaptedRunner):
             steps.rewards.append(rewards.copy())
             steps.terminated.append(terminated.copy())
             steps.infos.append(info)
-            self._see(steps)
+            self._record_observation(steps)
         return steps
 
-    def _see(self, steps: Steps) -> None:
+    def _record_observation(self, steps: Steps) -> None:
+        """Append the present observation to `steps`, with its mask and flags."""
         observations = self._observation
         if self.module.masked:
-            mask, observations = observations[MASK] != 0, observations[OBSERVATIONS]
+            mask = observations[MASK] != 0
             if not (mask.any(axis=1) | ~self._live).all():
                 raise empty_mask(self.config.env)
             steps.masks.append(mask)
-        # A copy either way: envs may write the next observation into the same array.
+            observations = observations[OBSERVATIONS]
+        # This is a copy either way, since envs may write the next observation into the same array.
         observations = observations.astype(np.uint8 if observations.dtype == np.uint8 else np.float32)
         finite = np.isfinite(observations)
         if finite.all():
-            steps.spoiled.append(np.zeros(self.num_envs, bool))
+            steps.nonfinite.append(np.zeros(self.num_envs, bool))
         else:
-            steps.spoiled.append(~finite.reshape(self.num_envs, -1).all(axis=1))
+            steps.nonfinite.append(~finite.reshape(self.num_envs, -1).all(axis=1))
             observations[~finite] = 0
         steps.observations.append(observations)
         steps.live.append(self._live)
 
     def _act(self, steps: Steps) -> Array:
+        """Sample each env's action for the last observation in `steps`, append it there, and return it."""
         features = self.module.encode(torch.from_numpy(steps.observations[-1]))
-        inputs = self.module.distribution_inputs(features, torch.from_numpy(steps.masks[-1]) if steps.masks else None)
+        mask = torch.from_numpy(steps.masks[-1]) if steps.masks else None
+        inputs = self.module.distribution_inputs(features, mask)
         if self._discrete:
             cumulative = inputs.softmax(dim=1).cumsum(dim=1)
             # A draw in (0, total] never lands on an action of probability 0.
-            draws = torch.from_numpy(1 - self._noise.random((self.num_envs, 1), np.float32)) * cumulative[:, -1:]
-            actions = (cumulative < draws).sum(dim=1)
+            uniform = torch.from_numpy(1 - self._rng.random((self.num_envs, 1), np.float32))
+            actions = (cumulative < uniform * cumulative[:, -1:]).sum(dim=1)
         else:
             mean, log_std = inputs.chunk(2, dim=1)
-            actions = mean + log_std.exp() * torch.from_numpy(self._noise.standard_normal(mean.shape, np.float32))
-        steps.inputs.append(inputs)
+            noise = torch.from_numpy(self._rng.standard_normal(mean.shape, np.float32))
+            actions = mean + log_std.exp() * noise
+        steps.distribution_inputs.append(inputs)
         steps.actions.append(actions)
         return actions.numpy()
 
     def _scale_rewards(self, rewards: Array, live: Array) -> tuple[Array, Moments | None]:
-        """Divide by the running deviation of the discounted return."""
+        """Divide rewards by the running deviation of the discounted return, if the module normalises rewards.
+
+        Also return the moments of this fragment's discounted returns. The scheme is described in Engstrom et al.
+        (2020), "Implementation Matters in Deep Policy Gradients: A Case Study on PPO and TRPO".
+        """
         if self.module.return_moments is None:
             return rewards, None
-        returns = np.where(np.abs(rewards) <= np.finfo(np.float32).max, rewards, 0.0)  # NaN fails this too
-        for step, playing in zip(returns, live, strict=False):
-            step[:] = self._discounted_returns = (self._discounted_returns * self.config.gamma + step) * playing
+        finite_rewards = np.where(np.abs(rewards) <= nonfinite.LARGEST_REWARD, rewards, 0.0)  # NaN fails this too.
+        returns = np.empty_like(finite_rewards)
+        for step, step_rewards in enumerate(finite_rewards):
+            continued = self._discounted_returns * self.config.gamma + step_rewards
+            self._discounted_returns = np.where(live[step], continued, 0.0)
+            returns[step] = self._discounted_returns
         moments = Moments.of(torch.from_numpy(returns[live[:-1]]))
         variance = self.module.return_moments.including(moments).variance.item()
-        return rewards / np.sqrt(variance) if variance > VARIANCE_FLOOR else rewards, moments
+        scaled = rewards / np.sqrt(variance) if variance > VARIANCE_FLOOR else rewards
+        return scaled, moments
 
     def _fragment(self, steps: Steps, rewards: Array, live: Array, wanted: int) -> Fragment:
-        observations, spoiled = np.concatenate(steps.observations), np.array(steps.spoiled)
-        values = self.module.value(self.module.encode(torch.from_numpy(observations))).view(live.shape)
-        values = values.masked_fill(torch.from_numpy(spoiled), torch.nan)
-        scaled, return_moments = self._scale_rewards(rewards, live)
-        terminated, ended = torch.from_numpy(np.array(steps.terminated)), torch.from_numpy(~live[1:])
-        rewards32 = torch.from_numpy(scaled).float()
-        advantages = objectives.generalized_advantages(
-            rewards32, values, terminated, ended, self.config.gamma, self.config.lambda_
-        )
-        targets = (advantages + values[:-1]).flatten().numpy()
-        actions = torch.cat(steps.actions)
-        log_probabilities = objectives.action_terms(torch.cat(steps.inputs), actions)[0].numpy()
+        """Work out the advantages and value targets, and keep the finite ones of the first `wanted` live rows.
 
-        rows = np.flatnonzero(live[:-1])[:wanted]
-        finite = np.isfinite(targets[rows]) & np.isfinite(log_probabilities[rows])
-        rows, dropped = rows[finite], rows[~finite]
-        by_reward = ~rewards32.isfinite().flatten().numpy()[dropped]
-        by_observation = (spoiled[:-1] | spoiled[1:]).ravel()[dropped] & ~by_reward
-        nonfinite = {"rewards": int(by_reward.sum()), "observations": int(by_observation.sum())}
-        nonfinite["value estimates"] = len(dropped) - sum(nonfinite.values())
-        report_rows(self, nonfinite | {KEPT: len(rows)})
+        `rewards` is [steps, envs] and `live` is [steps + 1, envs].
+        """
+        observations = np.concatenate(steps.observations)
+        nonfinite_observations = np.array(steps.nonfinite)
+        values = self.module.value(self.module.encode(torch.from_numpy(observations))).view(live.shape)
+        values = values.masked_fill(torch.from_numpy(nonfinite_observations), torch.nan)
+        scaled_rewards, return_moments = self._scale_rewards(rewards, live)
+        float32_rewards = torch.from_numpy(scaled_rewards).float()
+        advantages = objectives.generalized_advantages(
+            rewards=float32_rewards,
+            values=values,
+            terminated=torch.from_numpy(np.array(steps.terminated)),
+            ended=torch.from_numpy(~live[1:]),
+            gamma=self.config.gamma,
+            lambda_=self.config.lambda_,
+        )
+        value_targets = (advantages + values[:-1]).flatten().numpy()
+        actions = torch.cat(steps.actions)
+        log_probabilities, _ = objectives.action_terms(torch.cat(steps.distribution_inputs), actions)
         columns = {
             Columns.OBS: observations,
             Columns.ACTIONS: actions.numpy(),
-            Columns.ACTION_LOGP: log_probabilities,
+            Columns.ACTION_LOGP: log_probabilities.numpy(),
             Columns.ADVANTAGES: advantages.flatten().numpy(),
-            Columns.VALUE_TARGETS: targets,
-            **({MASK: np.concatenate(steps.masks)} if steps.masks else {}),
+            Columns.VALUE_TARGETS: value_targets,
         }
-        return Fragment({name: column[rows] for name, column in columns.items()}, return_moments)
+        if steps.masks:
+            columns[MASK] = np.concatenate(steps.masks)
 
-    def _report(self, totals: Totals, steps: int) -> None:
+        rows = np.flatnonzero(live[:-1])[:wanted]
+        finite = np.isfinite(value_targets[rows]) & np.isfinite(columns[Columns.ACTION_LOGP][rows])
+        kept = rows[finite]
+        losses = _count_losses(rows[~finite], float32_rewards.numpy(), nonfinite_observations)
+        nonfinite.report_rows(self.metrics, losses | {nonfinite.KEPT: len(kept)})
+        return Fragment({name: column[kept] for name, column in columns.items()}, return_moments)
+
+    def _report(self, totals: Totals, env_steps: int) -> None:
+        """Send the totals to the driver, and log the counts that RLlib expects of any runner."""
         send_totals(self, totals)
-        self.metrics.log_value(keys.NUM_ENV_STEPS_SAMPLED, steps, reduce="sum")
-        self.metrics.log_value(keys.NUM_ENV_STEPS_SAMPLED_LIFETIME, steps, reduce="lifetime_sum")
-        self.metrics.log_value(keys.NUM_EPISODES, totals.episodes, reduce="sum")
-        if totals.episodes:  # under RLlib's own name, for Tune configs that are written against it
-            self.metrics.log_value(keys.EPISODE_RETURN_MEAN, totals.returns / totals.episodes, window=1)
+        self.metrics.log_value(metric_names.NUM_ENV_STEPS_SAMPLED, env_steps, reduce="sum")
+        self.metrics.log_value(metric_names.NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum")
+        self.metrics.log_value(metric_names.NUM_EPISODES, totals.episodes, reduce="sum")
+        if totals.episodes:  # Tune configs are often written against RLlib's own name for the mean return.
+            self.metrics.log_value(metric_names.EPISODE_RETURN_MEAN, totals.returns / totals.episodes, window=1)
+
+
+def _count_losses(lost_rows: Array, rewards: Array, nonfinite_observations: Array) -> dict[str, int]:
+    """Count the lost rows by source. Blame the reward first, then the observation before or after the step."""
+    by_reward = ~np.isfinite(rewards).ravel()[lost_rows]
+    before_or_after = nonfinite_observations[:-1] | nonfinite_observations[1:]
+    by_observation = before_or_after.ravel()[lost_rows] & ~by_reward
+    by_value_estimate = ~(by_reward | by_observation)
+    return {
+        nonfinite.REWARDS: int(by_reward.sum()),
+        nonfinite.OBSERVATIONS: int(by_observation.sum()),
+        nonfinite.VALUE_ESTIMATES: int(by_value_estimate.sum()),
+    }

@@ -1,8 +1,12 @@
-"""An env runner that plays whole episodes, and tries a problem again until it is solved."""
+"""This env runner plays whole episodes for REINFORCE, and tries a problem again until it is solved.
+
+A problem is a seed for the env's reset, and an attempt is one episode from that seed. In a round, the envs make one
+attempt each, side by side.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -15,19 +19,40 @@ from runsleuth.agents.evaluation import MAX_EPISODE_STEPS
 from runsleuth.agents.spaces import MASK
 from runsleuth.agents.vector import VectorEnv, looped_vector_env, native_vector_env
 from runsleuth.errors import WorkError
-from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Steps
-from runsleuth.rllib.callbacks import phase_of
-from runsleuth.rllib.nonfinite import KEPT, report_rows
+from runsleuth.rllib import nonfinite
+from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, ArrayRunnerConfig, Steps
+from runsleuth.rllib.callback_state import runner_state
 from runsleuth.rllib.tally import ArrayTally, Totals, pool
 
-RETURNS = "returns"
-SEEDS = 2**31  # Envs hand their seed on to np.random.seed and to simulators that take a C int.
+RETURNS = "returns"  # the column of discounted returns
+SEED_LIMIT = 2**31  # Envs hand their seed on to np.random.seed and to simulators that take a C int.
+
+
+class AttemptRunnerConfig(ArrayRunnerConfig, Protocol):
+    """Lists the further settings that the attempt runner reads."""
+
+    restart_count: int
+    terminal_reward: bool
 
 
 @dataclass(frozen=True)
 class Attempts:
-    columns: list[dict[str, Array]]  # the finite rows, for each round of attempts
-    counts: Counter[str]  # of problems, those solved, attempts, their steps and their distinct actions
+    """Holds what one runner sampled for one REINFORCE update."""
+
+    columns: list[dict[str, Array]]  # the finite rows of each round
+    counts: Counter[str]  # of `problems`, those `solved`, `attempts`, their `steps` and their `distinct` actions
+
+
+class _Problem(NamedTuple):
+    seed: int
+    attempts_left: int
+
+
+class _Round(NamedTuple):
+    solved: Array  # for each env
+    columns: dict[str, Array]
+    counts: dict[str, int]
+    totals: Totals
 
 
 class _PlaysWhenSeeded(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -35,54 +60,108 @@ class _PlaysWhenSeeded(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._playing, self._last = False, self.observation_space.sample()
+        self._playing = False
+        self._last_observation = self.observation_space.sample()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
-        self._playing, info = seed is not None, dict[str, Any]()
-        if self._playing:
-            self._last, info = self.env.reset(seed=seed, options=options)
-        return self._last, info
-
-    def step(self, action: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._playing = seed is not None
         if not self._playing:
-            return self._last, 0.0, False, False, {}
-        self._last, *outcome = self.env.step(action)
-        self._playing = not (outcome[1] or outcome[2])
-        return self._last, *outcome
+            return self._last_observation, {}
+        self._last_observation, info = self.env.reset(seed=seed, options=options)
+        return self._last_observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if not self._playing:
+            return self._last_observation, 0.0, False, False, {}
+        self._last_observation, reward, terminated, truncated, info = self.env.step(action)
+        self._playing = not (terminated or truncated)
+        return self._last_observation, reward, terminated, truncated, info
 
 
 class AttemptRunner(ArrayEnvRunner):
+    """Gives each problem up to `restart_count` attempts, and returns the steps of them all with their returns."""
+
+    config: AttemptRunnerConfig
+
     def make_unadapted_envs(self) -> VectorEnv:
+        """Return a vector env whose `reset` takes a seed for each env."""
         config = self.config
         native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
-        if native and native.metadata.get("seeds_each_env"):
-            return native
-        if native:
+        if native is not None:
+            if native.metadata.get("seeds_each_env"):
+                return native
             native.close()
-        return looped_vector_env(config.env, config.env_config, self.env_indices(), _PlaysWhenSeeded)
+        return looped_vector_env(config.env, config.env_config, self.env_indices(), wrap=_PlaysWhenSeeded)
 
     def sample_share(self, count: int) -> Attempts:
-        """Attempt `count` problems. A retry resets with its problem's seed again."""
+        """Attempt `count` problems. A retry resets the env with its problem's seed again."""
         return self.watched(lambda: self._attempt(count))
 
     @torch.no_grad()
     def _attempt(self, count: int) -> Attempts:
-        waiting = [(seed, self.config.restart_count) for seed in self._noise.integers(SEEDS, size=count).tolist()]
-        attempts, totals = Attempts([], Counter(problems=count)), []
+        seeds = self._rng.integers(SEED_LIMIT, size=count).tolist()
+        waiting = [_Problem(seed, attempts_left=self.config.restart_count) for seed in seeds]
+        attempts = Attempts(columns=[], counts=Counter(problems=count))
+        totals = []
         while waiting:
-            now, waiting = waiting[: self.num_envs], waiting[self.num_envs :]
-            solved, own = self._round([seed for seed, _ in now], attempts)
-            waiting += [
-                (seed, left - 1) for (seed, left), won in zip(now, solved, strict=False) if left > 1 and not won
-            ]
-            totals.append(own)
-        self._report(pool(totals), attempts.counts["steps"])
+            problems = waiting[: self.num_envs]
+            waiting = waiting[self.num_envs :]
+            played = self._round([problem.seed for problem in problems])
+            attempts.columns.append(played.columns)
+            attempts.counts.update(played.counts)
+            totals.append(played.totals)
+            for problem, solved in zip(problems, played.solved, strict=False):  # Some envs may have had no problem.
+                if not solved and problem.attempts_left > 1:
+                    waiting.append(_Problem(problem.seed, attempts_left=problem.attempts_left - 1))
+        self._report(pool(totals), env_steps=attempts.counts["steps"])
         return attempts
 
+    def _round(self, seeds: list[int]) -> _Round:
+        """Make one attempt at each of the problems."""
+        steps, solved = self._play(seeds)
+        live = np.array(steps.live[:-1])
+        ended = live & ~np.array(steps.live[1:])
+        rewards = np.array(steps.rewards)
+        actions = torch.stack(steps.actions).numpy()
+        phase = runner_state(self).phase_index
+        totals = ArrayTally(self.num_envs).add(rewards, live=live, ended=ended, infos=steps.infos, phase=phase)
+
+        lengths = live.sum(axis=0)
+        distinct = np.array([_count_distinct(actions[:length, env]) for env, length in enumerate(lengths)])
+        counts = {
+            "solved": int(solved.sum()),
+            "attempts": len(seeds),
+            "steps": int(lengths.sum()),
+            "distinct": int(distinct.sum()),
+        }
+
+        if self.config.terminal_reward:
+            outcomes = objectives.search_reward(
+                solved=torch.from_numpy(solved),
+                length=torch.from_numpy(lengths),
+                distinct_actions=torch.from_numpy(distinct),
+            )
+            training_rewards = torch.where(torch.from_numpy(ended), outcomes, 0)
+        else:
+            training_rewards = torch.from_numpy(rewards)
+        returns = objectives.discounted_returns(training_rewards, self.config.gamma).float().numpy()
+
+        columns = {Columns.OBS: np.array(steps.observations[:-1]), Columns.ACTIONS: actions, RETURNS: returns}
+        if steps.masks:
+            columns[MASK] = np.array(steps.masks[:-1])
+        kept = self._finite_rows(live, returns, nonfinite_observations=np.array(steps.nonfinite[:-1]))
+        kept_columns = {name: column[kept] for name, column in columns.items()}
+        return _Round(solved=solved, columns=kept_columns, counts=counts, totals=totals)
+
     def _play(self, seeds: list[int]) -> tuple[Steps, Array]:
-        self._observation, _ = self.env.reset(seed=[*seeds, *[None] * (self.num_envs - len(seeds))])
-        self._live, solved, steps = np.arange(self.num_envs) < len(seeds), np.zeros(self.num_envs, bool), Steps()
-        self._see(steps)
+        """Play an episode from each seed to its end. Return the steps, and which envs solved their problem."""
+        idle_envs = self.num_envs - len(seeds)
+        seed_for_each_env = [*seeds, *[None] * idle_envs]
+        self._observation, _ = self.env.reset(seed=seed_for_each_env)  # type: ignore[arg-type]
+        self._live = np.arange(self.num_envs) < len(seeds)
+        solved = np.zeros(self.num_envs, bool)
+        steps = Steps()
+        self._record_observation(steps)
         while self._live.any():
             if len(steps.rewards) == MAX_EPISODE_STEPS:
                 raise WorkError(
@@ -94,33 +173,22 @@ class AttemptRunner(ArrayEnvRunner):
             steps.rewards.append(np.where(self._live, rewards, 0.0))
             steps.infos.append(info)
             self._live = self._live & ~ended
-            self._see(steps)
+            self._record_observation(steps)
         return steps, solved
 
-    def _round(self, seeds: list[int], attempts: Attempts) -> tuple[Array, Totals]:
-        """One attempt at each of the problems, side by side."""
-        steps, solved = self._play(seeds)
-        flags, rewards, actions = np.array(steps.live), np.array(steps.rewards), torch.stack(steps.actions).numpy()
-        live, ended = flags[:-1], flags[:-1] & ~flags[1:]
-        totals = ArrayTally(self.num_envs).add(rewards, live, ended, steps.infos, phase_of(self))
-        lengths = live.sum(axis=0)
-        distinct = np.array(
-            [len({action.tobytes() for action in actions[:own, env]}) for env, own in enumerate(lengths)]
-        )
-        attempts.counts.update(
-            solved=int(solved.sum()), attempts=len(seeds), steps=int(lengths.sum()), distinct=int(distinct.sum())
-        )
+    def _finite_rows(self, live: Array, returns: Array, nonfinite_observations: Array) -> Array:
+        """Return which rows can be trained on, and report the others. All the arrays are [steps, envs]."""
+        lost_to_reward = live & ~np.isfinite(returns)
+        lost_to_observation = live & nonfinite_observations & ~lost_to_reward
+        kept: Array = live & ~lost_to_reward & ~lost_to_observation
+        counts = {
+            nonfinite.KEPT: int(kept.sum()),
+            nonfinite.REWARDS: int(lost_to_reward.sum()),
+            nonfinite.OBSERVATIONS: int(lost_to_observation.sum()),
+        }
+        nonfinite.report_rows(self.metrics, counts)
+        return kept
 
-        paid = torch.from_numpy(rewards)
-        if self.config.terminal_reward:
-            outcomes = objectives.search_reward(*map(torch.from_numpy, (solved, lengths, distinct)))
-            paid = torch.where(torch.from_numpy(ended), outcomes, 0)
-        returns = objectives.discounted_returns(paid, self.config.gamma).float().numpy()
-        by_reward, by_observation = live & ~np.isfinite(returns), live & np.array(steps.spoiled[:-1])
-        kept = live & ~by_reward & ~by_observation
-        fates = {KEPT: kept, "rewards": by_reward, "observations": by_observation & ~by_reward}
-        report_rows(self, {fate: int(rows.sum()) for fate, rows in fates.items()})
-        columns = {Columns.OBS: np.array(steps.observations[:-1]), Columns.ACTIONS: actions, RETURNS: returns}
-        columns |= {MASK: np.array(steps.masks[:-1])} if steps.masks else {}
-        attempts.columns.append({name: column[kept] for name, column in columns.items()})
-        return solved, totals
+
+def _count_distinct(actions: Array) -> int:
+    return len({action.tobytes() for action in actions})

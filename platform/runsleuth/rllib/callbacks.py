@@ -1,4 +1,7 @@
-"""Callbacks that pool reward components over all runners, and advance a curriculum. They work on any env."""
+"""These callbacks pool reward components over all runners, and advance a curriculum. They work on any env.
+
+RLlib builds each callback once on the driver and once in every env runner. What they share is in `callback_state`.
+"""
 
 import json
 from collections import defaultdict
@@ -6,152 +9,85 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
-from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 
 from runsleuth.agents.envs import COMPONENTS_KEY
-from runsleuth.errors import InputError
+from runsleuth.rllib.callback_state import announce_phase, driver_state, enter_phase, runner_state, send_totals
 from runsleuth.rllib.curriculum import FIRST_STATE, Curriculum
 from runsleuth.rllib.tally import EpisodeTally, Totals, pool
 
-TOTALS_KEY = "episode_totals"
-CURRICULUM_STATE_KEY = "curriculum_state"
-NO_PHASE = -2  # no curriculum counts the episodes of a runner that has not been told one
+CURRICULUM_STATE_KEY = "curriculum_state"  # in RLlib's checkpoints
 
-
-def phase_of(runner: Any) -> int:
-    return int(getattr(runner, "curriculum_phase", NO_PHASE))
-
-
-def is_told(runner: Any) -> bool:
-    """False for a runner that Ray has restarted, until it hears of the phase again."""
-    return hasattr(runner, "curriculum_phase")
-
-
-def send_totals(runner: Any, totals: Totals) -> None:
-    """Totals travel with the runner's metrics, as items, which RLlib passes on without averaging."""
-    totals.worker, totals.untold = runner.worker_index or 0, int(not is_told(runner))
-    runner.metrics.log_value(TOTALS_KEY, totals, reduce="item_series")
-
-
-def _received_totals(algorithm: Any, result: dict[str, Any]) -> list[Totals]:
-    """Taken out of the result, which must stay plain data, and kept for whichever callback comes second."""
-    sent = result.get(ENV_RUNNER_RESULTS, {}).pop(TOTALS_KEY, None)
-    if sent is not None:
-        algorithm.episode_totals = sent if isinstance(sent, list) else [sent]
-    return list(getattr(algorithm, "episode_totals", []))
+CallbackFactory = Callable[[], RLlibCallback]  # an entry of a config's `callbacks_class`
 
 
 class _TallyCallback(RLlibCallback):
-    """Feeds a tally on RLlib's stock runner. Where two of these run, the first does it for both."""
+    """Feeds the tally of RLlib's stock runner, one step at a time. Our array runners call none of these methods."""
 
-    _tally: EpisodeTally | None = None
+    _tally: EpisodeTally | None = None  # This stays None where another callback feeds the runner's tally.
 
     def on_episode_start(self, *, env_runner: Any = None, env_index: int, **kwargs: Any) -> None:
-        if not hasattr(env_runner, "episode_tally"):
-            self._tally = env_runner.episode_tally = EpisodeTally()
-        if self._tally:
-            self._tally.begin(env_index, phase_of(env_runner))
+        """Begin counting an episode, under the runner's present phase."""
+        state = runner_state(env_runner)
+        if self._tally is None:
+            self._tally = state.claim_tally()
+        if self._tally is not None:
+            self._tally.begin(env_index, state.phase_index)
 
     def on_episode_step(self, *, episode: Any, env_index: int, **kwargs: Any) -> None:
-        if self._tally:
-            self._tally.step(env_index, episode.get_rewards(-1), episode.get_infos(-1), episode.is_done)
+        """Count the episode's latest step."""
+        if self._tally is not None:
+            self._tally.step(
+                env_index, reward=episode.get_rewards(-1), info=episode.get_infos(-1), ended=episode.is_done
+            )
 
     def on_sample_end(self, *, env_runner: Any = None, **kwargs: Any) -> None:
-        if self._tally:
+        """Send the driver the totals of the episodes that have ended, unless they were played for an evaluation."""
+        if self._tally is not None:
             totals = self._tally.take()
             if not env_runner.config.in_evaluation:
                 send_totals(env_runner, totals)
 
 
-def callback_class(factory: Callable[[], Any]) -> type:
-    """Return the class of the callbacks that an entry of RLlib's `callbacks_class` makes."""
-    maker = factory.func if isinstance(factory, partial) else factory
-    return maker if isinstance(maker, type) else type(factory())
-
-
-def is_own_callback(factory: Callable[[], Any]) -> bool:
-    """Say whether the entry makes one of the callbacks in this file, or a subclass of one."""
-    return issubclass(callback_class(factory), _TallyCallback)
-
-
 class RewardComponentCallback(_TallyCallback):
-    """Adds to each result, over the episodes that ended in the iteration on any runner:
+    """Adds these keys to each result. They cover the episodes that ended in the iteration, on any runner.
 
-    `episodes`, `episode_return`, `success_rate`, `reward_components` (each a mean for one episode, with what
-    the env left unexplained as `unattributed`), and `best_worker` (its `index` and its `reward_per_step`).
+    - `episodes` is their number. If it is 0, the other keys are absent.
+    - `episode_return` is their mean return.
+    - `reward_components` has each component's mean for one episode. What the env left unexplained is `unattributed`.
+    - `success_rate` is the share of successes, among the episodes that said whether they succeeded.
+    - `best_worker` has the `index` of the runner that earned most for each step, and its `reward_per_step`.
     """
 
-    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
-        by_worker = defaultdict(list)
-        for totals in _received_totals(algorithm, result):
-            by_worker[totals.worker].append(totals)
-        workers = {index: pool(parts) for index, parts in by_worker.items()}
-        everyone = pool(workers.values())
-        result["episodes"] = everyone.episodes
-        if not everyone.episodes:
+    def on_train_result(self, *, algorithm: Algorithm, result: dict[str, Any], **kwargs: Any) -> None:
+        """Pool the runners' totals, and add their means to the result."""
+        by_worker = _pool_by_worker(driver_state(algorithm).receive_totals(result))
+        pooled = pool(by_worker.values())
+        result["episodes"] = pooled.episodes
+        if not pooled.episodes:
             return
-        result["episode_return"] = everyone.returns / everyone.episodes
-        result[COMPONENTS_KEY] = {name: total / everyone.episodes for name, total in everyone.attributed().items()}
-        if everyone.judged:
-            result["success_rate"] = everyone.successes / everyone.judged
-        finishers = [index for index, totals in workers.items() if totals.steps]
-        best = max(finishers, key=lambda index: workers[index].returns / workers[index].steps)
-        per_step = {name: total / workers[best].steps for name, total in workers[best].attributed().items()}
-        result["best_worker"] = {"index": best, "reward_per_step": per_step}
+        result["episode_return"] = pooled.returns / pooled.episodes
+        result[COMPONENTS_KEY] = {name: total / pooled.episodes for name, total in pooled.attributed().items()}
+        if pooled.judged:
+            result["success_rate"] = pooled.successes / pooled.judged
+        result["best_worker"] = _best_worker(by_worker)
 
 
-def _enter_phase(phase: int, settings: Mapping[str, Any], runner: Any) -> None:
-    left_over = getattr(runner, "curriculum_settings", {}).keys() - settings.keys()
-    runner.curriculum_phase = phase
-    runner.curriculum_settings = settings
-    if runner.env is None or runner.env.unwrapped.closed:  # Its next envs will be told as they are made.
-        return
-    if left_over:  # A checkpoint has gone back to an earlier phase, and only a new env forgets a later one's settings.
-        runner.make_env()
-    envs = runner.env.unwrapped
-    if hasattr(envs, "set_phase"):
-        envs.set_phase(**settings)
-    elif hasattr(envs, "call") and all(envs.call("has_wrapper_attr", "set_phase")):
-        envs.call("set_phase", **settings)
-    else:
-        raise InputError(f'a curriculum needs set_phase(**settings), and env "{runner.config.env}" has none')
+def _pool_by_worker(received: list[Totals]) -> dict[int, Totals]:
+    parts_by_worker = defaultdict(list)
+    for totals in received:
+        parts_by_worker[totals.worker].append(totals)
+    return {worker: pool(parts) for worker, parts in parts_by_worker.items()}
 
 
-def phase_entry(algorithm: Any) -> Callable[[Any], None] | None:
-    """What puts a runner into the current phase, if there is a curriculum."""
-    curriculum = getattr(algorithm, "curriculum", None)
-    return curriculum and partial(_enter_phase, curriculum.phase, curriculum.settings())
-
-
-def announce_phase(algorithm: Any) -> None:
-    algorithm.env_runner_group.foreach_env_runner(phase_entry(algorithm))
-
-
-def _keep_in_checkpoints(algorithm: Any, curriculum: Curriculum) -> None:
-    """Make the curriculum part of the algorithm's state.
-
-    RLlib stores nothing of a callback, and tells one of a restore only under `restore`. But every way to save or to
-    restore goes through `get_state` and `set_state`.
-    """
-    get_rest = algorithm.get_state
-    set_rest = algorithm.set_state
-
-    def get_state(*args: Any, **options: Any) -> dict[str, Any]:
-        return {**get_rest(*args, **options), CURRICULUM_STATE_KEY: curriculum.get_state()}
-
-    def set_state(state: Mapping[str, Any]) -> None:
-        set_rest(state)
-        if CURRICULUM_STATE_KEY in state:
-            curriculum.set_state(state[CURRICULUM_STATE_KEY])
-        elif COMPONENT_METRICS_LOGGER in state:  # Older checkpoints have it among the metrics, after a first iteration.
-            logged = algorithm.metrics.peek(CURRICULUM_STATE_KEY, default="")
-            curriculum.set_state(json.loads(logged) if logged else FIRST_STATE)
-        announce_phase(algorithm)
-
-    algorithm.get_state = get_state
-    algorithm.set_state = set_state
+def _best_worker(by_worker: dict[int, Totals]) -> dict[str, object]:
+    with_episodes = [worker for worker, totals in by_worker.items() if totals.steps]
+    index = max(with_episodes, key=lambda worker: by_worker[worker].returns / by_worker[worker].steps)
+    best = by_worker[index]
+    reward_per_step = {name: total / best.steps for name, total in best.attributed().items()}
+    return {"index": index, "reward_per_step": reward_per_step}
 
 
 class CurriculumCallback(_TallyCallback):
@@ -165,24 +101,67 @@ class CurriculumCallback(_TallyCallback):
         super().__init__()
         self._curriculum = Curriculum(phases, window)
 
-    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
-        algorithm.curriculum = self._curriculum
+    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
+        """Make this the algorithm's curriculum, and put the runners into its first phase."""
+        driver_state(algorithm).curriculum = self._curriculum
         _keep_in_checkpoints(algorithm, self._curriculum)
         announce_phase(algorithm)
 
-    def on_env_runners_recreated(self, *, algorithm: Any, is_evaluation: bool, **kwargs: Any) -> None:
+    def on_env_runners_recreated(self, *, algorithm: Algorithm, is_evaluation: bool, **kwargs: Any) -> None:
+        """Send the phase again, since a restarted runner has forgotten it."""
         if not is_evaluation:
             announce_phase(algorithm)
 
     def on_environment_created(self, *, env_runner: Any, **kwargs: Any) -> None:
-        if hasattr(env_runner, "curriculum_settings"):  # the runner has replaced an env that failed
-            _enter_phase(phase_of(env_runner), env_runner.curriculum_settings, env_runner)
+        """Give the runner's phase to the envs with which it has replaced earlier ones."""
+        phase = runner_state(env_runner).phase
+        if phase is not None:
+            enter_phase(env_runner, phase)
 
-    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
-        curriculum, totals = self._curriculum, pool(_received_totals(algorithm, result))
-        result["phase"] = curriculum.name
-        phase = curriculum.phase
-        # RLlib does not notice a runner that Ray restarts between two requests.
-        if curriculum.observe(totals.episodes_by_phase[phase], totals.returns_by_phase[phase]) or totals.untold:
+    def on_train_result(self, *, algorithm: Algorithm, result: dict[str, Any], **kwargs: Any) -> None:
+        """Add the phase to the result, and promote if the iteration's episodes have earned it."""
+        totals = pool(driver_state(algorithm).receive_totals(result))
+        result["phase"] = self._curriculum.name
+        phase = self._curriculum.phase
+        promoted = self._curriculum.observe(totals.episodes_by_phase[phase], totals.returns_by_phase[phase])
+        # RLlib does not notice a runner that Ray restarts between two requests, so the totals report those.
+        if promoted or totals.runners_without_phase:
             announce_phase(algorithm)
-        result.pop(CURRICULUM_STATE_KEY, None)  # an older checkpoint brings it along among the metrics
+        result.pop(CURRICULUM_STATE_KEY, None)  # An older checkpoint brings it along among the metrics.
+
+
+def _keep_in_checkpoints(algorithm: Algorithm, curriculum: Curriculum) -> None:
+    """Make the curriculum part of the algorithm's state.
+
+    RLlib stores nothing of a callback, and tells one of a restore only under `restore`. But every way to save or to
+    restore goes through `get_state` and `set_state`, so those two are wrapped.
+    """
+    get_other_state = algorithm.get_state
+    set_other_state = algorithm.set_state
+
+    def get_state(*args: Any, **options: Any) -> dict[str, Any]:
+        return {**get_other_state(*args, **options), CURRICULUM_STATE_KEY: curriculum.get_state()}
+
+    def set_state(state: dict[str, Any]) -> None:
+        set_other_state(state)
+        if CURRICULUM_STATE_KEY in state:
+            curriculum.set_state(state[CURRICULUM_STATE_KEY])
+        elif COMPONENT_METRICS_LOGGER in state:  # Older checkpoints have it among the metrics, after a first iteration.
+            assert algorithm.metrics is not None
+            logged = algorithm.metrics.peek(CURRICULUM_STATE_KEY, default="")
+            curriculum.set_state(json.loads(logged) if logged else FIRST_STATE)
+        announce_phase(algorithm)
+
+    algorithm.get_state = get_state  # type: ignore[method-assign]
+    algorithm.set_state = set_state  # type: ignore[method-assign]
+
+
+def callback_class(factory: CallbackFactory) -> type:
+    """Return the class of the callbacks that an entry of RLlib's `callbacks_class` makes."""
+    maker = factory.func if isinstance(factory, partial) else factory
+    return maker if isinstance(maker, type) else type(factory())
+
+
+def is_runsleuth_callback(factory: CallbackFactory) -> bool:
+    """Say whether the entry makes one of the callbacks in this file, or a subclass of one."""
+    return issubclass(callback_class(factory), _TallyCallback)

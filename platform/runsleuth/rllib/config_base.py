@@ -1,4 +1,4 @@
-"""What the configs of all our algorithms share: each setting is honoured, or refused by name."""
+"""The configs of all our algorithms share this base class, under which each setting is honoured or refused by name."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from ray.rllib.utils.from_config import NotProvided
 
 from runsleuth.errors import InputError
 from runsleuth.rllib.array_runner import ArrayEnvRunner
-from runsleuth.rllib.callbacks import is_own_callback
+from runsleuth.rllib.callbacks import is_runsleuth_callback
 from runsleuth.rllib.setting_verdicts import STOCK_RUNNER, Route
 from runsleuth.rllib.settings import objections, settings_of
 from runsleuth.rllib.stock_runner import StockEnvRunner
@@ -21,35 +21,39 @@ logger = logging.getLogger(__name__)
 
 
 class CheckedConfig(AlgorithmConfig):
-    """List it before the RLlib config that it extends.
+    """Refuses the settings that would have no effect. List it before the RLlib config that it extends.
 
-    A setting that its route does not read must keep the value that `__init__` gives it.
+    A setting that the config's route does not read must keep the value that `__init__` gives it.
     """
 
-    ROUTE: ClassVar[Route]
-    TITLE: ClassVar[str]  # for messages
-    REQUIRED_PARTS: ClassVar[Mapping[str, type]] = {}
-    # False in a config that was stored before settings were checked. It may hold any, and must still load.
+    ROUTE: ClassVar[Route]  # the runner and the learner that it drives
+    TITLE: ClassVar[str]  # the algorithm's name in messages
+    REQUIRED_PARTS: ClassVar[Mapping[str, type]] = {}  # by setting, the base class that its value must have
+
+    env: str  # type: ignore[assignment]  # `validate` refuses any other type. Seq2Slate has no env, and leaves it None.
+
+    # This stays false in a config that was stored before settings were checked. It may hold any, and must still load.
     refuses_ignored_settings = False
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class)
         self.refuses_ignored_settings = True
         self.env_runners(sample_timeout_s=None)
-        if not self.ROUTE & STOCK_RUNNER:  # no connector runs, so there is no state of theirs to pass around
+        if not self.ROUTE & STOCK_RUNNER:  # No connector runs, so there is no state of theirs to pass around.
             self.env_runners(merge_env_runner_states=False, broadcast_env_runner_states=False)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
         """Rebuild a config. An older checkpoint names a base class of the one that its algorithm has now."""
-        kind = cls if issubclass(cls, state["class"]) else state["class"]
-        return super().from_state({"refuses_ignored_settings": False} | state | {"class": kind})
+        stored_class = state["class"]
+        config_class = cls if issubclass(cls, stored_class) else stored_class
+        return super().from_state({"refuses_ignored_settings": False, **state, "class": config_class})
 
     def validate(self) -> None:
         """Raise a `ValueError` that names each setting which would have no effect."""
-        found = objections(self, self.ROUTE, self.REQUIRED_PARTS)
-        if found:
-            message = f"runsleuth's {self.TITLE} cannot honour this config: " + " ".join(found)
+        sentences = objections(self, self.ROUTE, self.REQUIRED_PARTS)
+        if sentences:
+            message = f"runsleuth's {self.TITLE} cannot honour this config: " + " ".join(sentences)
             if self.refuses_ignored_settings and settings_of(self)["validate_config"]:
                 raise InputError(message)
             if not self.in_evaluation:
@@ -59,7 +63,8 @@ class CheckedConfig(AlgorithmConfig):
     def rl_module(self, *, model_config: Any = NotProvided, rl_module_spec: Any = NotProvided, **others: Any) -> Self:
         """Lay a `model_config` dict over the present one, where RLlib would replace it."""
         if isinstance(rl_module_spec, RLModuleSpec) and rl_module_spec.model_config == model_config:
-            rl_module_spec = replace(rl_module_spec, model_config=None)  # it would outrank every later `model_config`
+            # The spec's copy would outrank every later `model_config`.
+            rl_module_spec = replace(rl_module_spec, model_config=None)
         if isinstance(model_config, dict):
             model_config = self.model_config | model_config
         return super().rl_module(model_config=model_config, rl_module_spec=rl_module_spec, **others)
@@ -68,12 +73,12 @@ class CheckedConfig(AlgorithmConfig):
         """Add callback classes to ours, which carry the experiment's curriculum, unless they include one of ours."""
         if callbacks_class is not NotProvided:
             given = force_list(callbacks_class)
-            ours = [factory for factory in force_list(self.callbacks_class) if is_own_callback(factory)]
-            if ours and not any(is_own_callback(factory) for factory in given if callable(factory)):
+            ours = [factory for factory in force_list(self.callbacks_class) if is_runsleuth_callback(factory)]
+            if ours and not any(is_runsleuth_callback(factory) for factory in given if callable(factory)):
                 callbacks_class = [*ours, *given]
         return super().callbacks(callbacks_class, **functions)
 
-    def get_evaluation_config_object(self) -> Any:
+    def get_evaluation_config_object(self) -> AlgorithmConfig | None:
         """Return the config of the evaluation's runners, which must produce RLlib's episodes."""
         evaluation = super().get_evaluation_config_object()
         if evaluation is None:

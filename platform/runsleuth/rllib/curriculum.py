@@ -1,15 +1,33 @@
-"""When to move on to the next phase. It knows nothing of RLlib."""
+"""A curriculum decides when training moves on to its next phase. It knows nothing of RLlib."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from runsleuth.errors import InputError
 
 FIRST_STATE = {"phase": 0, "recent": []}
 
 
+@dataclass(frozen=True)
+class Phase:
+    """A phase holds what an env runner must be told: its index, and the arguments of the envs' `set_phase`."""
+
+    index: int
+    settings: Mapping[str, object]
+
+
+class _Iteration(NamedTuple):
+    episodes: float
+    returns: float  # summed over those episodes
+
+
 class Curriculum:
-    """Each phase has a `name`, `env` settings for `set_phase`, and all but the last a `promote_at`."""
+    """Promotes to the next phase when the mean return of the latest `window` episodes reaches `promote_at`.
+
+    Each of `phases` has a `name` and, optionally, `env` settings for `set_phase`. All but the last have a
+    `promote_at`. The attribute `phase` is the index of the current one.
+    """
 
     def __init__(self, phases: Sequence[Mapping[str, Any]], window: int) -> None:
         if not phases or window < 1:
@@ -20,36 +38,55 @@ class Curriculum:
         self._phases = phases
         self._window = window
         self.phase = 0
-        self._recent: list[tuple[float, float]] = []  # episodes and their summed returns, for each iteration
+        self._recent: list[_Iteration] = []
 
     @property
     def name(self) -> str:
+        """Return the name of the current phase."""
         return str(self._phases[self.phase]["name"])
 
-    def settings(self) -> dict[str, Any]:
-        """Settings stay until a later phase changes them, so a new env needs all phases so far."""
-        return {key: value for phase in self._phases[: self.phase + 1] for key, value in phase.get("env", {}).items()}
+    def settings(self) -> dict[str, object]:
+        """Return the env settings of all phases so far, since a setting stays until a later phase changes it."""
+        settings: dict[str, object] = {}
+        for phase in self._phases[: self.phase + 1]:
+            settings.update(phase.get("env", {}))
+        return settings
+
+    def current_phase(self) -> Phase:
+        """Return the current phase, in the form that is sent to env runners."""
+        return Phase(index=self.phase, settings=self.settings())
 
     def observe(self, episodes: float, returns: float) -> bool:
-        """Take one iteration's episodes that began in this phase. True if they earn a promotion."""
-        if self.phase == len(self._phases) - 1 or not episodes:
+        """Take the count and the summed returns of an iteration's episodes, and say whether they led to a promotion.
+
+        Only episodes that began in the current phase may be given.
+        """
+        is_last_phase = self.phase == len(self._phases) - 1
+        if is_last_phase or not episodes:
             return False
-        self._recent.append((episodes, returns))
-        while sum(count for count, _ in self._recent[1:]) >= self._window:
+
+        # Keep the fewest whole iterations that fill the window.
+        self._recent.append(_Iteration(episodes, returns))
+        while sum(iteration.episodes for iteration in self._recent[1:]) >= self._window:
             del self._recent[0]
-        count, total = map(sum, zip(*self._recent, strict=True))
-        if count < self._window or total / count < self._phases[self.phase]["promote_at"]:
+
+        recent_episodes = sum(iteration.episodes for iteration in self._recent)
+        mean_return = sum(iteration.returns for iteration in self._recent) / recent_episodes
+        if recent_episodes < self._window or mean_return < self._phases[self.phase]["promote_at"]:
             return False
-        self.phase, self._recent = self.phase + 1, []
+        self.phase += 1
+        self._recent = []
         return True
 
     def get_state(self) -> dict[str, Any]:
-        return {"phase": self.phase, "recent": [list(entry) for entry in self._recent]}
+        """Return the phase and the window's contents, as JSON values."""
+        return {"phase": self.phase, "recent": [list(iteration) for iteration in self._recent]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state that `get_state` returned."""
         if state["phase"] >= len(self._phases):
             raise InputError(
                 f"the checkpoint is in phase {state['phase'] + 1}, and this curriculum has only {len(self._phases)}"
             )
         self.phase = state["phase"]
-        self._recent = [(episodes, returns) for episodes, returns in state["recent"]]
+        self._recent = [_Iteration(episodes, returns) for episodes, returns in state["recent"]]

@@ -1,61 +1,113 @@
-"""What all our learners share: the clip, a fused optimizer, and a report of the settings in force."""
+"""All our learners share these base classes, which add the clip, a fused optimizer and a report of each update."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
+from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
+from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
-from torch import Tensor
+from ray.rllib.utils.typing import LearningRateOrSchedule
+from torch import Tensor, nn
 
+from runsleuth.agents.spaces import MASK, OBSERVATIONS
 from runsleuth.rllib.clip_mixin import AdjointClipMixin
 from runsleuth.rllib.nonfinite import FINITE_COLUMN
 
 REPORT_KEY = "report"  # under the module's metrics: what goes into a run's results as `learner/<name>`
 
+Batch = dict[str, Tensor]
+
+
+def module_inputs(batch: Batch) -> dict[str, Tensor | Batch]:
+    """Return the observations of a batch of arrays as the module takes them, which is with their mask inside."""
+    if MASK in batch:
+        return {Columns.OBS: {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]}}
+    return {Columns.OBS: batch[Columns.OBS]}
+
 
 class OwnLearner(AdjointClipMixin):
-    """List it before the RLlib learner that it extends."""
+    """Adds what all our learners share. List it before the RLlib learner that it extends.
 
-    config: Any
+    A learner that is sent plain arrays has its own `update`, from `begin_arrays` to `end_arrays`. The others keep
+    RLlib's.
+    """
 
     @property
-    def network(self) -> Any:
-        return self.module[DEFAULT_MODULE_ID].unwrapped()
+    def network(self) -> nn.Module:
+        """Return the module, without the wrapper that shares gradients between learners."""
+        network = self.module[DEFAULT_MODULE_ID].unwrapped()
+        assert isinstance(network, nn.Module)
+        return network
 
-    def add_optimizer(self, network: torch.nn.Module, lr: Any, **name: str) -> None:
+    @property
+    def weight_decay(self) -> float:
+        """Return AdamW's weight decay. At 0, the optimizer is Adam."""
+        return 0
+
+    @property
+    def accumulates_gradients(self) -> bool:
+        """Say whether gradients add up over several updates, so that a checkpoint must keep them."""
+        return False
+
+    def add_optimizer(self, network: nn.Module, lr: LearningRateOrSchedule, name: str = DEFAULT_OPTIMIZER) -> None:
+        """Register an AdamW for the trainable parameters of `network`.
+
+        See Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
+        """
         parameters: Any = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(parameters, weight_decay=getattr(self.config, "weight_decay", 0), fused=True)
         self.register_optimizer(
-            module_id=DEFAULT_MODULE_ID, optimizer=optimizer, params=parameters, lr_or_lr_schedule=lr, **name
+            module_id=DEFAULT_MODULE_ID,
+            optimizer_name=name,
+            optimizer=torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=True),
+            params=parameters,
+            lr_or_lr_schedule=lr,
         )
 
-    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        """Give the whole module one optimizer."""
         self.add_optimizer(self.network, config.lr)
 
     def report(self, values: dict[str, float]) -> None:
+        """Log values that are to appear in a run's results as `learner/<name>`."""
         self.metrics.log_dict(values, key=(DEFAULT_MODULE_ID, REPORT_KEY), window=1)
 
     def before_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+        """Report the learning rate and the clip's limit that are in force."""
         super().before_gradient_based_update(timesteps=timesteps)
-        self.report({"lr": float(self.get_optimizer().param_groups[0]["lr"]), "adjoint_clip": self.adjoint_limit})
+        lr = float(self.get_optimizer().param_groups[0]["lr"])
+        self.report({"lr": lr, "adjoint_clip": self.adjoint_limit})
 
     def compute_losses(self, *, fwd_out: dict[str, Any], batch: dict[str, Any]) -> dict[str, Any]:
-        """On the stock path, where the runner has marked the rows to leave out."""
+        """Compute the losses of RLlib's update, without the rows that the stock runner has marked as non-finite."""
         columns = batch[DEFAULT_MODULE_ID]
-        if FINITE_COLUMN in columns:  # a user's own runner marks none
+        if FINITE_COLUMN in columns:  # A user's own runner marks none.
             columns[Columns.LOSS_MASK] = columns[Columns.LOSS_MASK] & columns[FINITE_COLUMN]
         return super().compute_losses(fwd_out=fwd_out, batch=batch)
 
-    def begin_arrays(self, training_data: Any, timesteps: dict[str, Any]) -> dict[str, Tensor]:
-        """For a learner that is sent plain arrays: they move to its device here, once."""
+    def begin_arrays(self, training_data: TrainingData, timesteps: dict[str, Any]) -> Batch:
+        """Begin an update from plain arrays, and return this learner's shard of them, moved to its device."""
+        assert training_data.batch is not None
         shard = training_data.batch[DEFAULT_MODULE_ID]
         self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), len(shard), reduce="lifetime_sum")
         self.before_gradient_based_update(timesteps=timesteps)
         return {name: torch.tensor(column, device=self.device) for name, column in shard.items()}
 
-    def end_arrays(self, figures: dict[str, Tensor], timesteps: dict[str, Any]) -> Any:
-        """The figures are read back here, all at once."""
-        self.report(dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True)))
+    def end_arrays(self, figures: Mapping[str, Tensor], timesteps: dict[str, Any]) -> dict[str, Any]:
+        """End an update from plain arrays, and return its results. All figures leave the device in one read."""
+        values = torch.stack(list(figures.values())).tolist()
+        self.report(dict(zip(figures, values, strict=True)))
         self.after_gradient_based_update(timesteps=timesteps)
-        return self.metrics.reduce()
+        results: dict[str, Any] = self.metrics.reduce()
+        return results
+
+
+class ArrayOnlyLearner(OwnLearner, TorchLearner):
+    """Is the base of a learner that extends no algorithm of RLlib's, and so has no loss outside its own `update`."""
+
+    def compute_loss_for_module(self, **kwargs: Any) -> Any:
+        """Refuse the call, which only RLlib's update would make."""
+        raise TypeError("this learner is given arrays, through `update`")

@@ -1,17 +1,21 @@
-"""PPO on arrays: RLlib's algorithm, with a training step that never builds an episode."""
+"""PPO comes in two forms: one on RLlib's stock runner and learner, and a faster one that never builds an episode.
+
+See Schulman et al. (2017), "Proximal Policy Optimization Algorithms".
+"""
 
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.rllib.core.columns import Columns
+from ray.rllib.utils.typing import LearningRateOrSchedule
 
 from runsleuth.objectives import Moments, standardized
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
-from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
-from runsleuth.rllib.callbacks import announce_phase
+from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Fragment
+from runsleuth.rllib.callback_state import announce_phase
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learners import ArrayPPOLearner
 from runsleuth.rllib.module import ActorCritic
@@ -21,7 +25,7 @@ from runsleuth.rllib.setting_verdicts import Route
 
 
 class ExtendedPPOConfig(CheckedConfig, PPOConfig):
-    """RLlib's settings, and those of an experiment's `training` that it has no place for."""
+    """Holds RLlib's PPO settings, and the keys of an experiment's `training` that RLlib has no place for."""
 
     ROUTE = Route.STOCK_PPO
     TITLE = "PPO"
@@ -30,12 +34,12 @@ class ExtendedPPOConfig(CheckedConfig, PPOConfig):
         super().__init__(algo_class or StockPPO)
         self.training(use_kl_loss=False, kl_coeff=0.0)
         self.weight_decay = 0.0
-        self.log_barrier_coeff: Any = 0.0
+        self.log_barrier_coeff: LearningRateOrSchedule = 0.0
         self.overlap_sampling = False
 
 
 class ArrayPPOConfig(ExtendedPPOConfig):
-    """The same settings, of which the array path reads fewer."""
+    """Holds the same settings, and refuses those that the array path does not read."""
 
     ROUTE = Route.ARRAY_PPO
     TITLE = "PPO on the array path"
@@ -50,47 +54,64 @@ class ArrayPPOConfig(ExtendedPPOConfig):
 
 
 class StockPPO(OwnAlgorithm, PPO):
-    """RLlib's PPO, which needs no Ray cluster when all its work is in this process."""
+    """Runs RLlib's PPO, and needs no Ray cluster when all its work is in this process."""
 
     @classmethod
     def get_default_config(cls) -> ExtendedPPOConfig:
+        """Return a new config for this algorithm."""
         return ExtendedPPOConfig(cls)
 
     def training_step(self) -> None:
+        """Wait until some runner is healthy, and then sample and train as RLlib does."""
         while self.config.num_env_runners and not self.env_runner_group.num_healthy_remote_workers():
             self.check_for_runners()
             if self.restore_env_runners(self.env_runner_group):
                 announce_phase(self)
         super().training_step()
-        check_rows(self)
+        check_rows(self.metrics, self.config.env)
         self.check_for_runners()
 
 
 class ArrayPPO(ArraySampling, StockPPO):
-    """PPO whose runners return arrays, with their advantages already worked out."""
+    """Runs PPO with runners that return arrays, whose advantages are already worked out."""
+
+    config: ExtendedPPOConfig  # type: ignore[assignment]
 
     @classmethod
     def get_default_config(cls) -> ArrayPPOConfig:
+        """Return a new config for this algorithm."""
         return ArrayPPOConfig(cls)
 
-    def training_step(self) -> None:
-        fragments: list[Fragment] = self.sample_batch(self.config.total_train_batch_size)
-        columns = {name: _joined([part.columns[name] for part in fragments]) for name in fragments[0].columns}
-        rows = len(columns[Columns.ACTIONS])
-        check_rows(self)
-        if rows < self.config.total_train_batch_size // self.config.minibatch_size + self.config.num_learners:
-            return  # so many runners were lost that a minibatch would be empty
-        columns[Columns.ADVANTAGES] = standardized(torch.tensor(columns[Columns.ADVANTAGES])).numpy()
-        self.learn_from(columns, moments=self._moments(fragments, columns[Columns.OBS]))
+    @property
+    def overlaps_sampling(self) -> bool:
+        """Say whether the config asks for the next batch to be sampled during the update."""
+        return self.config.overlap_sampling
 
-    def _moments(self, fragments: list[Fragment], observations: np.ndarray) -> dict[str, Moments]:
+    def training_step(self) -> None:
+        """Sample a batch, standardise its advantages, and train on it."""
+        batch_size = self.config.total_train_batch_size
+        fragments: list[Fragment] = self.sample_batch(batch_size)
+        columns = {name: _joined_column(fragments, name) for name in fragments[0].columns}
+        check_rows(self.metrics, self.config.env)
+        assert self.config.minibatch_size is not None  # The config refuses None.
+        fewest_rows = batch_size // self.config.minibatch_size + self.config.num_learners
+        if len(columns[Columns.ACTIONS]) < fewest_rows:
+            return  # So many runners were lost that a minibatch would be empty.
+        columns[Columns.ADVANTAGES] = standardized(torch.tensor(columns[Columns.ADVANTAGES])).numpy()
+        self.learn_from(columns, moments=self._batch_moments(fragments, columns[Columns.OBS]))
+
+    def _batch_moments(self, fragments: list[Fragment], observations: Array) -> dict[str, Moments]:
+        """Return the batch's moments for each of the module's normalisers, under the normaliser's name."""
         moments = {}
-        if returns := [fragment.return_moments for fragment in fragments if fragment.return_moments]:
-            moments["return_moments"] = functools.reduce(Moments.merged, returns)
+        return_moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
+        if return_moments:
+            moments["return_moments"] = functools.reduce(Moments.merged, return_moments)
         if self.env_runner.module.observation_moments is not None:
             moments["observation_moments"] = Moments.of(torch.tensor(observations).reshape(len(observations), -1))
         return moments
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def _joined_column(fragments: list[Fragment], name: str) -> Array:
+    if len(fragments) == 1:
+        return fragments[0].columns[name]  # This saves a copy.
+    return np.concatenate([fragment.columns[name] for fragment in fragments])

@@ -1,4 +1,7 @@
-"""REINFORCE with retries, for search problems whose result is sparse."""
+"""This is REINFORCE with retries, for search problems whose result is sparse.
+
+See Williams (1992), "Simple Statistical Gradient-Following Algorithms for Connectionist Reinforcement Learning".
+"""
 
 from collections import Counter, deque
 from typing import Any, ClassVar
@@ -6,9 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from runsleuth import objectives
@@ -16,34 +20,37 @@ from runsleuth.adjoint import clip_adjoint
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.attempt_runner import RETURNS, AttemptRunner, Attempts
 from runsleuth.rllib.config_base import CheckedConfig
-from runsleuth.rllib.learner_base import OwnLearner
-from runsleuth.rllib.learners import module_inputs
+from runsleuth.rllib.learner_base import ArrayOnlyLearner, module_inputs
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.nonfinite import check_rows
 from runsleuth.rllib.sampling import ArraySampling
 from runsleuth.rllib.setting_verdicts import Route
 
-TRACKING_KEY = "tracking"
+TRACKING_KEY = "tracking"  # in a result: means over the latest `tracking_window` batches
 
 
-class ReinforceLearner(OwnLearner, TorchLearner):
-    def update(self, *, training_data: Any, timesteps: dict[str, Any], **kwargs: Any) -> Any:  # type: ignore[override]
-        batch, optimizer = self.begin_arrays(training_data, timesteps), self.get_optimizer()
-        inputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))[Columns.ACTION_DIST_INPUTS]
-        inputs = clip_adjoint(inputs, self.adjoint_limit, self.adjoint_stats)  # the loss is a sum: no scaling
+class ReinforceLearner(ArrayOnlyLearner):
+    """Takes one policy gradient step for each batch."""
+
+    def update(  # type: ignore[override]
+        self, *, training_data: TrainingData, timesteps: dict[str, Any], **kwargs: Any
+    ) -> dict[str, Any]:
+        """Train on one batch, whose returns are already standardised."""
+        batch = self.begin_arrays(training_data, timesteps)
+        outputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))
+        # The loss is a sum and not a mean, so a row's adjoint is already that of one sample's loss.
+        inputs = clip_adjoint(outputs[Columns.ACTION_DIST_INPUTS], self.adjoint_limit, self.adjoint_stats)
         log_probabilities, entropy = objectives.action_terms(inputs, batch[Columns.ACTIONS])
         loss = objectives.reinforce_loss(log_probabilities, batch[RETURNS])
+        optimizer = self.get_optimizer()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         return self.end_arrays({"policy_loss": loss.detach(), "entropy": entropy.detach().mean()}, timesteps)
 
-    def compute_loss_for_module(self, **kwargs: Any) -> Any:
-        raise TypeError("this learner is given arrays, through `update`")
-
 
 class ReinforceConfig(CheckedConfig):
-    """The keys of an experiment's `training` are attributes here."""
+    """Holds the keys of an experiment's `training` as attributes."""
 
     ROUTE = Route.REINFORCE
     TITLE = "REINFORCE"
@@ -61,42 +68,56 @@ class ReinforceConfig(CheckedConfig):
         self.terminal_reward = False
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
+        """Return the spec of our own module."""
         return RLModuleSpec(ActorCritic)
 
 
 class Reinforce(ArraySampling, OwnAlgorithm, Algorithm):
+    """Attempts a batch of problems in each iteration, and trains on all the attempts, failed ones too."""
+
+    config: ReinforceConfig
+
     @classmethod
     def get_default_config(cls) -> ReinforceConfig:
+        """Return a new config for this algorithm."""
         return ReinforceConfig(cls)
 
-    def setup(self, config: Any) -> None:
+    def setup(self, config: AlgorithmConfig) -> None:  # type: ignore[override]
+        """Build the algorithm, with an empty tracking window."""
         super().setup(config)
-        self._recent: deque[Counter[str]] = deque(maxlen=self.config.tracking_window)
+        self._recent_counts: deque[Counter[str]] = deque(maxlen=self.config.tracking_window)
 
-    def own_state(self) -> Any:
-        return [dict(counts) for counts in self._recent]
+    def own_state(self) -> list[dict[str, int]]:
+        """Return the counts of each batch in the tracking window."""
+        return [dict(counts) for counts in self._recent_counts]
 
-    def set_own_state(self, state: Any, iteration: int) -> None:
-        self._recent.clear()
-        self._recent.extend(map(Counter, state or []))  # RLlib's older checkpoints have none
+    def set_own_state(self, state: list[dict[str, int]] | None, iteration: int) -> None:
+        """Refill the tracking window. RLlib's older checkpoints have none."""
+        self._recent_counts.clear()
+        self._recent_counts.extend(Counter(counts) for counts in state or [])
 
     def training_step(self) -> None:
+        """Attempt a batch of problems, standardise the returns, and train on them."""
         shares: list[Attempts] = self.sample_batch(self.config.batch_size)
-        self._track(sum((share.counts for share in shares), Counter()))
-        check_rows(self)
-        rounds = [own for share in shares for own in share.columns]
-        columns = {name: np.concatenate([own[name] for own in rounds]) for name in rounds[0]}
-        if len(columns[RETURNS]) >= max(self.config.num_learners, 1) ** 2:  # or a learner's shard might be empty
-            columns[RETURNS] = objectives.standardized(torch.from_numpy(columns[RETURNS])).numpy()
-            self.learn_from(columns)
+        self._track(shares)
+        check_rows(self.metrics, self.config.env)
+        rounds = [round_columns for share in shares for round_columns in share.columns]
+        columns = {name: np.concatenate([round_columns[name] for round_columns in rounds]) for name in rounds[0]}
+        fewest_rows = max(self.config.num_learners, 1) ** 2
+        if len(columns[RETURNS]) < fewest_rows:
+            return  # A learner's shard might be empty.
+        columns[RETURNS] = objectives.standardized(torch.from_numpy(columns[RETURNS])).numpy()
+        self.learn_from(columns)
 
-    def _track(self, counts: Counter[str]) -> None:
-        self._recent.append(counts)
-        names = ("problems", "solved", "attempts", "steps", "distinct")
-        problems, solved, attempts, steps, distinct = (sum(own[name] for own in self._recent) for name in names)
+    def _track(self, shares: list[Attempts]) -> None:
+        """Add a batch to the tracking window, and log the window's means."""
+        self._recent_counts.append(sum((share.counts for share in shares), Counter()))
+        window: Counter[str] = Counter()
+        for counts in self._recent_counts:
+            window.update(counts)
         means = {
-            "success_rate": solved / problems,
-            "episode_length": steps / attempts,
-            "distinct_actions": distinct / attempts,
+            "success_rate": window["solved"] / window["problems"],
+            "episode_length": window["steps"] / window["attempts"],
+            "distinct_actions": window["distinct"] / window["attempts"],
         }
         self.metrics.log_dict(means, key=TRACKING_KEY, window=1)

@@ -1,9 +1,9 @@
-"""What all our env runners share: their seeds and env indices, and replacing envs that hang."""
+"""All our runners of envs share this base class, which seeds and numbers their envs, and replaces those that hang."""
 
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn, TypedDict, TypeVar
+from typing import Any, NoReturn, Protocol, TypedDict, TypeVar
 
 import numpy as np
 import ray
@@ -18,9 +18,26 @@ from runsleuth.ray_private import adopt_env
 Sample = TypeVar("Sample")
 HANGS_IN_A_ROW = 3  # with no sample between them, after which the env is given up
 
+# Each set of envs that a runner makes has three random streams, with a seed for each.
+ACTION_STREAM = 0
+TRAINING_ENV_STREAM = 1
+EVALUATION_ENV_STREAM = 2
+STREAM_COUNT = 3
+
+
+class RunnerConfig(Protocol):
+    """Lists the settings of an RLlib config that all our runners read."""
+
+    env: str
+    env_config: dict[str, Any]
+    seed: int | None
+    in_evaluation: bool
+    num_env_runners: int
+    num_envs_per_env_runner: int
+
 
 class RunnerOptions(TypedDict):
-    """A config's `runner_options`. They are plain data, since RLlib stores them in its checkpoints."""
+    """Holds a config's `runner_options`. They are plain data, since RLlib's checkpoints store them."""
 
     hang_seconds: float
     first_env_index: int  # above 0 in a sweep, where each trial has a range of its own
@@ -31,10 +48,10 @@ class RunnerOptions(TypedDict):
 DEFAULT_OPTIONS = RunnerOptions(hang_seconds=300.0, first_env_index=0, training_envs=0, actions=None)
 
 
-def runner_options(config: Any) -> RunnerOptions:
-    """Return a config's options. One that was restored from a checkpoint of format 1 has none."""
-    options: RunnerOptions = getattr(config, "runner_options", None) or DEFAULT_OPTIONS.copy()
-    return options
+def runner_options(config: object) -> RunnerOptions:
+    """Return an RLlib config's options. A stock config has none, and nor has one from a checkpoint of format 1."""
+    options: RunnerOptions | None = getattr(config, "runner_options", None)
+    return options or DEFAULT_OPTIONS.copy()
 
 
 def training_env_count(runners: int, envs_per_runner: int) -> int:
@@ -42,19 +59,30 @@ def training_env_count(runners: int, envs_per_runner: int) -> int:
     return (runners + 1) * envs_per_runner
 
 
+def derived_seed(*numbers: int) -> int:
+    """Mix some numbers into one seed. It has 31 bits, so that it fits a C int."""
+    [word] = np.random.SeedSequence(numbers).generate_state(1)
+    return int(word >> 1)
+
+
+def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
+    """Return the seed for one of a runner's random streams, or None if the stream is to go unseeded.
+
+    RLlib's `seed + worker` would give env 1 of runner 1 the very episodes of env 0 of runner 2.
+    """
+    if seed is None:
+        return None
+    if worker and _is_restarted():
+        return None  # With a seed, a restarted runner would replay its first episodes.
+    return derived_seed(seed, worker, stream)
+
+
 def _is_restarted() -> bool:
     if not (ray.is_initialized() and ray.get_runtime_context().get_actor_id()):
         return False
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This API is deprecated")  # of a call that Ray itself makes in there
+        warnings.filterwarnings("ignore", "This API is deprecated")  # Ray warns of a call that it makes itself.
         return bool(ray.get_runtime_context().was_current_actor_reconstructed)
-
-
-def runner_seed(seed: int | None, worker: int, stream: int) -> int | None:
-    """Derive a seed. RLlib's `seed + worker` would give env 1 of runner 1 the very episodes of env 0 of runner 2."""
-    if seed is None or (worker and _is_restarted()):  # A restarted runner would replay its first life.
-        return None
-    return int(np.random.SeedSequence([seed, worker, stream]).generate_state(1)[0] >> 1)
 
 
 def _restart_process(reason: BaseException) -> NoReturn:
@@ -63,60 +91,74 @@ def _restart_process(reason: BaseException) -> NoReturn:
 
 
 class AdaptedRunner(SingleAgentEnvRunner):
-    """Keeps the module and the state of RLlib's runner. Its envs come from `make_envs`, with the network's spaces."""
+    """Keeps the module and the state of RLlib's runner, and takes its envs from a subclass's `make_envs`.
 
-    config: Any
-    env: Any
-    _lives = 0  # how many times it has made its envs
+    Remote runners have a `worker_index` from 1. The driver's has 0.
+    """
+
+    config: RunnerConfig  # type: ignore[assignment]
+    env: VectorEnv
+    # These are class defaults because RLlib's constructor already calls `make_env`.
+    _times_made = 0
     _open = False
 
     def make_envs(self) -> VectorEnv:
+        """Return a new vector env that has the network's spaces."""
         raise NotImplementedError
 
     def env_indices(self) -> range:
         """Return the numbers of its envs, which no other runner of the run or sweep has."""
         worker = self.worker_index or 0
         options = runner_options(self.config)
-        first = options["first_env_index"]
         count = self.config.num_envs_per_env_runner
         if self.config.in_evaluation:
-            first += options["training_envs"] + worker * count
+            envs_before = options["training_envs"] + worker * count
+        elif worker:
+            envs_before = (worker - 1) * count
         else:
-            first += (worker - 1 if worker else self.config.num_env_runners) * count
+            envs_before = self.config.num_env_runners * count
+        first = options["first_env_index"] + envs_before
         return range(first, first + count)
 
     def seed_for(self, stream: int) -> int | None:
-        """Return the seed of one of three random streams. Envs that replace others get new ones."""
-        return runner_seed(self.config.seed, self.worker_index or 0, stream + 3 * (self._lives - 1))
+        """Return the seed of one of the three random streams. Envs that replace others get new seeds."""
+        earlier_streams = STREAM_COUNT * (self._times_made - 1)
+        return runner_seed(self.config.seed, worker=self.worker_index or 0, stream=earlier_streams + stream)
 
     def make_env(self) -> None:
+        """Close the present envs, if there are any, and open new ones."""
         self.stop()
-        self._lives += 1
+        self._times_made += 1
         envs = self.make_envs()
         self._open = True
-        adopt_env(self, envs, self.seed_for(stream=2 if self.config.in_evaluation else 1))
+        stream = EVALUATION_ENV_STREAM if self.config.in_evaluation else TRAINING_ENV_STREAM
+        adopt_env(self, envs, self.seed_for(stream))
 
     def has_open_envs(self) -> bool:
+        """Say whether its envs have been made, and not closed since."""
         return self._open
 
     def stop(self) -> None:
         """Close the envs. `make_env` opens new ones."""
-        if self._open:
-            self._open = False
-            try:
-                self.env.close()
-            finally:
-                self.env.unwrapped.closed = True  # Otherwise a failed close is tried again by the garbage collector.
+        if not self._open:
+            return
+        self._open = False
+        try:
+            self.env.close()
+        finally:
+            self.env.unwrapped.closed = True  # Otherwise a failed close is tried again by the garbage collector.
 
     def watched(self, sample: Callable[[], Sample]) -> Sample:
         """Return `sample()`. Whenever an env hangs in it, replace all the envs and begin the sample again."""
         limit = runner_options(self.config)["hang_seconds"]
-        if self.worker_index:
+        last_resort = None
+        if self.worker_index:  # Ray restarts a remote runner whose process exits.
+            last_resort = _restart_process
             watchdog.exit_when_frozen_for(limit + watchdog.LAST_RESORT_SECONDS)
         hangs = 0
         while True:
             try:
-                with watching_env(self.config.env, limit, _restart_process if self.worker_index else None):
+                with watching_env(self.config.env, limit, last_resort):
                     if not self._open:
                         self.make_env()
                     return sample()

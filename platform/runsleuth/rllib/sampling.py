@@ -1,23 +1,30 @@
-"""How our algorithms get on with runners that come and go."""
+"""These base classes keep an algorithm sampling while its env runners fail, hang and come back."""
 
-import functools
 import logging
 import time
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import ray
+from numpy.typing import NDArray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from runsleuth.agents.hangs import CLOSING_SECONDS, EnvHungError, watching_env
 from runsleuth.errors import InputError, WorkError
 from runsleuth.ray_private import NoLogFolder, kill_remote_runners, runner_arguments_by_value
-from runsleuth.rllib.callbacks import is_told, phase_entry
+from runsleuth.rllib.callback_state import driver_state, enter_phase, runner_state
+from runsleuth.rllib.config_base import CheckedConfig
+from runsleuth.rllib.curriculum import Phase
 from runsleuth.rllib.runner_base import runner_options, training_env_count
 from runsleuth.watchdog import uninterrupted
 
@@ -27,143 +34,191 @@ else:
     _Algorithm = object
 
 SAMPLE_TAG = "sample"
-PROBE_SECONDS = 0.5  # RLlib's 30 would stall every iteration for as long as a node is gone
+PROBE_SECONDS = 0.5  # RLlib's 30 would stall every iteration for as long as a node is gone.
 SECONDS_BETWEEN_PROBES = 5
-FRUITLESS_RESTARTS, PATIENCE_SECONDS = 2, 30 * 60
+FRUITLESS_RESTARTS = 2  # for each runner, with no sample from any, after which the run fails
+PATIENCE_SECONDS = 30 * 60  # with no healthy runner, after which the run fails
 PATIENT_CLOSING_SECONDS = 60
+
 logger = logging.getLogger(__name__)
 
 
-def _close_envs(runner: Any) -> None:
-    runner.stop()
+def starting_no_cluster() -> AbstractContextManager[None]:
+    """Keep RLlib from starting a Ray cluster inside the block, where there is none yet."""
+    return nullcontext() if ray.is_initialized() else runner_arguments_by_value()
 
 
 class Resilient(NoLogFolder, _Algorithm):
     """Needs no Ray cluster when all its work is in this process, and loses little time to runners that are gone."""
 
-    config: Any
-    env_runner_group: Any
-    learner_group: Any
-    metrics: Any
-    env_runner: Any
-    _probed = _last_sample = 0.0
-    _sampled = _restarts = 0
+    # RLlib allows None for these. In our algorithms they are all set once `setup` has run.
+    config: CheckedConfig
+    env_runner_group: EnvRunnerGroup
+    learner_group: LearnerGroup
+    metrics: MetricsLogger
 
-    def setup(self, config: Any) -> None:
+    _last_probe_time = 0.0
+    _last_sample_time = 0.0
+    _env_steps_at_last_sample = 0
+    _restarts_at_last_sample = 0
+
+    def setup(self, config: AlgorithmConfig) -> None:  # type: ignore[override]
+        """Build the runners and the learners. No deadline or hang guard may then interrupt an update."""
         training_envs = training_env_count(config.num_env_runners, config.num_envs_per_env_runner)
         runner_options(self.config)["training_envs"] = training_envs
         with runner_arguments_by_value():
             super().setup(config)
-        self.learner_group.update = uninterrupted()(self.learner_group.update)
+        self.learner_group.update = uninterrupted()(self.learner_group.update)  # type: ignore[method-assign]
+
+    def step(self) -> dict[str, Any]:
+        """Run one iteration."""
+        with starting_no_cluster():
+            return super().step()
 
     def close_envs(self, *, may_hang: bool = False) -> None:
-        """Close the envs of every runner. One that is stuck in a sample is not waited for long."""
+        """Close the envs of every runner. With `may_hang`, one that is stuck in a sample is not waited for long."""
         seconds = CLOSING_SECONDS if may_hang else PATIENT_CLOSING_SECONDS
         with suppress(EnvHungError), watching_env(self.config.env, seconds):
             self.env_runner.stop()
-        self.env_runner_group.foreach_env_runner(_close_envs, local_env_runner=False, timeout_seconds=seconds)
+        self.env_runner_group.foreach_env_runner(
+            lambda runner: runner.stop(), local_env_runner=False, timeout_seconds=seconds
+        )
 
     def cleanup(self) -> None:
+        """Close the envs and end the runners, even those that hang."""
         with suppress(Exception):  # A failure to close must not hide how the run ended.
             self.close_envs(may_hang=True)
         kill_remote_runners(self.env_runner_group)
         super().cleanup()
 
-    def step(self) -> Any:
-        with nullcontext() if ray.is_initialized() else runner_arguments_by_value():
-            return super().step()
-
-    def own_state(self) -> Any:
-        """Whatever else a checkpoint must keep, as JSON values."""
-
-    def set_own_state(self, state: Any, iteration: int) -> None:
-        pass
-
     def check_for_runners(self) -> None:
-        """For the stock runners, whose work the driver cannot take over."""
-        if (
-            not self.config.num_env_runners
-            or self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0) > self._sampled
-        ):
-            self._sampled = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
-            self._restarts, self._last_sample = self.env_runner_group.num_remote_worker_restarts(), time.monotonic()
-        elif (
-            self.env_runner_group.num_remote_worker_restarts() - self._restarts
-            > FRUITLESS_RESTARTS * self.config.num_env_runners
-        ):
+        """Raise if remote runners keep failing or stay away. The driver cannot take over a stock runner's work."""
+        runners = self.config.num_env_runners
+        if not runners:
+            return
+        env_steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
+        restarts = self.env_runner_group.num_remote_worker_restarts()
+        if env_steps > self._env_steps_at_last_sample:
+            self._env_steps_at_last_sample = env_steps
+            self._restarts_at_last_sample = restarts
+            self._last_sample_time = time.monotonic()
+        elif restarts - self._restarts_at_last_sample > FRUITLESS_RESTARTS * runners:
             raise WorkError("the env runners keep failing before they return a sample. Their errors are above.")
         elif not self.env_runner_group.num_healthy_remote_workers():
-            self._last_sample = self._last_sample or time.monotonic()
-            if time.monotonic() > self._last_sample + PATIENCE_SECONDS:
+            if not self._last_sample_time:  # There has never been a sample, so the wait starts now.
+                self._last_sample_time = time.monotonic()
+            if time.monotonic() > self._last_sample_time + PATIENCE_SECONDS:
                 raise WorkError(f"no env runner has been left for {PATIENCE_SECONDS // 60} minutes")
 
-    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
-        if env_runner_group.num_healthy_remote_workers() == env_runner_group.num_remote_workers():
+    def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
+        """Probe the failed runners, and return the ids of those that are back. While others work, probe seldom."""
+        healthy = env_runner_group.num_healthy_remote_workers()
+        if healthy == env_runner_group.num_remote_workers():
             return []
-        if time.monotonic() < self._probed + SECONDS_BETWEEN_PROBES and env_runner_group.num_healthy_remote_workers():
+        if healthy and time.monotonic() < self._last_probe_time + SECONDS_BETWEEN_PROBES:
             return []
-        self._probed = time.monotonic()
+        self._last_probe_time = time.monotonic()
         return list(super().restore_env_runners(env_runner_group))
 
 
-def _sample(weights: Any, enter_phase: Callable[[Any], None] | None, shares: dict[int, int], runner: Any) -> Any:
+class ShareSampler(Protocol):
+    """Describes what `ArraySampling` needs of an env runner, beyond RLlib's own methods."""
+
+    def sample_share(self, count: int) -> object:
+        """Return the runner's part of a batch. The algorithm decides what `count` counts, and what comes back."""
+
+
+class _Answer(NamedTuple):
+    share: object  # what the runner's `sample_share` returned
+    metrics: dict[str, Any]
+
+
+_Reply = _Answer | InputError | WorkError
+
+
+def _sample(
+    weights: dict[str, Any] | None, phase: Phase | None, share_sizes: dict[int, int], runner: SingleAgentEnvRunner
+) -> _Reply:
+    """Sample a runner's share of a batch, in the runner's process. `share_sizes` goes by worker index."""
     if weights is not None:
         runner.set_state({COMPONENT_RL_MODULE: weights})
-    if enter_phase and not is_told(runner):
-        enter_phase(runner)
+    if phase is not None and runner_state(runner).phase is None:
+        enter_phase(runner, phase)
     try:
-        return runner.sample_share(shares[runner.worker_index]), runner.get_metrics()
+        share = cast(ShareSampler, runner).sample_share(share_sizes[runner.worker_index or 0])
+        return _Answer(share, runner.get_metrics())
     except (InputError, WorkError) as error:
-        return error, None  # raised here, RLlib would restart the runner and meet the same fault again
+        return error  # If it were raised here, RLlib would restart the runner and meet the same fault again.
 
 
 class ArraySampling(Resilient):
-    """For runners with `sample_share(count)`. The healthy ones share a batch. If none is, the driver samples."""
+    """Shares each batch among the healthy runners, or samples on the driver if there is none.
 
-    _requested = False
+    Each runner must be a `ShareSampler`.
+    """
+
+    _request_is_pending = False
+
+    @property
+    def overlaps_sampling(self) -> bool:
+        """Say whether remote runners sample the next batch while the learners train on this one."""
+        return False
 
     def sample_batch(self, size: int) -> list[Any]:
+        """Return what each runner's `sample_share` returned, for counts that add up to `size`."""
+        replies = self._sample_remotely(size) if self.config.num_env_runners else []
+        if replies:
+            self.env_runner.stop()  # The driver may have been standing in for the remote runners.
+        else:
+            replies = [self._sample_on_driver(size)]
         answers = []
-        if self.config.num_env_runners:
-            if not self._requested:
-                self._request(size)
-            ready = self.env_runner_group.fetch_ready_async_reqs(tags=SAMPLE_TAG, timeout_seconds=None)
-            answers, self._requested = [answer for _, answer in sorted(ready, key=itemgetter(0))], False
-            if getattr(self.config, "overlap_sampling", False):
-                self._request(size)
-        if answers:
-            self.env_runner.stop()  # in case the driver has been standing in for them
-        answers = answers or [self._sample_here(size)]
-        for sample, _ in answers:
-            if isinstance(sample, InputError | WorkError):
-                raise sample
-        self.metrics.aggregate([metrics for _, metrics in answers], key=ENV_RUNNER_RESULTS)
-        return [sample for sample, _ in answers]
+        for reply in replies:
+            if isinstance(reply, InputError | WorkError):
+                raise reply
+            answers.append(reply)
+        self.metrics.aggregate([answer.metrics for answer in answers], key=ENV_RUNNER_RESULTS)
+        return [answer.share for answer in answers]
 
-    def _sample_here(self, size: int) -> Any:
+    def _sample_remotely(self, size: int) -> list[_Reply]:
+        if not self._request_is_pending:
+            self._request(size)
+        ready: list[tuple[int, _Reply]] = self.env_runner_group.fetch_ready_async_reqs(
+            tags=SAMPLE_TAG, timeout_seconds=None
+        )
+        self._request_is_pending = False
+        if self.overlaps_sampling:
+            self._request(size)
+        by_worker = sorted(ready, key=itemgetter(0))
+        return [reply for _, reply in by_worker]
+
+    def _request(self, size: int) -> None:
+        """Ask for a batch. Weights and phase go with the request, so even a runner that just restarted has them."""
+        workers = self.env_runner_group.healthy_worker_ids()
+        share_sizes = {worker: (size + place) // len(workers) for place, worker in enumerate(workers)}
+        weights: Any = ray.put(self.learner_group.get_weights())  # The runner's `set_state` fetches them.
+        request = partial(_sample, weights, driver_state(self).phase, share_sizes)
+        self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
+        self._request_is_pending = True
+
+    def _sample_on_driver(self, size: int) -> _Reply:
         if self.config.num_env_runners and not self.env_runner.has_open_envs():
             logger.warning("No env runner is left. The driver samples whenever that is so.")
             self.env_runner.make_env()
-            if enter_phase := phase_entry(self):
-                enter_phase(self.env_runner)
-        return _sample(None, None, {0: size}, self.env_runner)
+            phase = driver_state(self).phase
+            if phase is not None:
+                enter_phase(self.env_runner, phase)
+        return _sample(weights=None, phase=None, share_sizes={0: size}, runner=self.env_runner)
 
-    def _request(self, size: int) -> None:
-        """Weights and phase go with the request, so not even a runner that was just restarted can miss them."""
-        workers = self.env_runner_group.healthy_worker_ids()
-        shares = {worker: (size + place) // len(workers) for place, worker in enumerate(workers)}
-        request = functools.partial(_sample, ray.put(self.learner_group.get_weights()), phase_entry(self), shares)
-        self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
-        self._requested = True
+    def learn_from(self, columns: dict[str, NDArray[Any]], **extras: Any) -> None:
+        """Update the learners once, and give their new weights to the driver's runner.
 
-    def learn_from(self, columns: dict[str, Any], **extras: Any) -> None:
-        """One update of the learners, whose new weights then go to the driver's runner."""
+        `extras` are passed on to each learner's `update`.
+        """
         batch = SampleBatch(columns)
+        env_steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
         results = self.learner_group.update(
             batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)),
-            timesteps={
-                NUM_ENV_STEPS_SAMPLED_LIFETIME: self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
-            },
+            timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: env_steps},
             **extras,
         )
         self.metrics.aggregate(results, key=LEARNER_RESULTS)

@@ -1,9 +1,12 @@
-"""Seq2Slate: learns to order candidates from logged slates alone."""
+"""Seq2Slate learns to order candidates from logged slates alone. A slate is a list of candidates, as it was shown.
 
+See Bello et al. (2018), "Seq2Slate: Re-ranking and Slate Optimization with RNNs". Here the encoder is a transformer.
+"""
+
+import itertools
 import math
 from collections.abc import Iterator
-from itertools import count, islice
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -11,9 +14,10 @@ from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -22,12 +26,13 @@ from ray.rllib.utils.metrics import (
     NUM_ENV_STEPS_SAMPLED_LIFETIME,
 )
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from torch import Tensor
 
 from runsleuth import objectives
 from runsleuth.adjoint import clip_sample_adjoints
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.config_base import CheckedConfig
-from runsleuth.rllib.learner_base import OwnLearner
+from runsleuth.rllib.learner_base import ArrayOnlyLearner, Batch
 from runsleuth.rllib.sampling import ArraySampling
 from runsleuth.rllib.setting_verdicts import Route
 from runsleuth.slates.logs import HELD_OUT, TRAIN, Logs
@@ -35,15 +40,20 @@ from runsleuth.slates.model import Baseline, Ranker
 from runsleuth.slates.policy import SlatePolicy
 from runsleuth.slates.rows import Slates
 
-BASELINE = "baseline"  # the name of its optimizer
-UNUSED_SPACE = spaces.Box(-1, 1, (1,), np.float32)  # RLlib wants spaces, and slates have no fixed size
+BASELINE_OPTIMIZER = "baseline"
+UNUSED_SPACE = spaces.Box(-1, 1, (1,), np.float32)  # RLlib wants spaces, and slates have no fixed size.
 
 
 class SlateModule(TorchRLModule):
-    """`model_config` is the ranker's description, and the baseline's `hidden` if there is one."""
+    """Holds the ranker, and a baseline network that predicts a slate's reward.
+
+    Its `model_config` is the ranker's description, with the baseline's `hidden`. That is None for no baseline.
+    """
 
     def setup(self) -> None:
-        config: Any = self.model_config
+        """Build the networks."""
+        config = self.model_config
+        assert isinstance(config, dict)
         self.ranker = Ranker(config)
         self.baseline = None if config["hidden"] is None else Baseline(self.ranker.features, config["hidden"])
 
@@ -61,75 +71,110 @@ class SlateModule(TorchRLModule):
 class LogRunner(SingleAgentEnvRunner):
     """Reads the logs where another runner would step an env. A slate counts as an env step."""
 
-    config: Any
+    config: "Seq2SlateConfig"
 
     def make_env(self) -> None:
+        """Start at the first batch of the logs. There is no env to make."""
         self.seek(0)
 
     def get_spaces(self) -> dict[str, Any]:
+        """Return placeholders for the observation and action spaces."""
         return {DEFAULT_MODULE_ID: (UNUSED_SPACE, UNUSED_SPACE)}
 
-    def _from(self, batch: int) -> Iterator[Slates]:
-        logs, size = Logs(self.config.logs), self.config.batch_size
-        first, skipped = divmod(batch, math.ceil(logs.survey().rows[TRAIN] / size))
-        for epoch in count(first):
-            yield from islice(logs.epoch(size, self.config.logs_seed, epoch), skipped * (epoch == first), None)
-
-    def seek(self, batch: int) -> None:
-        self._batches = self._from(batch)
+    def seek(self, batches_done: int) -> None:
+        """Go to where an unbroken run would be after this many batches."""
+        self._batches = self._batches_after(batches_done)
 
     def sample_share(self, count: int) -> Slates:
+        """Return the next batch. The only runner is the driver's, so `count` is always the config's batch size."""
         slates = next(self._batches)
         self.metrics.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, len(slates), reduce="lifetime_sum")
         return slates
 
+    def _batches_after(self, batches_done: int) -> Iterator[Slates]:
+        logs = Logs(self.config.logs)
+        batch_size = self.config.batch_size
+        batches_per_epoch = math.ceil(logs.survey().rows[TRAIN] / batch_size)
+        first_epoch, to_skip = divmod(batches_done, batches_per_epoch)
+        for epoch in itertools.count(first_epoch):
+            batches = logs.epoch(batch_size, self.config.logs_seed, epoch)
+            yield from itertools.islice(batches, to_skip, None)
+            to_skip = 0
 
-class SlateLearner(OwnLearner, TorchLearner):
-    def configure_optimizers_for_module(self, module_id: Any, config: Any = None) -> None:
+
+class SlateLearner(ArrayOnlyLearner):
+    """Fits the baseline to the logged rewards, and trains the ranker by an importance-weighted policy gradient."""
+
+    config: "Seq2SlateConfig"
+
+    @property
+    def network(self) -> SlateModule:
+        """Return the module that holds the ranker and the baseline."""
+        return cast(SlateModule, super().network)
+
+    @property
+    def accumulates_gradients(self) -> bool:
+        """Say whether the ranker's gradients add up over several batches."""
+        return self.config.policy_gradient_interval > 1
+
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
+        """Give the ranker and the baseline an optimizer each."""
         self.add_optimizer(self.network.ranker, config.lr)
         if self.network.baseline is not None:
-            self.add_optimizer(self.network.baseline, config.baseline_lr, optimizer_name=BASELINE)
+            self.add_optimizer(self.network.baseline, config.baseline_lr, name=BASELINE_OPTIMIZER)
 
-    def _fit_baseline(self, batch: dict[str, torch.Tensor]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def update(  # type: ignore[override]
+        self, *, training_data: TrainingData, timesteps: dict[str, Any], batch_number: int, **kwargs: Any
+    ) -> dict[str, Any]:
+        """Train on the batch with this number, counting from 1. During the warm-up, only the baseline learns."""
+        config = self.config
+        batch = self.begin_arrays(training_data, timesteps)
+        expected_rewards, baseline_figures = self._fit_baseline(batch)
+
+        first_policy_batch = max(config.baseline_warmup_num_batches, 1) if config.baseline else 1
+        trains_policy = batch_number >= first_policy_batch
+        with torch.set_grad_enabled(trains_policy):
+            loss, policy_figures = self._policy_loss(batch, expected_rewards)
+        if trains_policy:
+            loss.backward()
+            backward_passes = batch_number - first_policy_batch + 1
+            if backward_passes % config.policy_gradient_interval == 0:
+                self.get_optimizer().step()
+                self.get_optimizer().zero_grad()
+        return self.end_arrays(baseline_figures | policy_figures, timesteps)
+
+    def _fit_baseline(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Take one step for the baseline. Return what it predicted before the step, and the figures to report."""
         if self.network.baseline is None:
             return torch.zeros_like(batch["reward"]), {}
         features = self.network.ranker.standardized(batch["state"], batch["candidates"])
-        expected, optimizer = (
-            self.network.baseline(features, batch["counts"]),
-            self.get_optimizer(optimizer_name=BASELINE),
-        )
-        loss = torch.nn.functional.mse_loss(expected, batch["reward"])
+        expected_rewards = self.network.baseline(features, batch["counts"])
+        loss = torch.nn.functional.mse_loss(expected_rewards, batch["reward"])
         loss.backward()
+        optimizer = self.get_optimizer(optimizer_name=BASELINE_OPTIMIZER)
         optimizer.step()
         optimizer.zero_grad()
-        return expected.detach(), {"baseline_loss": loss.detach()}
+        return expected_rewards.detach(), {"baseline_loss": loss.detach()}
 
-    def update(  # type: ignore[override]
-        self, *, training_data: Any, timesteps: dict[str, Any], number: int, **kwargs: Any
-    ) -> Any:
-        """`number` counts batches from 1."""
-        config, batch = self.config, self.begin_arrays(training_data, timesteps)
-        expected, figures = self._fit_baseline(batch)
-        passes = number + 1 - (max(config.baseline_warmup_num_batches, 1) if config.baseline else 1)
-        with torch.set_grad_enabled(passes > 0):
-            logits = self.network.forward_train(batch)[Columns.ACTION_DIST_INPUTS]
-            logits = clip_sample_adjoints(logits, self.adjoint_limit, self.adjoint_stats)  # a row is a whole slate
-            chosen = objectives.order_log_probabilities(logits, batch["order"])
-            logged = batch["log_probability"], batch["reward"], expected
-            loss, own = objectives.ips_loss(chosen, *logged, config.clamp, config.clamp_limit)
-        if passes > 0:
-            loss.backward()
-            if passes % config.policy_gradient_interval == 0:
-                self.get_optimizer().step()
-                self.get_optimizer().zero_grad()
-        return self.end_arrays(figures | own, timesteps)
-
-    def compute_loss_for_module(self, **kwargs: Any) -> Any:
-        raise TypeError("this learner is given arrays, through `update`")
+    def _policy_loss(self, batch: Batch, expected_rewards: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the ranker's loss, and the figures to report."""
+        logits = self.network.forward_train(batch)[Columns.ACTION_DIST_INPUTS]
+        logits = clip_sample_adjoints(logits, self.adjoint_limit, self.adjoint_stats)  # A row is a whole slate.
+        return objectives.ips_loss(
+            log_probabilities=objectives.order_log_probabilities(logits, batch["order"]),
+            logged=batch["log_probability"],
+            rewards=batch["reward"],
+            baseline=expected_rewards,
+            mode=self.config.clamp,
+            limit=self.config.clamp_limit,
+        )
 
 
-def evaluate_on_logs(algorithm: Any, runners: Any) -> tuple[dict[str, float], int, int]:
-    """Value the ranker on the validation rows. This is a `custom_evaluation_function` of RLlib's."""
+def evaluate_on_logs(algorithm: "Seq2Slate", runners: EnvRunnerGroup) -> tuple[dict[str, float], int, int]:
+    """Value the ranker on the validation rows.
+
+    This is a `custom_evaluation_function` of RLlib's, so it returns the results, the env steps and the agent steps.
+    """
     policy = SlatePolicy(algorithm.env_runner.module.ranker)
     estimates = policy.evaluate(Logs(algorithm.config.logs), HELD_OUT, most=None)
     metrics = MetricsLogger()
@@ -141,7 +186,7 @@ def evaluate_on_logs(algorithm: Any, runners: Any) -> tuple[dict[str, float], in
 
 
 class Seq2SlateConfig(CheckedConfig):
-    """The keys of an experiment's `training` are attributes here."""
+    """Holds the path of the logs and the keys of an experiment's `training` as attributes."""
 
     ROUTE = Route.SEQ2SLATE
     TITLE = "Seq2Slate"
@@ -160,31 +205,40 @@ class Seq2SlateConfig(CheckedConfig):
         self.baseline_lr = 1e-3
         self.baseline_warmup_num_batches = 1
         self.policy_gradient_interval = 1
-        self.clamp = "none"
+        self.clamp: objectives.ClampMode = "none"
         self.clamp_limit = 10.0
         self.environment(observation_space=UNUSED_SPACE, action_space=UNUSED_SPACE)
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
+        """Return the spec of the module that holds the ranker."""
         return RLModuleSpec(SlateModule)
 
     def validate(self) -> None:
+        """Check the settings, and have evaluation read the logs unless the user has given a function for it."""
         super().validate()
-        if self.custom_evaluation_function is None:  # here and not in `__init__`, so that a stored config gets it too
+        # This is here and not in `__init__`, so that a stored config gets it too.
+        if self.custom_evaluation_function is None:
             self.evaluation(custom_evaluation_function=evaluate_on_logs)
 
 
 class Seq2Slate(ArraySampling, OwnAlgorithm, Algorithm):
-    _batches = 0
+    """Trains on one batch of logged slates in each iteration."""
+
+    config: Seq2SlateConfig
+    _batches_done = 0
 
     @classmethod
     def get_default_config(cls) -> Seq2SlateConfig:
+        """Return a new config for this algorithm."""
         return Seq2SlateConfig(cls)
 
-    def set_own_state(self, state: Any, iteration: int) -> None:
-        self._batches = iteration
+    def set_own_state(self, state: None, iteration: int) -> None:
+        """Go on with the batch that follows `iteration`."""
+        self._batches_done = iteration
         self.env_runner.seek(iteration)
 
     def training_step(self) -> None:
+        """Read the next batch, and train on it."""
         [slates] = self.sample_batch(self.config.batch_size)
-        self._batches += 1
-        self.learn_from(vars(slates), number=self._batches)
+        self._batches_done += 1
+        self.learn_from(vars(slates), batch_number=self._batches_done)

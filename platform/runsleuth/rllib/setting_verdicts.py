@@ -1,4 +1,4 @@
-"""Where each setting of an RLlib config takes effect. Anywhere else, a change to it is refused.
+"""These tables say where each setting of an RLlib config takes effect. Anywhere else, a change to it is refused.
 
 The verdicts come from reading RLlib's source beside our runners and learners. A test fails when RLlib has a setting
 or a callback that is not here. Settings go by their attribute names, less any leading underscore.
@@ -8,7 +8,7 @@ from enum import Flag, auto
 
 
 class Route(Flag):
-    """The runner and the learner that a config drives."""
+    """Names the pair of a runner and a learner that a config drives. A setting works on a set of routes."""
 
     ARRAY_PPO = auto()
     STOCK_PPO = auto()
@@ -28,9 +28,11 @@ EVERYWHERE = ALL_TRAINING | Route.EVALUATION
 
 
 def _table(*groups: tuple[Route, str]) -> dict[str, Route]:
+    """Map each name to its routes. A group has the routes, and then the names with spaces between them."""
     return {name: routes for routes, names in groups for name in names.split()}
 
 
+# This gives the routes that read each attribute of a config.
 SETTINGS = _table(
     # Bookkeeping, by RLlib and by us.
     (
@@ -91,7 +93,7 @@ SETTINGS = _table(
         torch_lr_scheduler_classes torch_compile_learner torch_compile_learner_what_to_compile
         torch_compile_learner_dynamo_backend torch_compile_learner_dynamo_mode""",
     ),
-    # Of one algorithm.
+    # Settings of one algorithm.
     (Route.ARRAY_PPO, "log_barrier_coeff overlap_sampling"),
     (Route.STOCK_PPO, "use_critic sample_timeout_s count_steps_by"),
     (
@@ -182,7 +184,8 @@ SETTINGS = _table(
     ),
 )
 
-# The methods of `RLlibCallback`. Most are also settings, as `callbacks_on_episode_end` is.
+# This gives the routes that call each method of `RLlibCallback`.
+# Most are also settings, as `callbacks_on_episode_end` is.
 CALLBACKS = _table(
     (
         ALL_TRAINING,
@@ -197,7 +200,7 @@ CALLBACKS = _table(
 )
 SETTINGS |= {f"callbacks_{name}": routes for name, routes in CALLBACKS.items()}
 
-# The keys of `model_config` that our own modules read. They read none of RLlib's `DefaultModelConfig`.
+# These are the keys of `model_config` that our own modules read. They read none of RLlib's `DefaultModelConfig`.
 MODEL_KEYS = _table(
     (ALL_TRAINING, "hidden"),
     (WITH_ENV, "activation"),
@@ -206,8 +209,8 @@ MODEL_KEYS = _table(
     (Route.SEQ2SLATE, "kind moments width layers heads"),
 )
 
-# Values, other than the default, that only ask for what happens anyway.
-ALREADY_SO = {
+# These values are not the defaults, but they only ask for what happens anyway.
+HARMLESS_VALUES = {
     "clip_rewards": False,
     "disable_env_checking": True,
     "simple_optimizer": False,  # RLlib's validation sets this
@@ -218,6 +221,7 @@ ALREADY_SO = {
     "critic": True,
 }
 
+# A refusal of one of these settings also says what to do instead.
 ADVICE = {
     "clip_rewards": "Clip them in the env, as gymnasium.wrappers.ClipReward does.",
     "normalize_actions": "Actions are always scaled to the env's bounds.",

@@ -1,10 +1,14 @@
-"""Sums and counts over finished episodes. Means are taken once, on the driver: a mean of means would be wrong."""
+"""A tally keeps sums and counts over an env runner's finished episodes.
+
+Means are taken once, on the driver. A mean of the runners' means would give a runner with one episode the same weight
+as a runner with a hundred.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,37 +16,45 @@ from numpy.typing import NDArray
 from runsleuth.agents.envs import COMPONENTS_KEY, SUCCESS_KEY
 
 UNATTRIBUTED = "unattributed"
-ROUNDING = 1e-6  # of a step's reward: what float32 leaves unexplained is not the env's doing
-NOT_BEGUN = -1
+ROUNDING = 1e-6  # as a share of the returns: what float32 leaves unexplained is not the env's doing
+NOT_BEGUN = -1  # in place of a phase, for an env that is between two episodes
 
+# `ArrayTally` stacks the quantities that it sums. These are their places in the stack.
+STEPS = 0
+RETURN = 1
+COMPONENTS = slice(2, None)
 
-def _sums() -> dict[Any, float]:
-    return defaultdict(float)
+Key = TypeVar("Key")
+Info = Mapping[str, Any]
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.float64]
 
 
 @dataclass
 class Totals:
-    """What one runner's episodes came to. A non-finite reward counts as 0, and so do its components."""
+    """Sums up some finished episodes. A non-finite reward counts as 0, and so do its components."""
 
     worker: int = 0
-    untold: int = 0  # runners that knew of no phase
+    runners_without_phase: int = 0
     episodes: int = 0
     steps: int = 0
     returns: float = 0.0
     judged: int = 0  # episodes that said whether they succeeded
     successes: int = 0
-    components: dict[str, float] = field(default_factory=_sums)
-    episodes_by_phase: dict[int, float] = field(default_factory=_sums)  # the phase in which they began
-    returns_by_phase: dict[int, float] = field(default_factory=_sums)
+    components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # An episode belongs to the phase in which it began.
+    episodes_by_phase: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    returns_by_phase: dict[int, float] = field(default_factory=lambda: defaultdict(float))
 
     def count(self, phase: int, episodes: int, returns: float) -> None:
+        """Add episodes that began in `phase`, with the sum of their returns."""
         self.episodes += episodes
         self.returns += returns
         self.episodes_by_phase[phase] += episodes
         self.returns_by_phase[phase] += returns
 
     def attributed(self) -> dict[str, float]:
-        """The components, and what they leave of the returns."""
+        """Return the components' sums, with whatever they leave of the returns as `unattributed`."""
         components = dict(self.components)
         rest = self.returns - sum(components.values())
         if abs(rest) > ROUNDING * max(self.episodes, abs(self.returns)):
@@ -51,99 +63,125 @@ class Totals:
 
 
 def pool(parts: Iterable[Totals]) -> Totals:
+    """Add totals together."""
     pooled = Totals()
     for part in parts:
-        for name in ("untold", "episodes", "steps", "returns", "judged", "successes"):
-            setattr(pooled, name, getattr(pooled, name) + getattr(part, name))
-        for name in ("components", "episodes_by_phase", "returns_by_phase"):
-            for key, value in getattr(part, name).items():
-                getattr(pooled, name)[key] += value
+        pooled.runners_without_phase += part.runners_without_phase
+        pooled.episodes += part.episodes
+        pooled.steps += part.steps
+        pooled.returns += part.returns
+        pooled.judged += part.judged
+        pooled.successes += part.successes
+        _add_by_key(pooled.components, part.components)
+        _add_by_key(pooled.episodes_by_phase, part.episodes_by_phase)
+        _add_by_key(pooled.returns_by_phase, part.returns_by_phase)
     return pooled
 
 
+def _add_by_key(sums: dict[Key, float], more: Mapping[Key, float]) -> None:
+    for key, value in more.items():
+        sums[key] += value
+
+
 class ArrayTally:
-    """Fed whole fragments of a vector env that resets on the step after an episode's end."""
+    """Counts whole fragments of a vector env that resets on the step after an episode's end.
+
+    An episode may span fragments, so the sums of each env's unfinished episode are carried over.
+    """
 
     def __init__(self, envs: int) -> None:
-        self._names: list[str] = []
-        self._open = np.zeros((2, envs))  # each env's episode so far: steps, return, then each component
-        self._begun = np.full(envs, NOT_BEGUN)
+        self._component_names: list[str] = []
+        self._unfinished = np.zeros((2, envs))  # [quantities, envs]. It gains a quantity for each new component.
+        self._began_in = np.full(envs, NOT_BEGUN)  # the phase of each env's unfinished episode
 
-    def _columns(
-        self, rewards: NDArray[Any], live: NDArray[np.bool_], infos: Sequence[Mapping[str, Any]]
-    ) -> NDArray[Any]:
-        reported = [info.get(COMPONENTS_KEY, {}) for info in infos]
-        # Gymnasium pairs each key with a mask named `_key`, and leaves zeros where an env gave no value.
-        keys = dict.fromkeys(key for step in reported for key in step)
-        new = [key for key in keys if key not in self._names and not (key.startswith("_") and key[1:] in keys)]
-        if new:
-            self._names += new
-            self._open = np.pad(self._open, ((0, len(new)), (0, 0)))
-        absent = np.zeros(rewards.shape[1])
-        columns = np.array([live, rewards, *([step.get(name, absent) for step in reported] for name in self._names)])
-        columns[2:, ~np.isfinite(rewards)] = 0
-        return np.where(live & np.isfinite(columns), columns, 0.0)
+    def add(self, rewards: Floats, live: Flags, ended: Flags, infos: Sequence[Info], phase: int) -> Totals:
+        """Take a fragment that was sampled in `phase`, and return the totals of the episodes that ended in it.
 
-    def add(
-        self,
-        rewards: NDArray[Any],
-        live: NDArray[np.bool_],
-        ended: NDArray[np.bool_],
-        infos: Sequence[Mapping[str, Any]],
-        phase: int,
-    ) -> Totals:
-        """Arrays are [steps, envs]. `live` is false on the steps that only reset."""
-        columns = self._columns(rewards, live, infos)
-        ends_from_here = ended[::-1].cumsum(axis=0)[::-1]
-        ends = ends_from_here[0]
+        The arrays are [steps, envs], and `infos` has one entry for each step. `live` is false on the steps that only
+        reset an env.
+        """
+        quantities = self._quantities(rewards, live, infos)
+        # For each step, this counts the episodes of its env that end at that step or later in the fragment.
+        ends_to_come = ended[::-1].cumsum(axis=0)[::-1]
+        ends = ends_to_come[0]
         finishing = ends > 0
-        finished = np.einsum("cse,se->c", columns, ends_from_here > 0) + self._open @ finishing
+        finished = np.einsum("qse,se->q", quantities, ends_to_come > 0) + self._unfinished @ finishing
 
-        totals = Totals(steps=round(finished[0]))
-        totals.components.update(dict(zip(self._names, finished[2:].tolist(), strict=True)))
+        totals = Totals(steps=round(finished[STEPS]))
+        totals.components.update(zip(self._component_names, finished[COMPONENTS].tolist(), strict=True))
+
         # Phases change between fragments, so only an env's first episode here can be from an earlier one.
-        self._begun[self._begun == NOT_BEGUN] = phase
-        first_returns = self._open[1] + (columns[1] * (ends_from_here == ends)).sum(axis=0)
-        for earlier in set(self._begun[finishing].tolist()) - {phase}:
-            late = finishing & (self._begun == earlier)
-            totals.count(earlier, int(late.sum()), float(first_returns[late].sum()))
-        totals.count(phase, int(ends.sum()) - totals.episodes, float(finished[1]) - totals.returns)
-        for info, over in zip(infos, ended, strict=True):
-            if SUCCESS_KEY in info:
-                judged = over & info.get(f"_{SUCCESS_KEY}", True)
-                totals.judged += int(np.count_nonzero(judged))
-                totals.successes += int(np.count_nonzero(info[SUCCESS_KEY][judged]))
+        self._began_in[self._began_in == NOT_BEGUN] = phase
+        first_rewards = np.where(ends_to_come == ends, quantities[RETURN], 0.0)
+        first_returns = self._unfinished[RETURN] + first_rewards.sum(axis=0)
+        for earlier_phase in set(self._began_in[finishing].tolist()) - {phase}:
+            envs = finishing & (self._began_in == earlier_phase)
+            totals.count(earlier_phase, episodes=int(envs.sum()), returns=float(first_returns[envs].sum()))
+        other_episodes = int(ends.sum()) - totals.episodes
+        other_returns = float(finished[RETURN]) - totals.returns
+        totals.count(phase, episodes=other_episodes, returns=other_returns)
+        _count_successes(totals, infos, ended)
 
-        self._open = self._open * ~finishing + np.einsum("cse,se->ce", columns, ends_from_here == 0)
-        self._begun[finishing] = phase
-        self._begun[ended[-1]] = NOT_BEGUN
+        carried_over = np.where(finishing, 0.0, self._unfinished)
+        self._unfinished = carried_over + np.einsum("qse,se->qe", quantities, ends_to_come == 0)
+        self._began_in[finishing] = phase
+        self._began_in[ended[-1]] = NOT_BEGUN
         return totals
+
+    def _quantities(self, rewards: Floats, live: Flags, infos: Sequence[Info]) -> Floats:
+        """Return what each step adds to the step count, the return and each component: [quantities, steps, envs]."""
+        reported = [info.get(COMPONENTS_KEY, {}) for info in infos]
+        self._note_new_components(reported)
+        absent = np.zeros(rewards.shape[1])
+        components = [[step.get(name, absent) for step in reported] for name in self._component_names]
+        quantities = np.array([live, rewards, *components])
+        quantities[COMPONENTS, ~np.isfinite(rewards)] = 0
+        return np.where(live & np.isfinite(quantities), quantities, 0.0)
+
+    def _note_new_components(self, reported: Sequence[Info]) -> None:
+        keys = dict.fromkeys(key for step in reported for key in step)
+        for key in keys:
+            # Gymnasium pairs each key with a mask named `_key`, and leaves zeros where an env gave no value.
+            is_mask = key.startswith("_") and key[1:] in keys
+            if not is_mask and key not in self._component_names:
+                self._component_names.append(key)
+                self._unfinished = np.pad(self._unfinished, ((0, 1), (0, 0)))
+
+
+def _count_successes(totals: Totals, infos: Sequence[Info], ended: Flags) -> None:
+    for info, ended_here in zip(infos, ended, strict=True):
+        if SUCCESS_KEY in info:
+            judged = ended_here & info.get(f"_{SUCCESS_KEY}", True)
+            totals.judged += int(np.count_nonzero(judged))
+            totals.successes += int(np.count_nonzero(info[SUCCESS_KEY][judged]))
 
 
 class EpisodeTally:
-    """Fed one step at a time, by the callbacks of RLlib's stock runner."""
+    """Counts one step at a time. The callbacks feed it on RLlib's stock runner."""
 
     def __init__(self) -> None:
-        self._open: dict[int, tuple[int, Totals]] = {}  # by env: the episode's phase, and its sums so far
+        self._unfinished: dict[int, tuple[int, Totals]] = {}  # by env: the episode's phase, and its sums so far
         self._finished: list[Totals] = []
 
     def begin(self, env: int, phase: int) -> None:
-        self._open[env] = (phase, Totals())
+        """Start a new episode in the env with this index."""
+        self._unfinished[env] = (phase, Totals())
 
-    def step(self, env: int, reward: float, info: Mapping[str, Any], ended: bool) -> None:
-        phase, totals = self._open[env]
+    def step(self, env: int, reward: float, info: Info, ended: bool) -> None:
+        """Add a step to the env's episode."""
+        phase, totals = self._unfinished[env]
         totals.steps += 1
-        totals.count(phase, int(ended), _finite(reward))
+        reward_is_finite = math.isfinite(reward)
+        totals.count(phase, episodes=int(ended), returns=float(reward) if reward_is_finite else 0.0)
         for name, value in info.get(COMPONENTS_KEY, {}).items():
-            totals.components[name] += _finite(value) * math.isfinite(reward)
+            totals.components[name] += float(value) if math.isfinite(value) and reward_is_finite else 0.0
         if ended:
-            totals.judged, totals.successes = int(SUCCESS_KEY in info), int(bool(info.get(SUCCESS_KEY)))
+            totals.judged = 1 if SUCCESS_KEY in info else 0
+            totals.successes = 1 if info.get(SUCCESS_KEY) else 0
             self._finished.append(totals)
 
     def take(self) -> Totals:
-        finished, self._finished = self._finished, []
-        return pool(finished)
-
-
-def _finite(value: float) -> float:
-    return float(value) if math.isfinite(value) else 0.0
+        """Return the totals of the episodes that have ended since the last call."""
+        totals = pool(self._finished)
+        self._finished = []
+        return totals
