@@ -16,35 +16,55 @@ from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.ray_private import JOB_CONFIG_VARIABLE, loopback_only
 
 CONNECT_SECONDS = 10
-TOKEN_ADVICE = "Put the cluster's token in RAY_AUTH_TOKEN, or in the file that RAY_AUTH_TOKEN_PATH names."
+NEW_CLUSTER = "local"  # the address at which `ray.init` starts a cluster
+RUNNING_CLUSTER = "auto"  # the address at which it looks for one on this machine
 
 
-def _listens_on_loopback_alone(address: str) -> bool:
-    """Ray would swap this address for the machine's outer one, where such a cluster never answers."""
-    target = urlsplit(f"//{address}")
-    if target.hostname not in ("127.0.0.1", "localhost"):
-        return False
-    with socket.socket() as other:  # a server on every interface answers at all loopback addresses
-        other.settimeout(1)
-        return other.connect_ex(("127.0.0.2", target.port)) != 0
+def token_refusal(address: str) -> InputError:
+    """Return the error for a cluster that did not accept our token."""
+    return InputError(
+        f'the cluster at "{address}" refused the token, or was given none. '
+        "Put the cluster's token in RAY_AUTH_TOKEN, or in the file that RAY_AUTH_TOKEN_PATH names."
+    )
 
 
 def check_reachable(address: str) -> None:
-    """Ray would retry a dead address for minutes, and then blame its version."""
+    """Raise `InputError` unless something listens at `host:port`.
+
+    Ray would retry a dead address for minutes, and then blame its version.
+    """
+    malformed = InputError(f'"{address}" is not the address of a Ray cluster: give its head\'s host:port')
     try:
         target = urlsplit(address if "://" in address else f"//{address}")
-        if target.scheme.startswith("http") or not (target.hostname and target.port):
-            raise ValueError(address)
+        port = target.port
     except ValueError as error:
-        raise InputError(f'"{address}" is not the address of a Ray cluster: give its head\'s host:port') from error
+        raise malformed from error
+    if target.scheme.startswith("http") or not target.hostname or not port:
+        raise malformed
     try:
-        socket.create_connection((target.hostname, target.port), timeout=CONNECT_SECONDS).close()
+        socket.create_connection((target.hostname, port), timeout=CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise InputError(f'no Ray cluster at "{address}": {error}') from error
 
 
+def _listens_on_loopback_alone(address: str) -> bool:
+    """Tell whether the cluster answers only at 127.0.0.1. Ray would swap that for the machine's outer address."""
+    target = urlsplit(f"//{address}")
+    if target.hostname not in ("127.0.0.1", "localhost"):
+        return False
+    with socket.socket() as probe:  # A server on every interface answers at all loopback addresses.
+        probe.settimeout(1)
+        return probe.connect_ex(("127.0.0.2", target.port)) != 0
+
+
+def _chosen_address(address: str | None) -> str:
+    # Given no address, `ray.init` would join whichever cluster last ran on this machine, even a dead one.
+    return address or os.environ.get("RAY_ADDRESS") or NEW_CLUSTER
+
+
 def joins_cluster(address: str | None) -> bool:
-    return (address or os.environ.get("RAY_ADDRESS") or "local") != "local"
+    """Tell whether this address, or else RAY_ADDRESS, names a cluster that is already running."""
+    return _chosen_address(address) != NEW_CLUSTER
 
 
 def is_job() -> bool:
@@ -53,41 +73,46 @@ def is_job() -> bool:
 
 
 def job_runtime_env() -> dict[str, Any]:
-    """The runtime_env of the Ray job in which this process runs, if it runs in one."""
-    return dict(json.loads(os.environ.get(JOB_CONFIG_VARIABLE, "{}")).get("runtime_env") or {})
+    """Return the `runtime_env` of the Ray job in which this process runs. Outside a job it is empty."""
+    job_config = json.loads(os.environ.get(JOB_CONFIG_VARIABLE, "{}"))
+    return dict(job_config.get("runtime_env") or {})
 
 
-def _beside_the_jobs(runtime_env: dict[str, Any]) -> dict[str, Any] | None:
-    """Ray refuses to be told again what the job has already said."""
+def _not_set_by_the_job(runtime_env: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the part of a `runtime_env` that the job has not set. Ray refuses to be given a key twice."""
     job = job_runtime_env()
-    variables = {
-        name: value for name, value in runtime_env.get("env_vars", {}).items() if name not in job.get("env_vars", {})
-    }
-    own = {key: value for key, value in runtime_env.items() if key not in job} | {"env_vars": variables}
-    return {key: value for key, value in own.items() if value} or None
+    job_variables = job.get("env_vars", {})
+    variables = runtime_env.get("env_vars", {})
+    rest = {key: value for key, value in runtime_env.items() if key not in job}
+    rest["env_vars"] = {name: value for name, value in variables.items() if name not in job_variables}
+    return {key: value for key, value in rest.items() if value} or None
 
 
 @contextmanager
 def ray_session(address: str | None = None, runtime_env: dict[str, Any] | None = None) -> Iterator[None]:
-    """With no address here or in RAY_ADDRESS, the cluster is a private one on loopback."""
+    """Connect to Ray for the block, unless this process is connected already.
+
+    With no address here or in RAY_ADDRESS, a private cluster is started on loopback.
+    """
     if ray.is_initialized():
         yield
         return
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # A bare `ray.init()` would join whichever cluster last ran on this machine, even a dead one.
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address = _chosen_address(address)
+    if address not in (NEW_CLUSTER, RUNNING_CLUSTER):
+        check_reachable(address)
     with ExitStack() as stack:
-        if address not in ("local", "auto"):
-            check_reachable(address)
-        if address == "local" or _listens_on_loopback_alone(address):
+        if address == NEW_CLUSTER or _listens_on_loopback_alone(address):
             stack.enter_context(loopback_only())
         try:
-            own = _beside_the_jobs(runtime_env or {})
-            ray.init(address, runtime_env=own, include_dashboard=False, logging_level=logging.ERROR)
+            ray.init(
+                address,
+                runtime_env=_not_set_by_the_job(runtime_env or {}),
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
         except AuthenticationError as error:
-            raise InputError(
-                f'the cluster at "{address}" refused the token, or was given none. {TOKEN_ADVICE}'
-            ) from error
+            raise token_refusal(address) from error
         except (ConnectionError, ValueError) as error:
             raise WorkError(f'cannot start or reach Ray at "{address}": {one_line(error)}') from error
         stack.callback(ray.shutdown)

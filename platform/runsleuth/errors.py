@@ -1,4 +1,4 @@
-"""The two ways in which a command ends badly without a traceback."""
+"""The two errors that end a command without a traceback, and help with wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,13 +13,14 @@ class WorkError(RuntimeError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or lists them all when none is near."""
+    """Return a sentence that offers the nearest known word, or lists them all when none is near."""
     known = list(known)
-    if nearest := get_close_matches(word, known, n=1):
+    nearest = get_close_matches(word, known, n=1)
+    if nearest:
         return f'Did you mean "{nearest[0]}"?'
     return f"Known: {', '.join(known)}." if known else "None is known here."
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's exception, fit to quote inside one of our messages."""
+    """Return an exception's type and message on one line, fit to quote inside one of our messages."""
     return " ".join(f"{type(error).__name__}: {error}".split())

@@ -1,4 +1,4 @@
-"""Every use of a private Ray name. A test fails when one of them moves."""
+"""Holds every use of a private Ray name. A test fails when one of them moves."""
 
 import importlib
 import json
@@ -13,15 +13,18 @@ from typing import Any
 import ray
 from ray._common import deprecation
 from ray._private import ray_constants, utils
+from ray._private.runtime_env import packaging
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 from ray._private.thirdparty.pathspec import PathSpec as PathSpec  # how Ray reads .gitignore
 from ray.autoscaler._private.util import format_readonly_node_type
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_put, internal_kv_get_gcs_client
+from ray.util.placement_group import PlacementGroup
 
 WEIGHTS_AFTER_UPDATE = "_rl_module_state_after_update"  # where APPO looks for them in a learner's results
-JOB_CONFIG_VARIABLE = RAY_JOB_CONFIG_JSON_ENV_VAR
+JOB_CONFIG_VARIABLE = RAY_JOB_CONFIG_JSON_ENV_VAR  # is set in a job's driver, and holds the job's runtime_env
+PACKAGING_LOGGER = packaging.__name__
 
 
 @contextmanager
@@ -32,12 +35,14 @@ def loopback_only() -> Iterator[None]:
     Child processes read that switch from the environment, and this one read it on import.
     """
     variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    before, enabled = os.environ.get(variable), ray_constants.ENABLE_RAY_CLUSTER
-    os.environ[variable], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    before = os.environ.get(variable)
+    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[variable] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = enabled
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
         if before is None:
             del os.environ[variable]
         else:
@@ -45,6 +50,8 @@ def loopback_only() -> Iterator[None]:
 
 
 class _RayWithoutPut:
+    """Stands in for the module `ray`, with a `put` that stores nothing."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(ray, name)
 
@@ -60,16 +67,17 @@ def runner_arguments_by_value() -> Iterator[None]:
     It does so even with no remote runner, which would start a cluster. With one, it puts the runner's config
     there, and Ray then logs an error that the runner may fail to restart.
     """
-    group: Any = importlib.import_module("ray.rllib.env.env_runner_group")
-    before, group.ray = group.ray, _RayWithoutPut()
+    module: Any = importlib.import_module("ray.rllib.env.env_runner_group")
+    before = module.ray
+    module.ray = _RayWithoutPut()
     try:
         yield
     finally:
-        group.ray = before
+        module.ray = before
 
 
 class NoLogFolder:
-    """Outside Tune, each algorithm would leave an empty folder in ~/ray_results."""
+    """Keeps an algorithm that runs outside Tune from leaving an empty folder in ~/ray_results. It is a mixin."""
 
     _logdir: Any
 
@@ -81,24 +89,28 @@ class NoLogFolder:
 
 
 def local_cpus() -> int:
-    """The cores that a Ray started here would have, which respects a container's limit."""
+    """Count the cores that a Ray started here would have, which respects a container's limit."""
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))
 
 
 def autoscales() -> bool:
-    """Ray's launcher and KubeRay give each node a type. On a fixed cluster, the monitor makes one up from its id."""
+    """Tell whether the connected cluster has an autoscaler that can add nodes.
+
+    Ray's launcher and KubeRay give each node a type. On a fixed cluster, the monitor makes one up from the node's id.
+    """
     nodes = get_cluster_resource_state(internal_kv_get_gcs_client()).node_states
-    status = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")  # of the older autoscaler
-    types = {*(node.ray_node_type_name for node in nodes), *status.get("autoscaler_report", {}).get("active_nodes", {})}
-    return bool(types - {"", *(format_readonly_node_type(node.node_id.hex()) for node in nodes)})
+    types = {node.ray_node_type_name for node in nodes}
+    older_autoscaler = json.loads(_internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    types.update(older_autoscaler.get("autoscaler_report", {}).get("active_nodes", {}))
+    made_up_types = {format_readonly_node_type(node.node_id.hex()) for node in nodes}
+    return bool(types - made_up_types - {""})
 
 
-def autoscaler_refuses(group: Any) -> bool:
-    """Whether it has found that no cluster within its limits holds this placement group. The older one never says."""
+def autoscaler_refuses(group: PlacementGroup) -> bool:
+    """Tell whether the autoscaler has found the group to be beyond its limits. The older autoscaler never says."""
     status = GetClusterStatusReply.FromString(internal_kv_get_gcs_client().get_cluster_status(timeout_s=10))
-    return any(
-        group.id.hex() in request.details for request in status.autoscaling_state.infeasible_gang_resource_requests
-    )
+    refused = status.autoscaling_state.infeasible_gang_resource_requests
+    return any(group.id.hex() in request.details for request in refused)
 
 
 class SharedFlag:
@@ -108,21 +120,23 @@ class SharedFlag:
         self._key = f"runsleuth-flag-{uuid.uuid4().hex}"
 
     def set(self) -> None:
+        """Raise the flag, for good."""
         _internal_kv_put(self._key, b"set")
 
     def is_set(self) -> bool:
+        """Tell whether any process has raised the flag."""
         return _internal_kv_get(self._key) is not None
 
 
 def adopt_env(runner: Any, envs: Any, seed: int | None) -> None:
     """Do what a stock runner does with a vector env that it has just made. `seed` is for its first reset."""
+    from ray.rllib.callbacks.utils import make_callback  # Importing RLlib takes seconds, and only runners need it.
+    from ray.rllib.env.env_context import EnvContext
+
     runner.env = envs
     runner.num_envs = envs.num_envs
     runner._seed = seed
     runner._needs_initial_reset = True
-    from ray.rllib.callbacks.utils import make_callback  # Importing RLlib takes seconds, and only runners need it.
-    from ray.rllib.env.env_context import EnvContext
-
     context = EnvContext(runner.config.env_config, runner.worker_index, num_workers=runner.num_workers)
     make_callback(
         "on_environment_created",
@@ -138,19 +152,18 @@ def has_learner_connector(config: Any) -> bool:
 
 
 def kill_remote_runners(group: Any) -> None:
-    """End them without asking. The group's own `stop` waits for ever for one that hangs."""
+    """Kill the remote runners of a runner group. The group's own `stop` waits for ever for one that hangs."""
     group._worker_manager.clear()
 
 
-class _Without(logging.Filter):
-    def filter(self, record: logging.LogRecord) -> bool:
-        return self.name not in record.getMessage()
+def _drop_messages(logger: logging.Logger, containing: str) -> None:
+    logger.addFilter(lambda record: containing not in record.getMessage())
 
 
 def silence_notices() -> None:
     """Drop warnings that RLlib logs about its own defaults, calls and imports. No user can act on them."""
-    logging.getLogger("ray.rllib.algorithms.algorithm_config").addFilter(_Without("This is the new default behavior"))
+    _drop_messages(logging.getLogger("ray.rllib.algorithms.algorithm_config"), "This is the new default behavior")
     # The error is raised as well, and its traceback goes into the run folder.
-    logging.getLogger("ray.rllib").addFilter(_Without("This env will not be recreated"))
-    deprecation.logger.addFilter(_Without("`RLModule(config=[RLModuleConfig object])`"))
-    deprecation.logger.addFilter(_Without("appo_torch_rl_module.APPOTorchRLModule"))
+    _drop_messages(logging.getLogger("ray.rllib"), "This env will not be recreated")
+    _drop_messages(deprecation.logger, "`RLModule(config=[RLModuleConfig object])`")
+    _drop_messages(deprecation.logger, "appo_torch_rl_module.APPOTorchRLModule")

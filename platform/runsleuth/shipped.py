@@ -1,4 +1,4 @@
-"""A node's side of shipping. The user's files arrive in one package, each under its original absolute path."""
+"""Finds the user's files on a cluster's node. They arrive in one package, each under its original absolute path."""
 
 import json
 import os
@@ -10,13 +10,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 PACKAGE = "runsleuth_shipped"
+FILES_FOLDER = "files"
 MANIFEST_FILE = "manifest.json"
 SETUP_HOOK = f"{__name__}.set_up_worker"
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """How a process on a node is to use the shipped files. Every path is as it was on the user's machine."""
+    """Tells a process on a node how to use the shipped files. Every path is as it was on the user's machine."""
 
     current_folder: str | None = None  # None where the user's own `working_dir` is to be the current folder
     import_folders: list[str] = field(default_factory=list)
@@ -24,11 +25,13 @@ class Manifest:
     users_hook: str | None = None  # Ray takes one setup hook, so ours calls the user's
 
     def write(self, root: Path) -> None:
+        """Store the manifest in the package at `root`."""
         (root / MANIFEST_FILE).write_text(json.dumps(asdict(self)))
 
 
 @cache
 def _root() -> Path | None:
+    """Return the folder of the shipped package, or None if this process was given none."""
     spec = find_spec(PACKAGE)
     return Path(spec.origin).parent if spec and spec.origin else None
 
@@ -40,7 +43,7 @@ def _manifest(root: Path) -> Manifest:
 
 def shipped_copy(root: Path, path: Path) -> Path:
     """Return the place of an absolute path in the package at `root`."""
-    return root / "files" / path.relative_to(path.anchor)
+    return root / FILES_FOLDER / path.relative_to(path.anchor)
 
 
 def localized(path: Path) -> Path:
@@ -48,7 +51,8 @@ def localized(path: Path) -> Path:
     root = _root()
     if root is None:
         return path
-    copy = shipped_copy(root, Path(_manifest(root).links.get(str(path), path)))
+    target = Path(_manifest(root).links.get(str(path), path))
+    copy = shipped_copy(root, target)
     return copy if copy.exists() else path
 
 

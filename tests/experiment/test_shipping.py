@@ -13,22 +13,23 @@ from ray._private import ray_constants
 from ray._private.runtime_env.packaging import create_package
 
 from commands import DEBUGGER, ROOT, write_experiment
+from runsleuth.agents.envs import make_env
 from runsleuth.errors import InputError
 from runsleuth.experiment import shipping
 from runsleuth.experiment.cargo import DRIVER_LIMIT, JOB_LIMIT, MIB, Limit
 from runsleuth.experiment.loading import load_experiment
 from runsleuth.experiment.selection import RAYS_DEFAULT_EXCLUDES, Rules
-from runsleuth.shipped import shipped_copy
+from runsleuth.shipped import SETUP_HOOK, shipped_copy
 from shipped_projects import env_source, write_files
 
 RUN = (ROOT / "tests" / "fixtures" / "run-format-1" / "run.json").read_text()
 SWEEP = (ROOT / "tests" / "fixtures" / "sweep-format-1" / "sweep.json").read_text()
-ON_A_NODE = """
+ON_A_NODE = f"""
+import pkgutil
 import sys
-from runsleuth import shipped
-from runsleuth.agents.envs import make_env
-shipped.set_up_worker()
-print(make_env(sys.argv[1], {}).unwrapped.pay)
+from {make_env.__module__} import make_env
+pkgutil.resolve_name("{SETUP_HOOK}")()
+print(make_env(sys.argv[1], dict()).unwrapped.pay)
 """
 
 
@@ -205,11 +206,13 @@ def test_a_package_that_is_let_through_fits_once_ray_has_zipped_it(project, tmp_
 
 def test_excludes_apply_to_the_users_own_folders_and_never_to_runsleuth(project):
     write_files(project, {"work/a": "", "work/env/b": "", "work/.keep": "", "lib/c.py": "", "lib/runs/d": ""})
-    own = {"working_dir": "work", "py_modules": ["lib", "s3://bucket/more.zip"], "excludes": ["env", "runs"]}
-    experiment = load_experiment(write_experiment(project, "CartPole-v1", runtime_env=own))
+    asked = {"working_dir": "work", "py_modules": ["lib", "s3://bucket/more.zip"], "excludes": ["env", "runs"]}
+    experiment = load_experiment(write_experiment(project, "CartPole-v1", runtime_env=asked))
     with shipping.packed([experiment], JOB_LIMIT, print) as runtime_env:
         _, runsleuth, library, remote = runtime_env["py_modules"]
         assert sorted(os.listdir(runtime_env["working_dir"])) == [".keep", "a"]
         assert (Path(library).name, os.listdir(library), remote) == ("lib", ["c.py"], "s3://bucket/more.zip")
-        assert {"env", "runs"} <= set(os.listdir(runsleuth))
+        assert "runs" in os.listdir(runsleuth)
+        originals = {path.relative_to(shipping.OWN_PACKAGE) for path in shipping.OWN_PACKAGE.rglob("*.py")}
+        assert {path.relative_to(runsleuth) for path in Path(runsleuth).rglob("*.py")} == originals
         assert "excludes" not in runtime_env

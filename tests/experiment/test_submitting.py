@@ -12,6 +12,7 @@ import pytest
 
 from commands import ROOT, runsleuth, toy, write_experiment
 from ray_nodes import BIN, TOKEN, environment, free_ports, node
+from runsleuth import ray_private
 from runsleuth.analysis import load
 from runsleuth.experiment.job_driver import claim_cores
 from runsleuth.experiment.loading import load_experiment
@@ -21,7 +22,8 @@ from shipped_projects import env_source, write_files
 
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
-    home, (port, dashboard, agent) = tmp_path_factory.mktemp("home"), free_ports(3)
+    home = tmp_path_factory.mktemp("home")
+    port, dashboard, agent = free_ports(3)
     env = environment(HOME=home, OMP_NUM_THREADS=None, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
     ports += [f"--dashboard-agent-listen-port={agent}", "--min-worker-port=0", "--max-worker-port=0"]
@@ -33,7 +35,8 @@ def head(tmp_path_factory):
 
 
 def test_a_job_brings_its_env_its_data_and_its_runtime_env_and_shows_no_secret(head, tmp_path):
-    (project := tmp_path / "my project").mkdir()
+    project = tmp_path / "my project"
+    project.mkdir()
     shutil.copy(ROOT / "tests" / "toy_envs.py", project)
     (project / "wage.txt").write_text("2")
     (project / "shop.py").write_text(
@@ -97,7 +100,7 @@ def test_a_sweep_at_an_address_reads_what_train_would_and_runs_the_users_hook(he
 )
 def test_a_driver_takes_its_nodes_cores_unless_the_user_has_set_the_threads(monkeypatch, job, inherited, expected):
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr("runsleuth.ray_private.local_cpus", lambda: 3)
+    monkeypatch.setattr(ray_private, "local_cpus", lambda: 3)
     monkeypatch.setenv("OMP_NUM_THREADS", inherited)
     if job is not None:
         monkeypatch.setenv(JOB_CONFIG_VARIABLE, json.dumps({"runtime_env": job}))

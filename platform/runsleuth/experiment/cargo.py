@@ -1,4 +1,4 @@
-"""The files that are to go to a cluster as one of Ray's packages: their size, their description and their copying."""
+"""Measures, describes and copies the files that go to a cluster as one of Ray's packages."""
 
 import os
 import shutil
@@ -9,11 +9,12 @@ from pathlib import Path
 
 from runsleuth.errors import InputError
 from runsleuth.experiment.selection import Reason, Selection
+from runsleuth.shipped import FILES_FOLDER, PACKAGE
 
 MIB = 1024**2
 MOST_SHOWN = 5
-ZIP_ENTRY_BYTES = 76 + 2 * len("runsleuth_shipped/files")  # two headers, each of which also holds the file's path
-OWN_BYTES = 64 * 1024  # room for the manifest and the experiment
+ZIP_ENTRY_BYTES = 76 + 2 * len(f"{PACKAGE}/{FILES_FOLDER}")  # two headers, each of which also holds the file's path
+RESERVED_BYTES = 64 * 1024  # room for the manifest and the experiment
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,10 @@ class Limit:
         """Return how many bytes are left in a package that holds the selection. Too large a one leaves less than 0."""
         paths = [*selection.sizes, *selection.empty_folders]
         headers = sum(ZIP_ENTRY_BYTES + 2 * len(os.fsencode(path)) for path in paths)
-        return self.most_bytes - OWN_BYTES - headers - sum(selection.sizes.values())
+        return self.most_bytes - RESERVED_BYTES - headers - sum(selection.sizes.values())
 
     def check(self, selection: Selection) -> None:
+        """Raise `InputError` if the selection does not fit."""
         if self.room_beside(selection) < 0:
             raise InputError(
                 f"{amount(selection.sizes)} are too much to ship: {self}. The largest are {largest(selection.sizes)}. "
@@ -52,6 +54,7 @@ def _size(count: int) -> str:
 
 
 def amount(sizes: Mapping[Path, int]) -> str:
+    """Return the files' count and size, as in "3 files (1.2 MiB)"."""
     noun = "file" if len(sizes) == 1 else "files"
     return f"{len(sizes):,} {noun} ({_size(sum(sizes.values()))})"
 
@@ -62,12 +65,14 @@ def shown(path: Path) -> str:
 
 
 def listing(names: Sequence[str]) -> str:
+    """Join the first few names, and count the rest."""
     first = ", ".join(names[:MOST_SHOWN])
     hidden = len(names) - MOST_SHOWN
     return f"{first} and {hidden:,} more" if hidden > 0 else first
 
 
 def largest(sizes: Mapping[Path, int]) -> str:
+    """List the largest files, each with its size."""
     return listing([f"{shown(path)} ({_size(size)})" for path, size in Counter(sizes).most_common()])
 
 
@@ -86,10 +91,10 @@ def describe(selection: Selection, folders: Sequence[Path]) -> list[str]:
         names = [f"{name} ({_size(size)})" for name, size in sizes.most_common()]
         lines.append(f"  from {folder or 'elsewhere'}: {listing(names)}")
 
-    reached = {folder for path in selection.sizes for folder in path.parents}
+    partly_shipped = {folder for path in selection.sizes for folder in path.parents}
     for reason in Reason:
         paths = [path for path, why in selection.left_out.items() if why is reason and path not in selection.sizes]
-        names = [f"the rest of {shown(path)}" if path in reached else shown(path) for path in paths]
+        names = [f"the rest of {shown(path)}" if path in partly_shipped else shown(path) for path in paths]
         if names:
             lines.append(f"  left out, {reason}: {listing(names)}")
     return lines

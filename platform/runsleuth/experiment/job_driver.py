@@ -1,4 +1,4 @@
-"""Prepares the process of `train` or `sweep` where it is the driver of a Ray job."""
+"""Prepares the process of `train` or `sweep`, if it is the driver of a Ray job."""
 
 import os
 from pathlib import Path
@@ -24,8 +24,9 @@ def claim_cores() -> None:
     from runsleuth.ray_private import local_cpus
 
     if is_job() and THREADS_VARIABLE not in job_runtime_env().get("env_vars", {}):
-        cores = psutil.cpu_count(logical=False) or local_cpus()
-        os.environ[THREADS_VARIABLE] = str(max(min(cores, local_cpus()), 1))
+        allowed = local_cpus()  # A container may allow fewer than the node has.
+        physical = psutil.cpu_count(logical=False) or allowed
+        os.environ[THREADS_VARIABLE] = str(max(min(physical, allowed), 1))
 
 
 def settle_in(file: str | None, out: str | None, resume: bool) -> str | None:

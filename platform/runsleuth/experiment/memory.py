@@ -81,6 +81,7 @@ def _amount(size: float) -> str:
 
 
 def _require(uses: Sequence[Use], limit: Limit) -> None:
+    """Raise `InputError`, with the keys to lower, if the uses add up to more than the limit."""
     total = sum(use.size for use in uses)
     if total > limit.size:
         most = largest(*uses)
@@ -128,18 +129,18 @@ def lay_out(need: Need, workers: Workers) -> Layout:
         learner = Footprint([], peak=need.weights)  # on their way to the runners
 
     driver = Footprint([], peak=need.batch)
-    one_of_each = []
-    all_of_each = []
+    single_workers = []
+    all_workers = []
     for role, count, key in (
         (runner, workers.env_runners, "workers.env_runners"),
         (learner, workers.learners, "workers.learners"),
     ):
         if count:
-            one_of_each.append(role)
-            all_of_each.append(_in_workers(role, count, key))
+            single_workers.append(role)
+            all_workers.append(_in_workers(role, count, key))
         else:
             driver = _together(driver, role)
-    return Layout(driver, one_of_each, all_of_each, gpu)
+    return Layout(driver, workers=single_workers, all_workers=all_workers, gpu=gpu)
 
 
 def check_this_machine(layout: Layout) -> None:

@@ -1,10 +1,9 @@
-"""Joins a cluster, and checks before launch that it can run the experiment. No wait goes unexplained or unbounded."""
+"""Joins a cluster, and checks before launch that it can run the experiment. Every wait is explained and has a limit."""
 
 import threading
 import time
 import uuid
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import ray
@@ -17,14 +16,16 @@ from runsleuth.cluster import job_runtime_env, ray_session
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.experiment.cargo import DRIVER_LIMIT
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.shipping import packed
+from runsleuth.experiment.shipping import Say, packed
 from runsleuth.experiment.workers import Bundle
 from runsleuth.ray_private import autoscaler_refuses, autoscales
 from runsleuth.runs.location import Location
 
-Say = Callable[[str], None]
-QUIET_SECONDS, REMINDER_SECONDS = 20, 60
+QUIET_SECONDS = 20  # before a wait is first explained
+REMINDER_SECONDS = 60
 PATIENCE_SECONDS = 30 * 60  # for an autoscaler to deliver, or for other jobs to make room
+RESOURCE_KINDS = ("CPU", "GPU")
+ROUNDING_ERROR = 1e-6  # in a sum of fractions of a core
 
 
 def _print(text: str) -> None:
@@ -34,27 +35,34 @@ def _print(text: str) -> None:
 @contextmanager
 def joined_cluster(address: str | None, experiments: Sequence[Experiment], say: Say = _print) -> Iterator[None]:
     """Join a cluster and ship the experiments' files. A job that brings its own modules has been shipped already."""
+    job = job_runtime_env()
     with ExitStack() as stack:
-        runtime_env = experiments[0].ray_runtime_env()
-        if not {"py_modules", "working_dir"} & job_runtime_env().keys():
+        if "py_modules" in job or "working_dir" in job:
+            runtime_env = experiments[0].ray_runtime_env()
+        else:
             runtime_env = stack.enter_context(packed(experiments, DRIVER_LIMIT, say))
         stack.enter_context(ray_session(address, runtime_env))
         yield
 
 
-def _amounts(resources: dict[str, float]) -> str:
-    return " and ".join(f"{resources.get(kind, 0):g} {kind}" for kind in ("CPU", "GPU"))
+def _amounts(resources: Mapping[str, float]) -> str:
+    """Return words such as "3 CPU and 0 GPU"."""
+    return " and ".join(f"{resources.get(kind, 0):g} {kind}" for kind in RESOURCE_KINDS)
 
 
 @contextmanager
 def explaining_wait(what: str, say: Say) -> Iterator[None]:
-    over, start = threading.Event(), time.monotonic()
+    """If the block takes long, say from time to time what it waits for and what the cluster has free."""
+    over = threading.Event()
+    start = time.monotonic()
 
     def remind() -> None:
         pause = QUIET_SECONDS
         while not over.wait(pause):
-            free = f" The cluster has {_amounts(ray.available_resources())} free." if ray.is_initialized() else ""
-            say(f"{what} ({time.monotonic() - start:.0f} s so far).{free}")
+            text = f"{what} ({time.monotonic() - start:.0f} s so far)."
+            if ray.is_initialized():
+                text += f" The cluster has {_amounts(ray.available_resources())} free."
+            say(text)
             pause = REMINDER_SECONDS
 
     reminder = threading.Thread(target=remind, daemon=True)
@@ -66,13 +74,19 @@ def explaining_wait(what: str, say: Say) -> Iterator[None]:
         reminder.join()
 
 
-def _fits(bundles: Sequence[Bundle], nodes: list[dict[str, float]]) -> bool:
-    """First fit, with the bundles that need a GPU placed first."""
+def _has_room(node: Mapping[str, float], bundle: Bundle) -> bool:
+    return all(node.get(kind, 0) >= amount - ROUNDING_ERROR for kind, amount in bundle.items())
+
+
+def _fit_on_present_nodes(bundles: Sequence[Bundle]) -> bool:
+    """Tell whether the live nodes could hold all the bundles. Each takes the first node with room, GPUs first."""
+    free = [dict(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.get("GPU", 0)):
-        room = (node for node in nodes if all(node.get(kind, 0) >= amount - 1e-6 for kind, amount in bundle.items()))
-        if (node := next(room, None)) is None:
+        node = next((node for node in free if _has_room(node, bundle)), None)
+        if node is None:
             return False
-        node.update({kind: node.get(kind, 0) - amount for kind, amount in bundle.items()})
+        for kind, amount in bundle.items():
+            node[kind] = node.get(kind, 0) - amount
     return True
 
 
@@ -80,31 +94,36 @@ def await_resources(bundles: Sequence[Bundle], say: Say) -> None:
     """Return once the cluster has room for all the bundles at once, and refuse if it never can."""
     if not bundles:
         return
-    needed = f"the workers need {_amounts(dict(sum(map(Counter, bundles), Counter())))} at once"
+    totals = {kind: sum(bundle.get(kind, 0) for bundle in bundles) for kind in RESOURCE_KINDS}
+    needed = f"the workers need {_amounts(totals)} at once"
     present = f"the cluster has {_amounts(ray.cluster_resources())}"
-    fits = _fits(bundles, [dict(node["Resources"]) for node in ray.nodes() if node["Alive"]])
-    if not fits and not autoscales():
-        raise InputError(f'{needed}, and {present} and does not autoscale. Ask for less under "workers".')
-    if not fits:
+    needs_nodes = not _fit_on_present_nodes(bundles)
+    if needs_nodes:
+        if not autoscales():
+            raise InputError(f'{needed}, and {present} and does not autoscale. Ask for less under "workers".')
         say(f"Waiting for the autoscaler to add nodes: {needed}, and {present}.")
-    group, deadline = ray.util.placement_group(list(bundles)), time.monotonic() + PATIENCE_SECONDS
+
+    awaited = "new nodes" if needs_nodes else "other jobs to make room"
+    group = ray.util.placement_group(list(bundles))
+    deadline = time.monotonic() + PATIENCE_SECONDS
     try:
-        with explaining_wait(f"Waiting for {'other jobs to make room' if fits else 'new nodes'}: {needed}", say):
+        with explaining_wait(f"Waiting for {awaited}: {needed}", say):
             while not group.wait(timeout_seconds=1):
-                if not fits and autoscaler_refuses(group):
+                if needs_nodes and autoscaler_refuses(group):
                     raise InputError(f'{needed}, more than the autoscaler may ever add. Ask for less under "workers".')
                 if time.monotonic() > deadline:
-                    raise WorkError(
-                        f"{needed}, and the cluster has not supplied them in {PATIENCE_SECONDS // 60} minutes"
-                    )
+                    minutes = PATIENCE_SECONDS // 60
+                    raise WorkError(f"{needed}, and the cluster has not supplied them in {minutes} minutes")
     finally:
         ray.util.remove_placement_group(group)
 
 
-def _problem_here(experiment: Experiment, marker: Location | None) -> str | None:
+def _problem_on_this_node(experiment: Experiment, marker: Location | None) -> str | None:
+    """Return why the node that runs this cannot see the marker file or make the env, or None if it can."""
     try:
         if marker and marker.filesystem().get_file_info(marker.path).type == fs.FileType.NotFound:
-            return f"it does not share the folder {marker.text.rpartition('/')[0]}. Give --out a shared one, or s3://"
+            folder = marker.text.rpartition("/")[0]
+            return f"it does not share the folder {folder}. Give --out a shared one, or s3://"
         if experiment.env:
             make_env(experiment.env.id, experiment.env.config).close()
     except OSError as error:
@@ -115,11 +134,13 @@ def _problem_here(experiment: Experiment, marker: Location | None) -> str | None
 
 
 @contextmanager
-def _marker(storage: Location | None) -> Iterator[Location | None]:
+def _marker_file(storage: Location | None) -> Iterator[Location | None]:
+    """Keep an empty file in the storage during the block, for the nodes to look for."""
     if storage is None:
         yield None
         return
-    marker, store = storage / f".reachable-{uuid.uuid4().hex}", storage.filesystem()
+    marker = storage / f".reachable-{uuid.uuid4().hex}"
+    store = storage.filesystem()
     try:
         store.open_output_stream(marker.path).close()
     except OSError as error:
@@ -130,19 +151,24 @@ def _marker(storage: Location | None) -> Iterator[Location | None]:
         store.delete_file(marker.path)
 
 
+def _is_alive(node_id: str) -> bool:
+    return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
+
+
 def check_nodes(experiment: Experiment, storage: Location | None, say: Say) -> None:
-    """Every node that could take a worker must be able to make the env, and to see the storage if that is given."""
+    """Raise `InputError` unless each node that could take a worker can make the env, and see `storage` if given."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    check = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_problem_here)
-    with _marker(storage) as marker, explaining_wait("Waiting for the nodes to set up the runtime_env", say):
+    check = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_problem_on_this_node)
+    with _marker_file(storage) as marker, explaining_wait("Waiting for the nodes to set up the runtime_env", say):
         places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
         answers = [check.options(scheduling_strategy=place).remote(experiment, marker) for place in places]
         for node, answer in zip(nodes, answers, strict=True):
             try:
                 problem = ray.get(answer, timeout=PATIENCE_SECONDS)
             except RayError as error:
-                if not any(other["Alive"] and other["NodeID"] == node["NodeID"] for other in ray.nodes()):
-                    continue  # it has just been taken away, and will run nothing
-                problem = f"{type(error).__name__}: {[line for line in str(error).splitlines() if line.strip()][-1]}"
+                if not _is_alive(node["NodeID"]):
+                    continue  # It has just been taken away, and will run nothing.
+                lines = [line for line in str(error).splitlines() if line.strip()]
+                problem = f"{type(error).__name__}: {lines[-1]}"
             if problem:
                 raise InputError(f"the node {node['NodeManagerAddress']} cannot run this experiment: {problem}")

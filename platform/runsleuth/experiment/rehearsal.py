@@ -27,6 +27,7 @@ from runsleuth.experiment.schema import Experiment
 
 MOST_SECONDS = 60
 IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "zipimport", "pkgutil")
+WRITING_FLAGS = os.O_WRONLY | os.O_TRUNC | os.O_EXCL  # A file that is opened with one of these is not an input.
 
 
 class Note(StrEnum):
@@ -42,6 +43,8 @@ class Note(StrEnum):
 
 @dataclass(frozen=True)
 class Reads:
+    """The files that the envs imported and read as they started."""
+
     modules: set[Path]
     data: set[Path]
     problem: str | None  # why an env did not get through its start, so that it may read more
@@ -51,21 +54,24 @@ def _accesses(event: str, arguments: tuple[Any, ...]) -> list[tuple[Note, str]]:
     """Translate an audit event into kinds of access, each with a path or a glob pattern."""
     if event == "glob.glob/2":
         pattern, _, root, _ = arguments
-        return [(Note.GLOB, os.path.join(glob.escape(os.path.abspath(os.fsdecode(root or "."))), os.fsdecode(pattern)))]
+        start = os.path.abspath(os.fsdecode(root or "."))
+        return [(Note.GLOB, os.path.join(glob.escape(start), os.fsdecode(pattern)))]
     if event in ("pathlib.Path.glob", "pathlib.Path.rglob"):
         root, pattern = arguments
         depth = "**" if event.endswith("rglob") else ""
         return [(Note.GLOB, os.path.join(glob.escape(os.path.abspath(root)), depth, pattern))]
     if event in ("os.listdir", "os.scandir"):
         kind = Note.LIST
-    elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+    elif event == "open" and arguments[2] & WRITING_FLAGS:
         kind = Note.WRITE
     elif event in ("open", "sqlite3.connect", "ctypes.dlopen"):
         kind = Note.READ
     else:
         return []
     path = arguments[0] or "."
-    return [] if isinstance(path, int) else [(kind, os.path.abspath(os.fsdecode(path)))]
+    if isinstance(path, int):  # a file descriptor, whose file was noted when it was opened
+        return []
+    return [(kind, os.path.abspath(os.fsdecode(path)))]
 
 
 def _write(log: TextIO, kind: Note, text: str) -> None:
@@ -73,6 +79,8 @@ def _write(log: TextIO, kind: Note, text: str) -> None:
 
 
 def _watch(log: TextIO) -> None:
+    """Log every later access to a file by this process."""
+
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         for kind, path in _accesses(event, arguments):
             caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -83,6 +91,7 @@ def _watch(log: TextIO) -> None:
 
 
 def _start(env_id: str, settings: Mapping[str, Any], phases: Sequence[Mapping[str, Any]]) -> None:
+    """Make the env, reset it, step it once, and reset it in each phase."""
     with make_env(env_id, settings) as env:
         env.reset(seed=0)
         with suppress(Exception):  # the action may be illegal
@@ -106,7 +115,7 @@ def _rehearse(experiments: Sequence[Experiment], log: TextIO) -> None:
             _start(env.id, env.config, phases)
             settings = evaluation_settings(env.id, env.config, experiment.evaluation.env)
             if settings != env.config:
-                _start(env.id, settings, [])
+                _start(env.id, settings, phases=[])
         except Exception as error:
             _write(log, Note.FAILURE, one_line(error.__cause__ or error))
         for name in sys.modules.keys() - noted:
@@ -142,13 +151,18 @@ def _data_files(accesses: Mapping[str, set[str]], code_folders: set[Path]) -> se
         listed = {path for path in offered if path.suffix in suffixes}
     else:
         listed = {path for path in offered if path.parent not in code_folders}
-    return (opened | globbed | listed) - set(map(Path, accesses[Note.WRITE]))
+    written = {Path(path) for path in accesses[Note.WRITE]}
+    return (opened | globbed | listed) - written
 
 
 def rehearse(experiments: Sequence[Experiment], python_path: Sequence[str]) -> Reads:
     """Return what the experiments' envs read as they are made, reset, stepped once and taken through their phases."""
-    distinct = {repr((one.env, one.evaluation.env, one.curriculum)): one for one in experiments}
-    variables = {name: str(value) for name, value in (experiments[0].runtime_env.get("env_vars") or {}).items()}
+    distinct = {}  # A sweep's trials often share their envs.
+    for experiment in experiments:
+        envs = repr((experiment.env, experiment.evaluation.env, experiment.curriculum))
+        distinct[envs] = experiment
+    users_variables = experiments[0].runtime_env.get("env_vars") or {}
+    variables = {name: str(value) for name, value in users_variables.items()}
     variables["PYTHONPATH"] = os.pathsep.join(python_path)
     accesses: dict[str, set[str]] = defaultdict(set)
     with tempfile.NamedTemporaryFile("r", prefix="runsleuth-") as log:
@@ -166,12 +180,14 @@ def rehearse(experiments: Sequence[Experiment], python_path: Sequence[str]) -> R
             accesses[Note.FAILURE].add(f"it was stopped after {MOST_SECONDS} s")
         except subprocess.CalledProcessError as error:
             accesses[Note.FAILURE].add(f"its process ended with status {error.returncode}")
-        for line in log.read().split("\n")[:-1]:
+        *whole_lines, _cut_off = log.read().split("\n")
+        for line in whole_lines:
             kind, path = json.loads(line)
             accesses[kind].add(path)
     modules = {Path(path) for path in accesses[Note.MODULE] if os.path.isfile(path)}
     code_folders = {module.parent for module in modules}
-    return Reads(modules, _data_files(accesses, code_folders), min(accesses[Note.FAILURE], default=None))
+    problem = min(accesses[Note.FAILURE], default=None)
+    return Reads(modules=modules, data=_data_files(accesses, code_folders), problem=problem)
 
 
 if __name__ == "__main__":

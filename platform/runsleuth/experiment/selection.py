@@ -7,12 +7,19 @@ from enum import StrEnum
 from pathlib import Path
 
 from runsleuth.ray_private import PathSpec
-from runsleuth.runs import folder as names
+from runsleuth.runs.folder import (
+    CHECKPOINTS_FOLDER,
+    EPISODES_FILE,
+    EVENTS_FOLDER,
+    RECORD_FILE,
+    RESULTS_FILE,
+    SWEEP_FILE,
+)
 
 RAYS_DEFAULT_EXCLUDES = (".git", ".venv", "venv", "__pycache__")
 KEEP_GITIGNORED_VARIABLE = "RAY_RUNTIME_ENV_IGNORE_GITIGNORE"
 VENV_MARKS = ("pyvenv.cfg", "conda-meta")
-RUN_OUTPUTS = (names.RESULTS_FILE, names.CHECKPOINTS_FOLDER, names.EVENTS_FOLDER, names.EPISODES_FILE)
+RUN_OUTPUTS = (RESULTS_FILE, CHECKPOINTS_FOLDER, EVENTS_FOLDER, EPISODES_FILE)
 RECORD_WORDS = (b'"format_version"', b'"experiment"')
 MOST_RECORD_BYTES = 10_000_000
 
@@ -30,25 +37,29 @@ class Reason(StrEnum):
 
 @dataclass
 class Selection:
+    """The files that are chosen for shipping, and those that are left out."""
+
     sizes: dict[Path, int] = field(default_factory=dict)  # of the chosen files, in bytes
     empty_folders: set[Path] = field(default_factory=set)
     left_out: dict[Path, Reason] = field(default_factory=dict)
     is_complete: bool = True  # False if the folder has more entries than were looked at
 
     def add(self, other: "Selection") -> None:
+        """Take in all that another selection has chosen and left out."""
         self.sizes |= other.sizes
         self.empty_folders |= other.empty_folders
         self.left_out |= other.left_out
 
     def add_file(self, path: Path) -> None:
+        """Choose one file."""
         self.sizes[path] = path.stat().st_size
 
 
 def is_run_folder(folder: Path) -> bool:
     """Tell a run's or a sweep's folder by its record, since the user may have a run.json of another kind."""
-    if os.path.isfile(folder / names.RECORD_FILE) and os.path.isfile(folder / names.RESULTS_FILE):
+    if os.path.isfile(folder / RECORD_FILE) and os.path.isfile(folder / RESULTS_FILE):
         return True  # even if the record is damaged
-    for record in (folder / names.RECORD_FILE, folder / names.SWEEP_FILE):
+    for record in (folder / RECORD_FILE, folder / SWEEP_FILE):
         if os.path.isfile(record) and os.access(record, os.R_OK):
             with record.open("rb") as file:
                 content = file.read(MOST_RECORD_BYTES)
@@ -58,6 +69,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def _matches(patterns: PathSpec, path: Path, folder: Path) -> bool:
+    """Tell whether patterns in the style of .gitignore, which start from `folder`, list the path."""
     name = path.relative_to(folder).as_posix()
     if patterns.match_file(name):
         return True
@@ -67,7 +79,7 @@ def _matches(patterns: PathSpec, path: Path, folder: Path) -> bool:
 
 
 class Rules:
-    """The rules for what lies under `root`.
+    """Decides which of the files under `root` are shipped.
 
     `ignore_files` obeys .gitignore and .rayignore, as Ray does. `tidy` leaves out runs, venvs and dotfiles.
     """
@@ -83,7 +95,8 @@ class Rules:
         """Tell whether an ignore file of this name lists the path, in any folder from the root down to it."""
         if not self._obeys_ignore_files:
             return False
-        for folder in path.parents[: len(path.parts) - len(self.root.parts)]:
+        depth = len(path.parts) - len(self.root.parts)
+        for folder in path.parents[:depth]:
             file = folder / name
             if file not in self._patterns:
                 lines = file.read_text(errors="surrogateescape").splitlines() if file.is_file() else []
@@ -98,7 +111,8 @@ class Rules:
             return False
         return _matches(self._excludes, path, self.root) or self._is_listed_in(".rayignore", path)
 
-    def _untidiness(self, path: Path) -> Reason | None:
+    def _clutter_reason(self, path: Path) -> Reason | None:
+        """Return the reason for leaving out a dotfile, a venv or a run's output, and None for any other path."""
         if path.name.startswith("."):
             return Reason.HIDDEN
         if path.name in RUN_OUTPUTS and is_run_folder(path.parent):  # the root itself is a run's folder
@@ -110,9 +124,10 @@ class Rules:
         return Reason.RUN if is_run_folder(path) else None
 
     def _reason_against(self, path: Path) -> Reason | None:
-        untidiness = self._untidiness(path) if self._is_tidy else None
-        if untidiness:
-            return untidiness
+        """Return why the path is left out, or None if it goes."""
+        clutter = self._clutter_reason(path) if self._is_tidy else None
+        if clutter:
+            return clutter
         if self.excludes(path):
             return Reason.EXCLUDED
         if os.environ.get(KEEP_GITIGNORED_VARIABLE) != "1" and self._is_listed_in(".gitignore", path):

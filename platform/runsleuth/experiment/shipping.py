@@ -9,7 +9,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -37,11 +37,22 @@ def _is_installed(path: Path) -> bool:
     """Tell whether every node should have the path already."""
     if {"site-packages", "dist-packages"} & set(path.parts):
         return True
-    return any(path.is_relative_to(folder) for folder in (OWN_PACKAGE, sysconfig.get_path("stdlib"), *SYSTEM_FOLDERS))
+    return _lies_in_any(path, (OWN_PACKAGE, sysconfig.get_path("stdlib"), *SYSTEM_FOLDERS))
 
 
 def _is_no_project(folder: Path) -> bool:
-    return Path.home().resolve().is_relative_to(folder) or folder == Path(tempfile.gettempdir()).resolve()
+    """Tell whether the folder is the user's home, one above it, or the temporary folder."""
+    holds_home = Path.home().resolve().is_relative_to(folder)
+    return holds_home or folder == Path(tempfile.gettempdir()).resolve()
+
+
+def _lies_in_any(path: Path, folders: Iterable[str | Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _has_users_env(experiment: Experiment) -> bool:
+    """Tell whether the experiment has an env that is not part of runsleuth."""
+    return bool(experiment.env) and not experiment.env.id.startswith(f"{runsleuth.__name__}.")
 
 
 def _module_paths(name: str) -> list[Path]:
@@ -59,7 +70,10 @@ def _excludes(runtime_env: Mapping[str, Any]) -> list[str]:
 
 
 class _Shipment:
-    """The user's files for some experiments, chosen in steps. The first experiment's `runtime_env` holds for all."""
+    """Chooses the user's files for some experiments. The first experiment's `runtime_env` holds for all.
+
+    The steps are `add_named`, `add_folders` and `add_read`, in that order.
+    """
 
     def __init__(self, experiments: Sequence[Experiment], limit: Limit, say: Say) -> None:
         self._experiments = experiments
@@ -71,34 +85,48 @@ class _Shipment:
         current_folder = None if self._has_working_dir else str(Path.cwd())
         self._manifest = Manifest(current_folder, users_hook=runtime_env.get(HOOK_KEY))
         self._code: set[Path] = set()  # the envs' files and packages
-        self._whole_folders: list[Path] = []
+        self._whole_folders: list[Path] = []  # those of `folders` that are shipped whole
         self._rules: list[Rules] = []
-        self._read: set[Path] = set()
-        self.folders: list[Path] = []
+        self._read: set[Path] = set()  # the data that the envs read as they start
+        self.folders: list[Path] = []  # the experiment's folder, and those of the envs' files
         self.selection = Selection()
 
     def _add_whole(self, path: Path) -> None:
+        """Add a file or a folder, whatever the ignore files say."""
         if path.is_dir():
             self.selection.add(Rules(path, ignore_files=False).select())
         elif path.is_file():
             self.selection.add_file(path)
 
-    def _real(self, path: Path, real: Path) -> Path:
+    def _note_link(self, path: Path, real: Path) -> None:
+        """Tell the nodes where a path leads, if it goes through a symbolic link."""
         if real != path:
             self._manifest.links[str(path)] = str(real)
-        return real
+
+    def _add_code(self, source: str) -> None:
+        """Note the file or the package of an env. `source` is the part of its id before the colon."""
+        if source.endswith(".py"):
+            real = Path(source).resolve()
+            self._note_link(Path(source), real)
+            self._code.add(real)
+            return
+        for path in _module_paths(source):
+            folder = path.parent.resolve()
+            self._code.add(folder / path.name)
+            self._manifest.import_folders.append(str(folder))
 
     def add_named(self) -> None:
         """Add the envs' code and the path settings, wherever they lie. Data that is not here may be on the nodes."""
-        for source in {one.env.id.rpartition(":")[0] for one in self._experiments if one.env}:
-            if source.endswith(".py"):
-                self._code.add(self._real(Path(source), Path(source).resolve()))
-                continue
-            for path in _module_paths(source):
-                self._code.add(path.parent.resolve() / path.name)
-                self._manifest.import_folders.append(str(path.parent.resolve()))
+        sources = {experiment.env.id.rpartition(":")[0] for experiment in self._experiments if experiment.env}
+        for source in sources:
+            self._add_code(source)
+        named = set(self._code)
         data = {Path(path) for experiment in self._experiments for path in data_paths(experiment)}
-        for path in self._code | {self._real(path, path.parent.resolve() / path.name) for path in data}:
+        for path in data:
+            real = path.parent.resolve() / path.name
+            self._note_link(path, real)
+            named.add(real)
+        for path in named:
             self._add_whole(path)
         self._limit.check(self.selection)
 
@@ -110,12 +138,14 @@ class _Shipment:
                     self.selection.add_file(path)
 
     def _add_folder(self, folder: Path) -> None:
+        """Add a whole folder. If that is too much, refuse, or go on with only the modules beside the env."""
         if _is_no_project(folder):
             self._say(f"{folder} is not a project's own folder, so it is not shipped whole. {ONLY_WHAT_IS_READ}")
             self._add_neighbours(folder)
             return
         found = Rules(folder, self._excludes).select(MOST_ENTRIES)
-        if found.is_complete and self._limit.room_beside(Selection(self.selection.sizes | found.sizes)) >= 0:
+        together = Selection(self.selection.sizes | found.sizes)
+        if found.is_complete and self._limit.room_beside(together) >= 0:
             self.selection.add(found)
             self._whole_folders.append(folder)
             return
@@ -136,30 +166,32 @@ class _Shipment:
 
     def add_folders(self) -> None:
         """Add the experiment's folder, and the folder of each env's file."""
-        home = self._experiments[0].origin.folder
-        folders = {path.parent for path in self._code if path.is_file()} | ({home.resolve()} if home else set())
+        folders = {path.parent for path in self._code if path.is_file()}
+        experiment_folder = self._experiments[0].origin.folder
+        if experiment_folder:
+            folders.add(experiment_folder.resolve())
         self.folders = sorted(folders)  # a folder comes before those inside it
         self._rules = [Rules(folder, self._excludes) for folder in (*self.folders, Path.cwd())]
         for folder in self.folders:
-            is_left_out = any(map(folder.is_relative_to, self.selection.left_out))
-            if is_left_out or not any(map(folder.is_relative_to, self._whole_folders)):
+            is_left_out = _lies_in_any(folder, self.selection.left_out)
+            if is_left_out or not _lies_in_any(folder, self._whole_folders):
                 self._add_folder(folder)
 
     def _needed(self, experiments: Sequence[Experiment], files: set[Path]) -> set[Path]:
         """Return those of the files that the envs look for among the shipped copies.
 
-        The envs start again, on a trial package. A file that they still read in its own place is one that they name by
-        its absolute path, so a copy would be of no use.
+        The envs start again, on a test package. A file that they still read in its own place is one that they name by
+        its absolute path, so a copy would be of no use. A dotfile counts only if its copy was seen to be read.
         """
-        trial = Selection(dict(self.selection.sizes), self.selection.empty_folders)
-        room = self._limit.room_beside(trial)
+        candidates = Selection(dict(self.selection.sizes), self.selection.empty_folders)
+        room = self._limit.room_beside(candidates)
         for path in sorted(files, key=os.path.getsize):
             room -= os.path.getsize(path)
             if room >= 0 and os.access(path, os.R_OK):
-                trial.add_file(path)
+                candidates.add_file(path)
         with tempfile.TemporaryDirectory(prefix="runsleuth-") as scratch:
-            root = self.write(Path(scratch).resolve(), trial)
-            users_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+            root = self.write(Path(scratch).resolve(), candidates)
+            users_path = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
             read = rehearse(experiments, [str(root.parent), *users_path]).data
         return {path for path in files - read if shipped_copy(root, path) in read or not self._is_hidden(path)}
 
@@ -172,6 +204,7 @@ class _Shipment:
         return any(rules.excludes(path) for rules in self._rules)
 
     def _add_read_file(self, path: Path) -> None:
+        """Add a file that an env needs, or refuse if it may not go."""
         is_hidden = self._is_hidden(path)
         is_excluded = self._is_excluded(path)
         if is_hidden and is_excluded:
@@ -187,7 +220,7 @@ class _Shipment:
 
     def add_read(self) -> list[Path]:
         """Add what the envs read as they start and would not find on the cluster, and return that."""
-        experiments = [one for one in self._experiments if one.env and not one.env.id.startswith("runsleuth.")]
+        experiments = [experiment for experiment in self._experiments if _has_users_env(experiment)]
         if not experiments:
             return []
         reads = rehearse(experiments, sys.path)
@@ -200,8 +233,9 @@ class _Shipment:
             if not _is_installed(path) and not is_withheld:  # a missing module fails clearly
                 self.selection.add_file(path)
         missing = {path for path in reads.data - self.selection.sizes.keys() if not _is_installed(path)}
-        for path in sorted(self._needed(experiments, missing) if missing else ()):
-            self._add_read_file(path)
+        if missing:
+            for path in sorted(self._needed(experiments, missing)):
+                self._add_read_file(path)
         self._limit.check(self.selection)
         return sorted(self.selection.sizes.keys() - before)
 
@@ -217,7 +251,7 @@ class _Shipment:
         cargo.copy(selection, partial(shipped_copy, root))
         return root
 
-    def staged(self, entry: Any, excludes: Sequence[str], scratch: Path) -> Any:
+    def staged(self, entry: object, excludes: Sequence[str], scratch: Path) -> object:
         """Copy a `working_dir` or one of `py_modules` as Ray would choose from it. A file or a URI stays as it is."""
         if not isinstance(entry, str) or not os.path.isdir(entry):
             return entry
@@ -239,7 +273,10 @@ class _Shipment:
 def packed(
     experiments: Sequence[Experiment], limit: Limit, say: Say, texts: Mapping[Path, str] = {}
 ) -> Iterator[dict[str, Any]]:
-    """Give the first experiment's `runtime_env` with the files of all of them added, and `texts` as further files."""
+    """Yield the first experiment's `runtime_env`, with the files of all of them added. It is valid in the block.
+
+    `texts` are further files to ship, by the path that each would have on this machine.
+    """
     shipment = _Shipment(experiments, limit, say)
     shipment.add_named()
     shipment.add_folders()
@@ -262,4 +299,6 @@ def packed(
             patterns = [*RAYS_DEFAULT_EXCLUDES, *excludes]
             runtime_env["working_dir"] = shipment.staged(runtime_env["working_dir"], patterns, scratch)
         modules = [shipment.staged(entry, excludes, scratch) for entry in runtime_env.get("py_modules", [])]
-        yield runtime_env | {"py_modules": [str(root), str(scratch / OWN_PACKAGE.name), *modules], HOOK_KEY: SETUP_HOOK}
+        runtime_env["py_modules"] = [str(root), str(scratch / OWN_PACKAGE.name), *modules]
+        runtime_env[HOOK_KEY] = SETUP_HOOK
+        yield runtime_env
