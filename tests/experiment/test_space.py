@@ -163,3 +163,12 @@ def test_a_sweep_whose_trials_began_with_a_reset_block_is_not_resumed(tmp_path):
     done = runsleuth("sweep", path, "--out", tmp_path / "sweep", "--resume")
     assert done.returncode == 2
     assert 'began with "training.train_batch_size_per_learner" at 4096' in done.stderr
+
+
+def test_the_start_of_a_run_is_published_once_with_both_its_files(tmp_path):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    uploads = []
+    run = RunFolder(folder, lambda: uploads.append({file.name for file in folder.iterdir()}))
+    record_start(run, load_experiment(write_experiment(tmp_path, toy("Ledger"))))
+    assert uploads == [{"experiment.yaml", "run.json"}]

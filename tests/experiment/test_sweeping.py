@@ -1,12 +1,16 @@
 """Sweeps on a real Tune. In the ledger env a trial's return is known beforehand."""
 
+import os
+
 import pytest
 
 from commands import DEBUGGER, rows_in, sweep, toy, train, write_experiment
 from runsleuth.analysis import load, summarize
 from runsleuth.errors import InputError
+from runsleuth.experiment import sweeping, trial
 from runsleuth.experiment.contest import evaluate_named
 from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.preflight import preflight
 from runsleuth.runs.folder import RunFolder
 
 # Each sweep starts its own cluster, as the command does: Tune may hold on to a core until its job ends.
@@ -18,14 +22,12 @@ def test_settings_are_ranked_on_the_unchanged_evaluation_and_a_failure_stops_no_
     space = {"env.config.pay": {"grid": [-1, "broken", 100]}}
     options = {"training": LEARNS | {"lr": 0.02}, "stop": {"iterations": 4}, "evaluation": {"episodes": 30}}
     path = write_experiment(tmp_path, toy("Lock"), sweep={"seeds": [0, 1], "space": space}, **options)
-    result, _ = sweep(path, out := tmp_path / "sweep")
+    out = tmp_path / "sweep"
+    result, _ = sweep(path, out)
     board = [(row["values"]["env.config.pay"], row["seeds"], row["failed"]) for row in result["leaderboard"]]
     assert board == [(100, 2, 0), (-1, 2, 0), ("broken", 0, 2)]
-    assert (
-        result["leaderboard"][0]["iqm"]
-        == 1
-        == evaluate_named(str(out / "setting-3-seed-0"), None, 9, 0, [])["episode_return"]
-    )
+    assert result["leaderboard"][0]["iqm"] == 1
+    assert evaluate_named(str(out / "setting-3-seed-0"), None, 9, 0, [])["episode_return"] == 1
     assert "first reset and step" in result["failures"]["setting-2-seed-1"]
     assert train(out / "best.yaml", tmp_path / "winner")["evaluation"]["agent"]["episode_return"] == 100
 
@@ -47,10 +49,8 @@ def test_asha_stops_the_worse_trials_which_then_count_as_no_seed(tmp_path):
     assert result["leaderboard"][0]["values"]["env.config.pay"] > 0
     frame = load(tmp_path / "sweep")
     assert frame[frame.status == "stopped"].iteration.max() < 10
-    assert (
-        summarize(frame, "config/env.config.pay", "eval/episode_return").set_index("config/env.config.pay").seeds[-2]
-        == 0
-    )
+    summary = summarize(frame, "config/env.config.pay", "eval/episode_return")
+    assert summary.set_index("config/env.config.pay").seeds[-2] == 0
     # A trial that comes later still has to beat those of before.
     _, fates = sweep(path, tmp_path / "sweep", "sweep.seeds=[0, 1]", resume=True)
     assert (fates["setting-4-seed-1"], len(fates)) == ("stopped", 4)
@@ -97,3 +97,25 @@ def test_a_trial_of_another_env_is_judged_without_the_settings_that_it_does_not_
     path = write_experiment(tmp_path, toy("Ledger"), {"wage": 2}, sweep=plan, stop={"iterations": 1})
     result, _ = sweep(path, tmp_path / "sweep")
     assert (result["trials"], result["leaderboard"][0]["iqm"]) == ({"finished": 1}, 0)
+
+
+def test_the_driver_tries_a_setting_once_for_all_its_seeds_and_sets_tunes_variables_only_meanwhile(
+    tmp_path, monkeypatch
+):
+    tried = []
+    variables = {}
+
+    def counted_preflight(experiment, *arguments):
+        tried.append(experiment.env.config["pay"])
+        return preflight(experiment, *arguments)
+
+    monkeypatch.setattr(trial, "preflight", counted_preflight)
+    monkeypatch.setattr(sweeping.tune.Tuner, "fit", lambda tuner: variables.update(os.environ))
+    monkeypatch.setenv("TUNE_FORCE_TRIAL_CLEANUP_S", "7")
+    plan = {"seeds": [0, 1], "space": {"env.config.pay": {"grid": ["broken", 1, 2]}}}
+    with pytest.raises(KeyboardInterrupt, match="4 trials are not over"):  # since Tune has run none
+        sweep(write_experiment(tmp_path, toy("Lock"), sweep=plan), tmp_path / "sweep")
+    assert tried == ["broken", 1, 2, "broken"]  # A failure may be one seed's alone.
+    assert variables["RAY_CHDIR_TO_TRIAL_DIR"] == "0"
+    assert "RAY_CHDIR_TO_TRIAL_DIR" not in os.environ
+    assert variables["TUNE_FORCE_TRIAL_CLEANUP_S"] == os.environ["TUNE_FORCE_TRIAL_CLEANUP_S"] == "7"

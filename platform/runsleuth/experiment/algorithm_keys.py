@@ -8,11 +8,15 @@ from runsleuth.experiment.fields import Count, CountFromZero, NonNegative, Posit
 
 
 class Model(Section):
+    """The keys of `model` for the algorithms that act in an env."""
+
     hidden: list[Count] = [128, 128]
     activation: Literal["tanh", "relu"] = "tanh"
 
 
 class PPOTraining(Section):
+    """The keys of `training` for `ppo`. Those that RLlib has too keep RLlib's names."""
+
     lr: Schedule = 3e-4
     gamma: Share = 0.99
     lambda_: Share = 0.95
@@ -32,6 +36,7 @@ class PPOTraining(Section):
 
     @model_validator(mode="after")
     def _minibatch_fits(self) -> Self:
+        """Shrink the default minibatch to a small batch, and refuse a larger one that the user wrote."""
         if self.minibatch_size <= self.train_batch_size_per_learner:
             return self
         if "minibatch_size" in self.model_fields_set:
@@ -40,6 +45,8 @@ class PPOTraining(Section):
 
 
 class APPOTraining(Section):
+    """The keys of `training` for `appo`, under RLlib's names."""
+
     lr: Schedule = 5e-4
     gamma: Share = 0.99
     train_batch_size_per_learner: Count = 512
@@ -52,6 +59,8 @@ class APPOTraining(Section):
 
 
 class ReinforceTraining(Section):
+    """The keys of `training` for `reinforce`."""
+
     lr: Schedule = 1e-3
     gamma: Share = 0.99
     batch_size: Count = 32
@@ -61,6 +70,8 @@ class ReinforceTraining(Section):
 
 
 class SlateModel(Section):
+    """The keys of `model` for `seq2slate`."""
+
     width: Count = 32
     layers: Count = 2
     heads: Count = 2
@@ -74,6 +85,8 @@ class SlateModel(Section):
 
 
 class SlateTraining(Section):
+    """The keys of `training` for `seq2slate`."""
+
     lr: Schedule = 1e-3
     batch_size: Count = 1024
     baseline: bool = True

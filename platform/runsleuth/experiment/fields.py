@@ -1,4 +1,7 @@
-"""The kinds of value that an experiment file's keys take."""
+"""The kinds of value that an experiment file's keys take.
+
+A validator's message is shown after the key's name, as in `"training.lr" must be a number`.
+"""
 
 import math
 from itertools import pairwise
@@ -9,50 +12,71 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 AUTO = "auto"
 
 
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value  # 5e5 is a fine step count
+def _int_if_whole(value: object) -> object:
+    """Turn a whole float into an int, since 5e5 is a fine count of steps."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
-def _is_number(value: Any, least: float) -> bool:
+def _empty_if_none(value: object) -> object:
+    """Read a heading with nothing under it as an empty mapping."""
+    return {} if value is None else value
+
+
+def _is_number(value: object, least: float) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and least <= value < math.inf
 
 
-def _schedule(value: Any) -> Any:
-    if _is_number(value, 0):
+def _checked_schedule(value: Any) -> float | list[list[float]]:
+    """Accept a constant, or the `[env steps, value]` points between which RLlib interpolates."""
+    if _is_number(value, least=0):
         return float(value)
     if not isinstance(value, list) or not all(isinstance(point, list) and len(point) == 2 for point in value):
         raise ValueError(f"must be a number from 0 up, or a list of [env steps, value] pairs, not {value!r}")
-    if len(value) < 2 or not all(_is_number(number, 0) for point in value for number in point):
+    if len(value) < 2 or not all(_is_number(number, least=0) for point in value for number in point):
         raise ValueError("needs two or more [env steps, value] pairs of numbers from 0 up")
-    if value[0][0] != 0 or any(int(a[0]) >= int(b[0]) for a, b in pairwise(value)):
+    env_steps = [steps for steps, _ in value]
+    rises = all(int(earlier) < int(later) for earlier, later in pairwise(env_steps))
+    if env_steps[0] != 0 or not rises:
         raise ValueError("needs env steps that start at 0 and rise")
     return [[int(steps), float(level)] for steps, level in value]
 
 
 def or_auto(least: int, *, whole: bool) -> PlainValidator:
-    def check(value: Any) -> Any:
-        value = _whole(value)
-        if value == AUTO or (_is_number(value, least) and (isinstance(value, int) or (not whole and value < 1))):
+    """Return a validator that accepts `auto`, or a whole number from `least` up.
+
+    Without `whole` it also accepts a fraction below 1, as Ray does for a share of a GPU.
+    """
+    wanted = "a whole number" if whole else "a number"
+
+    def check(given: Any) -> object:
+        value: Any = _int_if_whole(given)
+        if value == AUTO:
             return value
-        raise ValueError(f"must be auto or a {'whole ' if whole else ''}number from {least} up, not {value!r}")
+        if _is_number(value, least) and (isinstance(value, int) or (not whole and value < 1)):
+            return value
+        raise ValueError(f"must be auto or {wanted} from {least} up, not {value!r}")
 
     return PlainValidator(check)
 
 
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-CountFromZero = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-Seed = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**31)]
+Count = Annotated[int, BeforeValidator(_int_if_whole), Field(ge=1)]
+CountFromZero = Annotated[int, BeforeValidator(_int_if_whole), Field(ge=0)]
+Seed = Annotated[int, BeforeValidator(_int_if_whole), Field(ge=0, lt=2**31)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Schedule = Annotated[Any, PlainValidator(_schedule)]
-Settings = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+Schedule = Annotated[Any, PlainValidator(_checked_schedule)]
+Settings = Annotated[dict[str, Any], BeforeValidator(_empty_if_none)]
 
 
 class Section(BaseModel):
+    """A block of the experiment file. It refuses unknown keys and values of another type, and cannot be changed."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _bare_heading_is_empty(cls, value: Any) -> Any:
-        return {} if value is None else value
+    def _bare_heading_is_empty(cls, value: object) -> object:
+        return _empty_if_none(value)

@@ -1,4 +1,4 @@
-"""What a run folder is told as its run begins, changes and ends."""
+"""Records in a run's folder that the run has begun, and how it has failed."""
 
 import errno
 import platform
@@ -19,27 +19,42 @@ from runsleuth.runs.folder import EPISODES_FILE, ERROR_FILE, EXPERIMENT_FILE, Ru
 from runsleuth.runs.sources import fingerprints_of
 
 RECORDED_PACKAGES = ("ray", "torch", "gymnasium", "numpy")
-FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in RECORDED_PACKAGES}
+    return {"python": platform.python_version(), "runsleuth": __version__, **packages}
+
+
+def _earlier_settings(record: Mapping[str, Any], stored: Mapping[str, Any], iteration: int) -> list[dict[str, Any]]:
+    """Return the history of a run's settings. Each entry has the old `values`, and the iteration `until` they held."""
+    # The run may have gone back to a checkpoint from before an earlier change.
+    history = [entry | {"until": min(entry["until"], iteration)} for entry in record.get("earlier", [])]
+    old_values = {key: change.old for key, change in changed_keys(record["experiment"], stored).items()}
+    if old_values and iteration:
+        history.append({"until": iteration, "values": old_values})
+    return history
 
 
 def record_start(run: RunFolder, experiment: Experiment, iteration: int = 0, **facts: Any) -> None:
-    """For a run that goes on after `iteration`, the settings that have changed are kept with their old values."""
+    """Mark a run as running, and store its experiment. `facts` are further entries for its record.
+
+    If the run resumes after `iteration`, the settings that have changed are kept with their old values.
+    """
     stored = experiment.stored()
-    versions = {"python": platform.python_version(), "runsleuth": __version__}
-    facts |= {"versions": versions | {name: metadata.version(name) for name in RECORDED_PACKAGES}}
+    facts["versions"] = _versions()
     facts["fingerprints"] = fingerprints_of(stored)
     if run.exists():
-        before = run.record()
-        old = {key: value for key, (value, _) in changed_keys(before["experiment"], stored).items()}
-        earlier = [entry | {"until": min(entry["until"], iteration)} for entry in before.get("earlier", [])]
-        if old and iteration:
-            earlier.append({"until": iteration, "values": old})
-        facts["earlier"] = earlier
+        facts["earlier"] = _earlier_settings(run.record(), stored, iteration)
         for stale in (ERROR_FILE, EPISODES_FILE):
             (run.path / stale).unlink(missing_ok=True)
     else:
         facts["started"] = datetime.now(UTC).isoformat(timespec="seconds")
-    run.update(status="running", error=None, experiment=stored, **facts)
+
+    # The record is written first, since it makes the folder a run's. One upload then takes both files.
+    unpublished = RunFolder(run.path)
+    unpublished.update(status="running", error=None, experiment=stored, **facts)
     write_whole(run.path / EXPERIMENT_FILE, dump(without_none(stored)).encode())
     run.publish()
 
@@ -55,22 +70,23 @@ def without_none(experiment: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _explained(error: Exception, run: RunFolder) -> Exception:
+def _explained(error: Exception, run: RunFolder) -> InputError | WorkError:
+    """Return one of our errors for any exception that ends a run."""
     if isinstance(error, InputError | WorkError):
         return error
-    if isinstance(error, OSError) and error.errno in FULL:
+    if isinstance(error, OSError) and error.errno in NO_ROOM_ERRNOS:
         return WorkError(
             f"cannot write to {run.path}: {error.strerror}. The last checkpoint is whole: make room, then add --resume."
         )
     cause: BaseException = error
-    while not str(cause) and cause.__cause__:  # RLlib wraps an env's error in an empty one
+    while not str(cause) and cause.__cause__:  # RLlib wraps an env's error in an empty one.
         cause = cause.__cause__
     return WorkError(f"training failed: {one_line(cause):.500}. The traceback is in {run.path / ERROR_FILE}")
 
 
 @contextmanager
 def recording_failure(run: RunFolder) -> Iterator[None]:
-    """Whatever goes wrong inside leaves as one of our errors, and is kept in the folder if the folder can take it."""
+    """Turn an exception in the block into `InputError` or `WorkError`, and record it in the folder if possible."""
     try:
         yield
     except KeyboardInterrupt:

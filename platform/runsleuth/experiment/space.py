@@ -9,20 +9,31 @@ from typing import Any
 import numpy as np
 
 from runsleuth.errors import InputError
+from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.loading import varied
-from runsleuth.experiment.schema import Dimension, Experiment, checked
+from runsleuth.experiment.resuming import changed_keys
+from runsleuth.experiment.schema import Dimension, Experiment, Sweep, checked
 from runsleuth.runs.folder import RunFolder, flattened
 from runsleuth.runs.sweeps import PlannedTrial
 
 MOST_TRIALS = 10_000
+# The blocks that a sweep may not vary, with the reason.
 UNSWEPT = {
     "seed": "list seeds under sweep.seeds",
     "sweep": "it is the sweep itself",
     "evaluation": "every trial must be judged the same way",
     "runtime_env": "all trials share one",
 }
+FREE_BLOCKS = ("stop", "workers", "checkpoint")  # A resumed sweep may change these in any case.
+# These keys may be unset in the file, so that only the bounds of a range can say whether they take whole numbers.
+MAYBE_UNSET = ("env.config.", "curriculum.phases.", "stop.")
 
-FREE_BLOCKS = ("stop", "workers", "checkpoint")  # a resumed sweep may change these in any case
+
+def sweep_of(experiment: Experiment) -> Sweep:
+    """Return the experiment's `sweep`, and raise `InputError` if it has none."""
+    if experiment.sweep is None:
+        raise InputError('the experiment has no "sweep". Add one, such as sweep: {seeds: [0, 1, 2]}')
+    return experiment.sweep
 
 
 def keys_set_by(key: str, dimension: Dimension) -> set[str]:
@@ -32,8 +43,33 @@ def keys_set_by(key: str, dimension: Dimension) -> set[str]:
     return {inner for option in dimension.options for inner in flattened({key: option}, ".")}
 
 
-def _check_apart(space: Mapping[str, Dimension]) -> None:
-    """Refuse two swept keys that set one value, since a trial would be ranked under a value that it never had."""
+def takes_whole_numbers(experiment: Experiment, key: str) -> bool:
+    """Tell whether the sweep's range over this key must give whole numbers."""
+    bounds = sweep_of(experiment).space[key].bounds or []
+    if not all(isinstance(bound, int) for bound in bounds):
+        return False
+    in_the_file = flattened(experiment.model_dump(), ".").get(key)
+    if in_the_file is None:
+        return key.startswith(MAYBE_UNSET)
+    return isinstance(in_the_file, int) or in_the_file == AUTO
+
+
+def rounded_into(bounds: Sequence[float], value: float) -> float:
+    """Round a value to three significant digits, and clip it to `[low, high]`."""
+    low, high = bounds
+    rounded = float(f"{value:.3g}")
+    return min(max(rounded, low), high)
+
+
+def _check_space(experiment: Experiment, space: Mapping[str, Dimension]) -> None:
+    for key, dimension in space.items():
+        block = key.partition(".")[0]
+        if block in UNSWEPT:
+            raise InputError(f'sweep.space cannot vary "{key}": {UNSWEPT[block]}')
+        for bound in dimension.bounds or ():
+            varied(experiment, {key: bound})  # If this refuses an end of the range, it could refuse a draw.
+
+    # If two swept keys set one value, a trial would be ranked under a value that it never had.
     keys = {key: keys_set_by(key, dimension) for key, dimension in space.items()}
     for first, second in combinations(keys, 2):
         shared = keys[first] & keys[second]
@@ -41,49 +77,42 @@ def _check_apart(space: Mapping[str, Dimension]) -> None:
             raise InputError(f'sweep.space sets "{min(shared)}" twice, under "{first}" and "{second}". Keep one.')
 
 
-def is_whole(experiment: Experiment, key: str) -> bool:
-    """Whether a range over this key must give whole numbers."""
-    present = flattened(experiment.model_dump(), ".").get(key)
-    free = key.startswith(("env.config.", "curriculum.phases."))  # with no schema to say, the bounds' own type does
-    assert experiment.sweep
-    bounds = experiment.sweep.space[key].bounds or []
-    return all(isinstance(bound, int) for bound in bounds) and (
-        isinstance(present, int) or present == "auto" or (present is None and (free or key.startswith("stop.")))
-    )
-
-
-def _draw(dimension: Dimension, whole: bool, rng: np.random.Generator) -> Any:
-    if dimension.choice is not None:
-        return dimension.choice[rng.integers(len(dimension.choice))]
-    assert dimension.bounds
+def _draw(dimension: Dimension, rng: np.random.Generator, *, whole: bool) -> Any:
+    """Draw one value of a `choice`, a `uniform` or a `loguniform`."""
+    if not dimension.bounds:
+        return dimension.options[rng.integers(len(dimension.options))]
     low, high = dimension.bounds
     value = rng.uniform(low, high) if dimension.uniform else math.exp(rng.uniform(math.log(low), math.log(high)))
-    return round(value) if whole else min(max(float(f"{value:.3g}"), low), high)
+    return round(value) if whole else rounded_into(dimension.bounds, value)
+
+
+def _settings(experiment: Experiment, grids: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Return the distinct settings. Each sample draws the random keys once, for every point of the grid."""
+    sweep = sweep_of(experiment)
+    rng = np.random.default_rng(experiment.seed)
+    is_whole = {key: takes_whole_numbers(experiment, key) for key in sweep.space if key not in grids}
+    settings: list[dict[str, Any]] = []
+    for _ in range(sweep.samples):
+        drawn = {key: _draw(sweep.space[key], rng, whole=whole) for key, whole in is_whole.items()}
+        for point in product(*grids.values()):
+            values = drawn | dict(zip(grids, point, strict=True))
+            setting = {key: values[key] for key in sweep.space}  # in the file's order
+            if setting not in settings:  # A repeat would pass for another seed.
+                settings.append(setting)
+    return settings
 
 
 def plan(experiment: Experiment) -> list[PlannedTrial]:
-    """Each sample draws the random keys once, for every point of the grid. More samples or seeds only add trials."""
-    if (sweep := experiment.sweep) is None:
-        raise InputError('the experiment has no "sweep". Add one, such as sweep: {seeds: [0, 1, 2]}')
+    """Return a sweep's trials. More samples or seeds only add trials, so a resumed sweep keeps those that it has."""
+    sweep = sweep_of(experiment)
+    _check_space(experiment, sweep.space)
     seeds = sweep.seeds or [experiment.seed]
-    for key in sweep.space:
-        if reason := UNSWEPT.get(key.partition(".")[0]):
-            raise InputError(f'sweep.space cannot vary "{key}": {reason}')
-        for bound in sweep.space[key].bounds or ():  # any draw could be refused where an end of the range is
-            varied(experiment, {key: bound})
-    _check_apart(sweep.space)
     grids = {key: dimension.grid for key, dimension in sweep.space.items() if dimension.grid is not None}
-    if (trials := math.prod(map(len, grids.values())) * sweep.samples * len(seeds)) > MOST_TRIALS:
-        raise InputError(f"the sweep would have {trials:,} trials, and the most is {MOST_TRIALS:,}")
-    rng, settings = np.random.default_rng(experiment.seed), list[dict[str, Any]]()
-    for _ in range(sweep.samples):
-        drawn = {
-            key: _draw(own, is_whole(experiment, key), rng) for key, own in sweep.space.items() if key not in grids
-        }
-        for point in product(*grids.values()):
-            values = drawn | dict(zip(grids, point, strict=True))
-            if (setting := {key: values[key] for key in sweep.space}) not in settings:  # a repeat would pass for a seed
-                settings.append(setting)
+    grid_points = math.prod(len(options) for options in grids.values())
+    count = grid_points * sweep.samples * len(seeds)
+    if count > MOST_TRIALS:
+        raise InputError(f"the sweep would have {count:,} trials, and the most is {MOST_TRIALS:,}")
+    settings = _settings(experiment, grids)
     return [
         PlannedTrial(f"setting-{number}-seed-{seed}", seed, setting)
         for seed in seeds
@@ -92,8 +121,12 @@ def plan(experiment: Experiment) -> list[PlannedTrial]:
 
 
 def trial_experiment(experiment: Experiment, seed: int, values: Mapping[str, Any]) -> Experiment:
-    """It keeps nothing of the sweep but the metric, by which its best checkpoint is chosen."""
+    """Return one trial's experiment. Of the sweep it keeps only the metric, by which its best checkpoint is chosen."""
     return varied(experiment, {**values, "seed": seed, "sweep": {"metric": experiment.metric}})
+
+
+def _is_absolute_path(value: object) -> bool:
+    return isinstance(value, str) and Path(value).is_absolute()
 
 
 def check_stored_trials(experiment: Experiment, trials: Sequence[PlannedTrial], folder: Path) -> None:
@@ -105,17 +138,16 @@ def check_stored_trials(experiment: Experiment, trials: Sequence[PlannedTrial], 
         try:
             record = RunFolder(folder / trial.name).record()
         except InputError:
-            continue  # it has not begun, or is damaged, which the sweep itself reports
-        values = record["values"] if record.get("clones") else trial.values  # the plan follows a moved project
+            continue  # It has not begun, or is damaged, which the sweep itself reports.
+        values = record["values"] if record.get("clones") else trial.values  # The plan follows a moved project.
         blocks = {key.partition(".")[0] for key, value in values.items() if isinstance(value, dict)}
-        compared = {"training", *blocks} - set(FREE_BLOCKS)  # the default of minibatch_size follows the batch
-        before = flattened(checked(record["experiment"]).model_dump(include=compared), ".")
-        now = flattened(trial_experiment(experiment, trial.seed, values).model_dump(include=compared), ".")
-        for key in before | now:
-            old = before.get(key)
-            new = now.get(key)
-            has_moved = all(isinstance(value, str) and Path(value).is_absolute() for value in (old, new))
-            if old != new and not has_moved:
+        # `training` is always compared, because the default of minibatch_size follows the batch.
+        compared = {"training", *blocks} - set(FREE_BLOCKS)
+        before = checked(record["experiment"]).model_dump(include=compared)
+        now = trial_experiment(experiment, trial.seed, values).model_dump(include=compared)
+        for key, (old, new) in changed_keys(before, now).items():
+            has_moved = _is_absolute_path(old) and _is_absolute_path(new)
+            if not has_moved:
                 raise InputError(
                     f'cannot resume: {trial.name} began with "{key}" at {old}, and its swept values laid over the '
                     f"file give {new}. Its results could not be compared with the rest, so choose another --out."

@@ -1,4 +1,4 @@
-"""How a sweep came out: its leaderboard, its failures, and the winner as an experiment file."""
+"""Sums up a sweep: its leaderboard, its failures, and the winner as an experiment file."""
 
 import math
 from collections import Counter
@@ -37,14 +37,18 @@ def _ranked(trials: Sequence[Trial], metric: str) -> list[tuple[dict[str, Any], 
     ]
 
 
-def _winner_text(experiment: Experiment, best: Trial, envs: int) -> str:
-    planned = {trial.name: trial.values for trial in plan(experiment)}
-    # The plan has the paths as they are now, and the project may have moved since the trial ran.
-    values = best.record["values"] if best.cloned_from else planned.get(best.name, best.record["values"])
-    notes = ENV_NOTE.format(count=envs) if envs > 1 else ""
+def _winner_text(experiment: Experiment, best: Trial, env_count: int) -> str:
+    """Return an experiment file that trains the best trial's setting."""
+    notes = ENV_NOTE.format(count=env_count) if env_count > 1 else ""
+    values = best.record["values"]
     if best.cloned_from:
         notes += CLONE_NOTE
-    return notes + dump(without_none(varied(experiment, values | {"sweep": None}).stored()))
+    else:
+        # The plan has the paths as they are now, and the project may have moved since the trial ran.
+        planned = {trial.name: trial.values for trial in plan(experiment)}
+        values = planned.get(best.name, values)
+    winner = varied(experiment, values | {"sweep": None})
+    return notes + dump(without_none(winner.stored()))
 
 
 def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
@@ -54,20 +58,25 @@ def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
     failures = {trial.name: trial.record.get("error") for trial in trials if trial.status == "failed"}
     statuses = Counter(trial.status for trial in trials)
     if not statuses["finished"]:
-        first = "".join(f" {name}: {error}" for name, error in list(failures.items())[:1])
-        raise WorkError(f"no trial finished.{first}")
+        message = "no trial finished."
+        if failures:
+            first_failed = next(iter(failures))
+            message += f" {first_failed}: {failures[first_failed]}"
+        raise WorkError(message)
 
     groups = by_env(trials)
     scored = [env for env, group in groups.items() if any(trial.status == "finished" for trial in group)]
+    unscored = [env for env in groups if env not in scored]
     rows = []
     winners: dict[str, str] = {}
-    for env in dict.fromkeys([*scored, *groups]):
+    for env in scored + unscored:
         ranked = _ranked(groups[env], experiment.metric)
         rows += [row for row, _ in ranked]
         if env in scored:
             name = f"best-{len(winners) + 1}.yaml" if winners else WINNER_FILE
             _, best = ranked[0]
-            write_whole(mirror.path / name, _winner_text(experiment, best, len(groups)).encode())
+            text = _winner_text(experiment, best, env_count=len(groups))
+            write_whole(mirror.path / name, text.encode())
             winners[env] = (mirror.location / name).text
     mirror.push()
     return {

@@ -1,4 +1,7 @@
-"""A trial as Tune sees it. Its own run folder holds its state, so a retried or resumed trial goes on from there."""
+"""Runs one trial of a sweep for Tune.
+
+A trial's state is in its own run folder, so a trial that is retried or resumed goes on from there.
+"""
 
 import json
 import sys
@@ -12,10 +15,10 @@ from ray import tune
 
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.loading import accepted_settings
-from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.preflight import EnvFacts, preflight
 from runsleuth.experiment.recording import record_start, recording_failure
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.space import trial_experiment
+from runsleuth.experiment.space import sweep_of, trial_experiment
 from runsleuth.experiment.training import Surroundings, Training
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.ray_private import SharedFlag
@@ -25,14 +28,22 @@ from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.location import Location
 from runsleuth.runs.resume_point import resume_point
 
-MILESTONES = 5  # a scheduler compares trials after each fifth of their run
-REPORT_SECONDS = 2  # so that progress shows, and an interruption is heard
-SCORE, PERCENT = "score", "percent"  # what the schedulers read. Only a result at a milestone has a score.
-OWNER_FILE = "owner.json"
+MILESTONES = 5  # A scheduler compares trials after each fifth of their run.
+REPORT_SECONDS = 2  # between results for Tune, so that progress shows and an interruption is heard
+OWNER_FILE = "owner.json"  # names the trial that wrote one of Tune's checkpoints
+
+# The keys of the result that a trial gives Tune.
+PERCENT = "percent"  # the last milestone passed, which is the schedulers' measure of time
+SCORE = "score"  # the sweep's metric. Only a result at a milestone has it.
+SHARE_DONE = "share_done"
+ERROR = "error"
+DONE = "done"
 
 
 @dataclass(frozen=True)
 class SweepContext:
+    """What every trial knows of its sweep."""
+
     experiment: Experiment
     location: Location
     resources: Resources
@@ -41,13 +52,25 @@ class SweepContext:
     stopping: SharedFlag = field(default_factory=SharedFlag)  # set at Ctrl-C, for the trials that are stuck in a step
 
 
-def resolved_trial(context: SweepContext, name: str, values: dict[str, Any]) -> tuple[Experiment, Any]:
-    """The trial's experiment with no `auto` left, and the facts of its env."""
-    experiment = trial_experiment(context.experiment, context.seeds[name], values)
-    facts = preflight(
-        experiment, evaluation_base(context.experiment, experiment), context.first_env_indices.get(name, 0)
-    )
-    return resolve_workers(experiment, facts, context.resources), facts
+@dataclass(frozen=True)
+class _Donation:
+    """Another trial's checkpoint, from which PBT wants this trial to go on as a clone."""
+
+    donor: str
+    checkpoint: Checkpoint
+
+    def entry(self) -> dict[str, Any]:
+        """Return how the `clones` of a run's record name this donation."""
+        return {"of": self.donor, "of_iteration": self.checkpoint.progress["iteration"]}
+
+    def is_used(self, clones: list[dict[str, Any]], iteration: int) -> bool:
+        """Tell whether the trial has already trained on from it. After a crash, Tune offers the same one again."""
+        return any(self.entry().items() <= clone.items() and clone["after"] < iteration for clone in clones)
+
+    def in_place_of(self, checkpoint: Checkpoint | None) -> Checkpoint:
+        """Return the donor's weights, optimizer and phase with the trial's counts, so that its rows stay in order."""
+        counts = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
+        return replace(self.checkpoint, progress=self.checkpoint.progress | counts)
 
 
 def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]:
@@ -62,74 +85,98 @@ def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]
     return trial.env.config | accepted_settings(trial.env.id, experiment.env.config)
 
 
-class Trial(tune.Trainable):
-    """`config["plan"]["values"]` are its swept settings. PBT replaces a config whole, so the name comes from Tune."""
+def resolved_trial(context: SweepContext, trial: Experiment, first_env_index: int = 0) -> tuple[Experiment, EnvFacts]:
+    """Try a trial's env in this process. Return its experiment with no `auto` left, and what was learned of the env."""
+    facts = preflight(trial, evaluation_base(context.experiment, trial), first_env_index)
+    return resolve_workers(trial, facts, context.resources), facts
 
-    context: SweepContext
+
+class Trial(tune.Trainable):
+    """Trains one trial, a few seconds at a time.
+
+    `config["plan"]["values"]` are its swept settings. PBT replaces a config whole, so the trial's name comes from Tune.
+    """
 
     def setup(self, config: dict[str, Any], context: SweepContext | None = None) -> None:
-        assert context
-        self.context, self._stack = context, ExitStack()
+        """Take the sweep's context. Training begins in the first `step`, once Tune has offered any checkpoint."""
+        assert context  # Tune always passes it. The default keeps the signature of the base class.
+        self._context = context
+        self._stack = ExitStack()
         self._training: Training | None = None
-        self._donation: tuple[str, Checkpoint] | None = None
-
-    def _begin(self, run: RunFolder) -> Training:
-        context, checkpoint = self.context, resume_point(run, self._say)
-        iteration = checkpoint.progress["iteration"] if checkpoint else 0
-        clones = run.record().get("clones", [])
-        experiment, facts = resolved_trial(context, self.trial_name, self.config["plan"]["values"])
-        donor, donated = self._donation or (None, None)
-        clone = donated and {"of": donor, "of_iteration": donated.progress["iteration"]}
-        # After a crash Tune offers the same donation again, when the trial may have long gone on from it.
-        taken = clone and any(clone.items() <= done.items() and done["after"] < iteration for done in clones)
-        if donated and clone and not taken:
-            # It takes the donor's weights, optimizer and phase. Its counts stay its own, so its rows stay in order.
-            counts = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
-            checkpoint, clones = (
-                replace(donated, progress=donated.progress | counts),
-                [*clones, clone | {"after": iteration}],
-            )
-        sweep = {
-            "values": self.config["plan"]["values"],
-            "clones": clones,
-            "evaluation_base": evaluation_base(context.experiment, experiment),
-        }
-        record_start(run, experiment, iteration, env=facts.provenance, **sweep)
-        first_env_index = context.first_env_indices[self.trial_name]
-        surroundings = Surroundings(context.resources, self._say, context.stopping.is_set, first_env_index)
-        return Training(experiment, facts, run, checkpoint, surroundings)
+        self._donation: _Donation | None = None
 
     def _say(self, text: str) -> None:
-        """Ray passes a worker's stderr on to the driver."""
-        print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)
+        print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)  # Ray passes this on to the driver.
 
-    def _advance(self, training: Training) -> dict[str, Any]:
-        assert self.context.experiment.sweep
-        metric, deadline = self.context.experiment.metric, time.monotonic() + REPORT_SECONDS
-        milestones = 1 if self.context.experiment.sweep.scheduler == "none" else MILESTONES
-        before = passed = int(training.share_done * milestones)
-        while training.share_done < 1 and passed == before and time.monotonic() < deadline:
-            training.step(milestones)
-            passed = int(training.share_done * milestones)
-        result = {
-            "share_done": training.share_done,
-            PERCENT: 100 * passed // milestones,
-            "done": training.share_done == 1,
-        }
-        if passed > before and not training.judge.scores():
+    def _begin(self, run: RunFolder) -> Training:
+        """Start training from a donation, from the trial's last checkpoint, or from nothing."""
+        context = self._context
+        checkpoint = resume_point(run, self._say)
+        iteration = checkpoint.progress["iteration"] if checkpoint else 0
+        clones = run.record().get("clones", [])
+        values = self.config["plan"]["values"]
+        first_env_index = context.first_env_indices[self.trial_name]
+        unresolved = trial_experiment(context.experiment, context.seeds[self.trial_name], values)
+        experiment, facts = resolved_trial(context, unresolved, first_env_index)
+
+        if self._donation and not self._donation.is_used(clones, iteration):
+            checkpoint = self._donation.in_place_of(checkpoint)
+            clones.append(self._donation.entry() | {"after": iteration})
+        record_start(
+            run,
+            experiment,
+            iteration,
+            env=facts.provenance,
+            values=values,
+            clones=clones,
+            evaluation_base=evaluation_base(context.experiment, experiment),
+        )
+        surroundings = Surroundings(
+            resources=context.resources,
+            say=self._say,
+            stop_requested=context.stopping.is_set,
+            first_env_index=first_env_index,
+        )
+        return Training(experiment, facts, run, checkpoint, surroundings)
+
+    def _score(self, training: Training) -> float:
+        """Return the sweep's metric from the evaluation that has just ended."""
+        metric = self._context.experiment.metric
+        if not training.judge.scores():
             raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
-        if passed > before and metric not in training.row:
+        if metric not in training.row:
             offered = ", ".join(name for name in training.row if name.startswith("eval/"))
             raise InputError(f'the evaluation gives no "{metric}", only {offered}')
-        if result["done"]:
+        score: float = training.row[metric]
+        return score
+
+    def _advance(self, training: Training) -> dict[str, Any]:
+        """Train until the next milestone, the end, or the time to report."""
+        milestones = 1 if sweep_of(self._context.experiment).scheduler == "none" else MILESTONES
+        deadline = time.monotonic() + REPORT_SECONDS
+        passed_before = int(training.share_done * milestones)
+        passed = passed_before
+        while training.share_done < 1 and passed == passed_before and time.monotonic() < deadline:
+            training.step(milestones)
+            passed = int(training.share_done * milestones)
+
+        is_done = training.share_done == 1
+        result = {SHARE_DONE: training.share_done, PERCENT: 100 * passed // milestones, DONE: is_done}
+        if passed > passed_before:
+            result[SCORE] = self._score(training)
+        if is_done:
             training.finish()
-        return result | ({SCORE: training.row[metric]} if passed > before else {})
+        return result
 
     def step(self) -> dict[str, Any]:
-        """A failure ends this trial alone. It comes back as a result, since Tune would print a traceback and retry."""
+        """Train on, and return a result for Tune.
+
+        A failure ends this trial alone. It comes back as a result, since Tune would print a traceback and retry.
+        """
         try:
             if self._training is None:
-                mirror = self._stack.enter_context(claimed(self.context.location / self.trial_name, "run", resume=True))
+                folder = self._context.location / self.trial_name
+                mirror = self._stack.enter_context(claimed(folder, "run", resume=True))
                 self._run = RunFolder(mirror.path, mirror.push)
             with recording_failure(self._run):
                 if self._training is None:
@@ -138,29 +185,37 @@ class Trial(tune.Trainable):
                 return self._advance(self._training)
         except (InputError, WorkError) as error:
             self._release()
-            return {"error": str(error), PERCENT: 0, "done": True}
+            return {ERROR: str(error), PERCENT: 0, DONE: True}
         except KeyboardInterrupt:
-            if not self.context.stopping.is_set():
+            if not self._context.stopping.is_set():
                 raise
             self.cleanup()
             return {PERCENT: 0}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        """For PBT alone, which pauses trials and hands one's state to another."""
+        """Give Tune a checkpoint. Only PBT asks for one, to pause a trial or to hand its state to another."""
         if self._training:
             self._training.save()
             save_checkpoint(Path(checkpoint_dir), self._training.checkpoint())
         Path(checkpoint_dir, OWNER_FILE).write_text(json.dumps(self.trial_name))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        owner, stored = json.loads(Path(checkpoint, OWNER_FILE).read_text()), checkpoints_in(Path(checkpoint))
-        self._donation = (owner, load_checkpoint(stored[-1])) if owner != self.trial_name and stored else None
+        """Keep another trial's checkpoint as a donation. This trial's own is not needed, since its folder has it."""
+        folder = Path(checkpoint)
+        owner = json.loads((folder / OWNER_FILE).read_text())
+        stored = checkpoints_in(folder)
+        if stored and owner != self.trial_name:
+            self._donation = _Donation(owner, load_checkpoint(stored[-1]))
+        else:
+            self._donation = None
 
     def _release(self) -> None:
         self._stack.close()
-        self._training = self._donation = None
+        self._training = None
+        self._donation = None
 
     def cleanup(self) -> None:
+        """Save the trial, stop its workers and give up its folder."""
         try:
             if self._training:
                 self._training.save()
@@ -168,6 +223,6 @@ class Trial(tune.Trainable):
             self._release()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """Lets the next trial have this process, which has already imported Ray and torch."""
+        """Let the next trial have this process, which has already imported Ray and torch."""
         self.cleanup()
         return True
