@@ -63,26 +63,39 @@ class _LenientReader(Reader):
 class _LenientScanner(Scanner):
     """Accepts the few spellings that YAML 1.1 allows and ruamel's YAML 1.2 does not, so that older files load."""
 
-    def _give_back_last_colon(self, token: Any) -> None:
-        token.value = token.value.removesuffix(":").rstrip()
-        self.reader.pointer -= 1
-        self.reader.index -= 1
-        self.reader.column -= 1
+    def _give_back(self, token: Any, characters: int) -> None:
+        """Take the last characters off a token, so that they are scanned again."""
+        token.value = token.value[: len(token.value) - characters].rstrip()
+        self.reader.pointer -= characters
+        self.reader.index -= characters
+        self.reader.column -= characters
 
     def scan_plain(self) -> Any:
         """Let the colon end the key in `{hidden:[64]}` and in `{seconds:, iterations: 1}`."""
         token = super().scan_plain()
         is_tight = token.end_mark.index == self.reader.index and self.reader.peek() in ",[]{}"
         if self.flow_level and is_tight and token.value.endswith(":"):
-            self._give_back_last_colon(token)
+            self._give_back(token, characters=1)
         return token
 
     def scan_anchor(self, token_class: Any) -> Any:
-        """Let the colon end the key in `*alias: 1`."""
+        """End the name of an anchor or an alias at a colon, as in `*alias: 1`, or at a Unicode line separator."""
         token = super().scan_anchor(token_class)
-        if token.value.endswith(":"):
-            self._give_back_last_colon(token)
+        name, *_ = re.split("[:\u2028\u2029]", token.value)
+        self._give_back(token, characters=len(token.value) - len(name))
         return token
+
+    def scan_block_scalar_indentation(self) -> tuple[list[str], int, Any]:
+        """Let a block of text begin with blank lines that hold stray spaces."""
+        line_breaks = []
+        indent = 0
+        while self.reader.peek() in " \r\n\x85\u2028\u2029":
+            if self.reader.peek() == " ":
+                self.reader.forward()
+                indent = max(indent, self.reader.column)
+            else:
+                line_breaks.append(self.scan_line_break())
+        return line_breaks, indent, self.reader.get_mark()
 
     def check_value(self) -> bool:
         """Need no space after a colon inside brackets."""
