@@ -1,4 +1,4 @@
-"""Every use of a private torch name. A test fails when one of them moves."""
+"""Holds every use of a private torch name. A test fails when one of them moves."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,29 +7,29 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd.graph import Node
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._python_dispatch import _disable_current_modes
 
-HAS_ONEDNN_LINEAR = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
+_HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+HAS_ONEDNN_LINEAR = _HAS_AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _REGISTERED: list[object] = []  # TorchScript knows these by their ids, which must never pass to another object
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    """`linear` and then `tanh` or `relu`, in one kernel that has no gradient. Inductor calls it too."""
+    """Apply `linear` and then `tanh` or `relu`, in one kernel that has no gradient. Inductor calls it too."""
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], ""))
 
 
 def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Tensor:
-    """The adjoint before an activation, from that after it and from its outputs, in one pass."""
+    """Return the gradient at the input of `tanh` or `relu`, in one pass. `adjoint` is the gradient at its outputs."""
     if activation == "tanh":
         return cast(Tensor, torch.ops.aten.tanh_backward.default(adjoint, outputs))
     return cast(Tensor, torch.ops.aten.threshold_backward.default(adjoint, outputs, 0))
 
 
-def result_shape(node: Any) -> tuple[int, ...]:
-    """Of what an autograd node's operation gave on the way forward."""
+def result_shape(node: Node) -> tuple[int, ...]:
+    """Return the shape of the tensor that an autograd node's operation made in the forward pass."""
     return tuple(node._input_metadata[0].shape)
 
 

@@ -1,4 +1,4 @@
-"""Hooks that turn a live training run into evidence."""
+"""The probe hooks into torch, and turns a live training run into evidence."""
 
 from runsleuth.probe.recorder import CurveProbe, NoTrainingError, Probe
 

@@ -1,8 +1,10 @@
-"""What the probe knows about torch's loss functions."""
+"""Reads labels, error rates and mistakes of shape from calls of torch's loss functions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,56 +16,110 @@ LOSSES = MULTICLASS + BINARY + REGRESSION
 
 @dataclass(frozen=True)
 class LossCall:
-    name: str
+    """This is one call of a loss function. A negative class label is padding, and is never counted."""
+
+    name: str  # in torch.nn.functional
     prediction: Tensor
     target: Tensor
     value: Tensor
     reduction: str
 
     def mean(self) -> float:
-        """The loss for each target entry, whatever the reduction was."""
+        """Return the mean loss of a target entry, whatever the reduction was."""
         if self.reduction == "sum":
-            counted = self.labels().numel() if self.name in REGRESSION else int((self.labels() >= 0).sum())
+            labels = self.labels()
+            counted = labels.numel() if self.name in REGRESSION else int((labels >= 0).sum())
             return self.value.item() / max(counted, 1)
-        return self.value.item() if self.value.ndim == 0 else self.value.detach().mean().item()
+        if self.value.ndim == 0:
+            return self.value.item()
+        return self.value.detach().mean().item()
 
     def labels(self) -> Tensor:
-        """Class indices for a classifier, soft targets included; else the targets as given."""
+        """Return a classifier's targets as class indices, even soft ones, and a regression's as they were given."""
         target = self.target.detach()
         if self.name in BINARY:
             return (target > 0.5).long()
         if self.name in MULTICLASS and target.is_floating_point():
-            return target.argmax(min(1, target.ndim - 1))
+            return _likeliest_class(target)
         return target
 
-    def error(self) -> float | None:
-        """The share of wrong classes, or None for a regression."""
+    def error_rate(self) -> float | None:
+        """Return the share of wrong classes, or None for a regression."""
         if self.name in REGRESSION:
             return None
-        prediction, labels = self.prediction.detach(), self.labels()
+        prediction = self.prediction.detach()
         if self.name in BINARY:
-            guess = prediction > (0.0 if self.name.endswith("logits") else 0.5)
+            threshold = 0.0 if self.name == "binary_cross_entropy_with_logits" else 0.5
+            predicted = prediction > threshold
         else:
-            guess = prediction.argmax(min(1, prediction.ndim - 1))
-        return (guess != labels)[labels >= 0].float().mean().item()  # negative labels are padding
+            predicted = _likeliest_class(prediction)
+        labels = self.labels()
+        is_wrong = predicted != labels
+        return is_wrong[labels >= 0].float().mean().item()
 
     def broadcasts(self) -> bool:
-        """Whether the loss pairs predictions with other rows' targets, as [n, 1] against [n] does."""
+        """Return whether the loss pairs predictions with other rows' targets, as [n, 1] against [n] does."""
         if self.name not in REGRESSION:
             return False
         pairs = np.prod(np.broadcast_shapes(self.prediction.shape, self.target.shape))
         return bool(pairs > max(self.prediction.numel(), self.target.numel()))
 
 
-def constant_prediction(name: str, labels: NDArray[np.float64]) -> tuple[float, float | None]:
-    """The loss and the error rate of the best constant prediction. Labels: [rows, columns]."""
-    if name not in REGRESSION:
-        counts = np.unique(labels[labels >= 0], return_counts=True)[1]
+def _likeliest_class(scores: Tensor) -> Tensor:
+    """Return the argmax over the classes. They lie along axis 1, or along axis 0 where there is no batch."""
+    return scores.argmax(min(1, scores.ndim - 1))
+
+
+def loss_from_comparison(loss_name: str, output: Tensor, compared: tuple[object, object]) -> LossCall | None:
+    """Compute the loss of a pass from a comparison such as `output.argmax(1) == labels`.
+
+    `loss_name` is one of `MULTICLASS`. The result is None if the comparison was of anything else.
+    """
+    if output.ndim != 2:
+        return None
+    rows, classes = output.shape
+    sides = []
+    for side in compared:
+        if not (isinstance(side, Tensor) and side.numel() == rows and side.dtype == torch.int64):
+            return None
+        sides.append(side.flatten().to(output.device))
+
+    predicted = output.argmax(1)
+    if sides[0].equal(predicted):
+        labels = sides[1]
+    elif sides[1].equal(predicted):
+        labels = sides[0]
+    else:
+        return None
+    if labels.min() < 0 or labels.max() >= classes:
+        return None
+
+    scores = output.detach().float()
+    log_probabilities = scores.log_softmax(1) if loss_name == "cross_entropy" else scores
+    value = -log_probabilities.gather(1, labels[:, None]).mean()
+    return LossCall(name=loss_name, prediction=scores, target=labels, value=value, reduction="mean")
+
+
+class ConstantPrediction(NamedTuple):
+    """This is the score of the best prediction that ignores the inputs."""
+
+    loss: float
+    error_rate: float | None = None  # None for a regression
+
+
+def best_constant_prediction(loss_name: str, labels: NDArray[np.float64]) -> ConstantPrediction:
+    """Score the class frequencies, the mean or the median, as suits the loss. `labels` is [rows, columns]."""
+    if loss_name not in REGRESSION:
+        _, counts = np.unique(labels[labels >= 0], return_counts=True)
         shares = counts / max(counts.sum(), 1)
-        return float(-(shares * np.log(shares)).sum()), float(1 - shares.max(initial=0))
-    if name == "mse_loss":
-        return float(labels.var(axis=0).mean()), None
+        entropy = -(shares * np.log(shares)).sum()
+        return ConstantPrediction(float(entropy), error_rate=float(1 - shares.max(initial=0)))
+    if loss_name == "mse_loss":
+        return ConstantPrediction(float(labels.var(axis=0).mean()))
     distance = np.abs(labels - np.median(labels, axis=0))
-    if name == "l1_loss":
-        return float(distance.mean()), None
-    return float(np.where(distance < 1, distance**2 / 2, distance - 0.5).mean()), None
+    if loss_name == "l1_loss":
+        return ConstantPrediction(float(distance.mean()))
+    # This is the loss of Huber (1964), "Robust Estimation of a Location Parameter", at torch's default threshold of 1.
+    # The median stands in for its minimiser, which has no closed form.
+    huber = np.where(distance < 1, distance**2 / 2, distance - 0.5)
+    return ConstantPrediction(float(huber.mean()))

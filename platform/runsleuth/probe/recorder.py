@@ -1,4 +1,7 @@
-"""Sorts torch's calls into training and validation passes, and assembles the evidence."""
+"""Sorts torch's calls into training and validation passes, and assembles the evidence.
+
+`CurveProbe` records only the curves, which is all that the trial of a fix needs. `Probe` adds the rest.
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -9,14 +12,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from runsleuth.evidence.records import Curves, Evidence, OptimizerSettings
 from runsleuth.probe.data import describe_data
-from runsleuth.probe.hooks import listening, tensors_in
+from runsleuth.probe.hooks import Listener, listening, parameters_of, tensors_in
 from runsleuth.probe.layers import Layers
 from runsleuth.probe.loop import Loop
-from runsleuth.probe.losses import MULTICLASS, REGRESSION, LossCall, constant_prediction
+from runsleuth.probe.losses import MULTICLASS, REGRESSION, LossCall, best_constant_prediction, loss_from_comparison
 from runsleuth.probe.rows import MAX_COLUMNS, TrainingRows, as_rows, fingerprints
 from runsleuth.probe.series import Curve
 from runsleuth.probe.validation import ScoredBatch, Validation
@@ -27,48 +31,59 @@ class NoTrainingError(RuntimeError):
 
 
 @dataclass
-class Pass:
-    """One batch on its way through the model. A script may call several modules in a row."""
+class ForwardPass:
+    """This is one batch on its way through the model, which a script may call as several modules in a row."""
 
     models: list[nn.Module]
     with_gradients: bool
-    eval_mode: bool
-    inputs: NDArray[np.float32]
-    tokens: bool
+    in_eval_mode: bool
+    inputs: NDArray[np.float32]  # [rows, columns]
+    tokens: bool  # whether the inputs are integers
     loss: LossCall | None = None
     output: Tensor | None = None
-    hashes: list[int] = field(init=False)
+    hashes: list[int] = field(init=False)  # one for each row
 
     def __post_init__(self) -> None:
         self.hashes = fingerprints(self.inputs)
 
     def labels(self) -> NDArray[np.float32] | None:
+        """Return each row's labels, or None if no loss showed them or they do not divide among the rows."""
         if self.loss is None:
             return None
         labels = self.loss.labels()
-        return None if labels.numel() % len(self.inputs) else as_rows(labels, len(self.inputs), MAX_COLUMNS)
+        rows = len(self.inputs)
+        return None if labels.numel() % rows else as_rows(labels, rows, MAX_COLUMNS)
+
+    def is_continued_by(self, module: nn.Module, batch: Tensor) -> bool:
+        """Return whether a call is this pass's next stage, as a decoder's is after an encoder's."""
+        if self.loss or self.with_gradients != torch.is_grad_enabled():
+            return False
+        is_computed = batch.grad_fn is not None  # so it is no fresh batch, even for a module that has run already
+        return is_computed or module not in self.models
 
 
-class CurveProbe:
-    """Records the loss and validation curves of whatever trains inside its `with` block."""
+class CurveProbe(Listener):
+    """This records the loss and validation curves of whatever trains inside its `with` block.
 
-    tracing = False
+    An error in the probe's own code ends the run, because a bank must hold no case with gaps.
+    """
 
     def __init__(self) -> None:
+        self.backward_passes = 0
         self._hooks = ExitStack()
-        self._is_model: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
-        self._trained: dict[int, nn.Module] = {}
-        self._open: Pass | None = None  # the latest pass
-        self._learning: Pass | None = None  # the latest that a backward pass could follow
-        self._training = TrainingRows()
+        self._has_parameters: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+        self._trained_models: dict[int, nn.Module] = {}  # by id
+        self._latest_pass: ForwardPass | None = None
+        self._training_pass: ForwardPass | None = None  # the latest that a backward pass could follow
+        self._training_rows = TrainingRows()
         self._validation = Validation()
         self._losses = Curve()
         self._first_loss = 0.0
+        self._scaler: GradScaler | None = None
+        # These three describe the latest pass that was trained on.
         self._loss_name: str | None = None
-        self._tokens = False
-        self._steps = 0
-        self._scale = 1.0  # GradScaler's
-        self._outputs_are_logits = False
+        self._inputs_are_tokens = False
+        self._outputs_are_class_scores = False
 
     def __enter__(self) -> Self:
         self._hooks.enter_context(listening(self))
@@ -78,229 +93,249 @@ class CurveProbe:
         self._hooks.close()
         self.close_last_pass()
 
-    def failed(self, error: Exception) -> None:
-        """Take an error in the probe's own code. A bank must hold no case with gaps, so here it ends the run."""
-        raise error
-
     def close_last_pass(self) -> None:
         """Count the pass that no other follows."""
         try:
             self._close_pass()
         except Exception as error:
-            self.failed(error)
+            self.on_error(error)
 
-    def forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        if module not in self._is_model:
-            self._is_model[module] = any(True for _ in module.parameters())
-        dense = [tensor for tensor in inputs if tensor.layout == torch.strided and not tensor.is_nested]
-        batches = [tensor for tensor in dense if tensor.ndim and tensor.numel()]
-        if not self._is_model[module] or not batches:
+    def before_forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        """Begin a pass, or add this module to the pass that is under way."""
+        if module not in self._has_parameters:
+            self._has_parameters[module] = next(module.parameters(), None) is not None
+        batch = next(filter(_is_dense_batch, inputs), None)
+        if not self._has_parameters[module] or batch is None:
             return
-        batch, current, with_gradients = batches[0], self._open, torch.is_grad_enabled()
-        continues = current and not current.loss and current.with_gradients == with_gradients
-        if current and continues and (module not in current.models or batch.grad_fn is not None):
-            current.models.append(module)
+        if self._latest_pass and self._latest_pass.is_continued_by(module, batch):
+            self._latest_pass.models.append(module)
             return
         self._close_pass()
-        rows = as_rows(batch, len(batch))
-        self._open = Pass([module], with_gradients, not module.training, rows, not batch.is_floating_point())
-        if with_gradients:
-            self._learning = self._open
-
-    def output(self, module: nn.Module, output: object) -> None:
-        if self._open and module is self._open.models[-1]:
-            self._open.output = max(tensors_in(output), key=torch.numel, default=None)
-
-    def compared(self, first: object, second: object) -> None:
-        """A validation that only counts right answers shows its labels here, so its loss can be worked out."""
-        scored, name = self._open, self._loss_name
-        if not (scored and scored.output is not None and name and self._outputs_are_logits) or scored.loss:
-            return
-        output, sides = scored.output, [side for side in (first, second) if isinstance(side, Tensor)]
-        if scored is self._learning and not scored.eval_mode:
-            return
-        if output.ndim != 2 or [(side.numel(), side.dtype) for side in sides] != [(len(output), torch.int64)] * 2:
-            return
-        guess, *others = sorted(
-            (side.flatten().to(output.device) for side in sides), key=lambda side: not side.equal(output.argmax(1))
+        self._latest_pass = ForwardPass(
+            models=[module],
+            with_gradients=torch.is_grad_enabled(),
+            in_eval_mode=not module.training,
+            inputs=as_rows(batch, len(batch)),
+            tokens=not batch.is_floating_point(),
         )
-        if guess.equal(output.argmax(1)) and 0 <= others[0].min() <= others[0].max() < output.shape[1]:
-            scores = output.detach().float()
-            chances = scores.log_softmax(1) if name == "cross_entropy" else scores
-            scored.loss = LossCall(name, scores, others[0], -chances.gather(1, others[0][:, None]).mean(), "mean")
+        if self._latest_pass.with_gradients:
+            self._training_pass = self._latest_pass
+        self._on_new_pass(self._latest_pass)
 
-    def scaled(self, scale: float) -> None:
-        self._scale = scale
+    def _on_new_pass(self, forward: ForwardPass) -> None:
+        """Hear that a pass has begun. The curves need nothing more, and the fuller probes override this."""
 
-    def inner(self, module: nn.Module, inputs: list[Tensor]) -> None: ...
+    def after_forward(self, module: nn.Module, output: object) -> None:
+        """Take the largest tensor that the model returned as its output."""
+        if self._latest_pass and module is self._latest_pass.models[-1]:
+            self._latest_pass.output = max(tensors_in(output), key=torch.numel, default=None)
 
-    def loss(self, call: LossCall) -> None:
-        owner = self._learning if call.value.requires_grad else self._open
-        if owner and not owner.loss:
-            owner.loss = call
+    def on_loss(self, call: LossCall) -> None:
+        """Give a pass its loss. Only the first loss of a pass counts."""
+        forward = self._training_pass if call.value.requires_grad else self._latest_pass
+        if forward and not forward.loss:
+            forward.loss = call
+
+    def on_comparison(self, first: object, second: object) -> None:
+        """Work out the loss of a validation that only counts right answers, and so shows its labels only here."""
+        forward = self._latest_pass
+        if forward is None or forward.loss or forward.output is None:
+            return
+        if forward is self._training_pass and not forward.in_eval_mode:
+            return
+        if self._loss_name and self._outputs_are_class_scores:
+            forward.loss = loss_from_comparison(self._loss_name, forward.output, compared=(first, second))
+
+    def on_scaling(self, scaler: GradScaler) -> None:
+        """Keep the scaler. Reading its scale waits for the GPU, so that is left to the steps that need it."""
+        self._scaler = scaler
+
+    def _loss_scale(self) -> float:
+        return 1.0 if self._scaler is None else self._scaler.get_scale()
 
     def _close_pass(self) -> None:
-        """A pass that no backward followed is validation, if it ran in eval mode or without gradients."""
-        done, self._open = self._open, None
-        if done is None or (done.with_gradients and not done.eval_mode):
+        """End a pass that no backward pass followed. It was validation if it ran in eval mode or without gradients."""
+        forward = self._latest_pass
+        self._latest_pass = None
+        if forward is None or (forward.with_gradients and not forward.in_eval_mode):
             return
-        # A metric such as PSNR calls a loss function too, but its value says nothing beside the training loss.
-        call = done.loss if done.loss and self._loss_name in (None, done.loss.name) else None
-        loss, error = (call.mean(), call.error()) if call else (None, None)
-        self._validation.add(self._steps, ScoredBatch(id(done.models[0]), done.hashes, loss, error))
-        if id(done.models[0]) in self._trained:
-            self._validation.sample.add(done.hashes, done.inputs, done.labels())
+        call = forward.loss
+        if call and self._loss_name not in (None, call.name):
+            call = None  # a metric such as PSNR calls a loss function too, but cannot be set beside the training loss
+        batch = ScoredBatch(
+            model_id=id(forward.models[0]),
+            hashes=forward.hashes,
+            loss=call.mean() if call else None,
+            error_rate=call.error_rate() if call else None,
+        )
+        self._validation.add(self.backward_passes, batch)
+        if batch.model_id in self._trained_models:
+            self._validation.sample.add(forward.hashes, forward.inputs, forward.labels())
 
     def before_backward(self, loss: Tensor) -> None:
-        learning, self._learning = self._learning, None
-        if self._open is learning:
-            self._open = None
+        """Record the training loss, and the rows that it came from."""
+        forward = self._training_pass
+        self._training_pass = None
+        if self._latest_pass is forward:
+            self._latest_pass = None
         self._close_pass()
-        # A known loss is read at its source, before any division for accumulation or loss scaling.
-        value = (
-            learning.loss.mean() if learning and learning.loss else loss.detach().float().mean().item() / self._scale
-        )
-        self._losses.add(value)
-        if not self._steps:
-            self._first_loss = value
-        if learning:
-            self._training.add(learning.hashes, learning.inputs, learning.labels())
-            self._tokens = learning.tokens
-            self._loss_name = learning.loss.name if learning.loss else None
-            self._outputs_are_logits = (
-                self._loss_name in MULTICLASS and getattr(learning.loss, "prediction", None) is learning.output
-            )
-            self._trained.update({id(model): model for model in learning.models})
 
-    def inner_backward(self, outputs: list[Tensor]) -> None: ...
+        if forward and forward.loss:
+            value = forward.loss.mean()  # as it was before any division for accumulation, or any loss scaling
+        else:
+            value = loss.detach().float().mean().item() / self._loss_scale()
+        self._losses.add(value)
+        if self.backward_passes == 0:
+            self._first_loss = value
+        if forward:
+            self._record_training_pass(forward)
+
+    def _record_training_pass(self, forward: ForwardPass) -> None:
+        call = forward.loss
+        self._training_rows.add(forward.hashes, forward.inputs, forward.labels())
+        self._inputs_are_tokens = forward.tokens
+        self._loss_name = call.name if call else None
+        self._outputs_are_class_scores = (
+            call is not None and call.name in MULTICLASS and call.prediction is forward.output
+        )
+        for model in forward.models:
+            self._trained_models[id(model)] = model
 
     def after_backward(self) -> None:
-        self._steps += 1
-
-    def optimizer(self, optimizer: Optimizer) -> None:
-        """Curves need nothing from the optimizer, here or below."""
-
-    def before_step(self, optimizer: Optimizer) -> None: ...
-
-    def after_step(self, optimizer: Optimizer) -> None: ...
-
-    def called(self, name: str, owner: object) -> None: ...
+        """Count the backward pass."""
+        self.backward_passes += 1
 
     def curves(self) -> Curves:
-        if not self._steps:
+        """Return the curves of the run so far. Raise `NoTrainingError` if it has made no backward pass."""
+        if self.backward_passes == 0:
             raise NoTrainingError("no backward pass ran under the probe")
-        validation = self._validation.summarize(self._training, set(self._trained))
-        labelled = self._training.sample.labelled()
-        constant = constant_prediction(self._loss_name, labelled[1]) if labelled and self._loss_name else (None, None)
+        validation = self._validation.summarize(self._training_rows, set(self._trained_models))
+        labelled = self._training_rows.sample.labelled()
+        constant = None
+        if labelled and self._loss_name:
+            constant = best_constant_prediction(self._loss_name, labelled.labels)
         return {
-            "steps": self._steps,
+            "steps": self.backward_passes,
             "first_loss": self._first_loss,
             "train_loss": self._losses.values(),
-            "val_loss": validation.loss,
-            "val_error": validation.error,
-            "constant_loss": constant[0],
-            "constant_error": constant[1],
+            "val_loss": validation.losses,
+            "val_error": validation.error_rates,
+            "constant_loss": constant.loss if constant else None,
+            "constant_error": constant.error_rate if constant else None,
         }
 
 
+def _is_dense_batch(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.ndim > 0 and tensor.numel() > 0
+
+
 class Probe(CurveProbe):
-    """Records all the evidence of whatever trains inside its `with` block. It is told nothing of the run."""
+    """This records all the evidence of whatever trains inside its `with` block. It is told nothing of the run."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.hears_every_module = True  # until the first backward pass
         self._layers = Layers()
         self._loop = Loop(self._layers)
         self._optimizers: list[Optimizer] = []
-        self._scheduler: str | None = None
-        self._lr = Curve()
-        self._sampled = False
-        self._output: Tensor | None = None
-        self.tracing = True
+        self._scheduler_name: str | None = None
+        self._learning_rates = Curve()
+        self._is_sampled_step = False  # whether the layers are measured after this backward pass
+        self._sampled_output: Tensor | None = None
 
-    def inner(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        self._loop.entered(module, inputs)
+    def on_any_module(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        """Note which layers run, so that an unused one can be told from one that is cut off."""
+        self._loop.record_module(module, inputs)
 
-    def forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        before = self._open
-        super().forward(module, inputs)
-        if self._open is before:
-            return
-        if torch.is_grad_enabled():
-            self._loop.called("forward")
-        elif id(module) in self._trained:
-            self._layers.validating()
+    def _on_new_pass(self, forward: ForwardPass) -> None:
+        if forward.with_gradients:
+            self._loop.record_call("forward")
+        elif id(forward.models[0]) in self._trained_models:
+            self._layers.count_validation_pass()
 
-    def loss(self, call: LossCall) -> None:
-        super().loss(call)
+    def on_loss(self, call: LossCall) -> None:
+        """Also trace the call, if it is a training loss."""
+        super().on_loss(call)
         if call.value.requires_grad:
-            self._loop.called("loss")
+            self._loop.record_call("loss")
 
     def before_backward(self, loss: Tensor) -> None:
-        learning = self._learning
-        for model in learning.models if learning else []:
-            if id(model) not in self._trained:
-                self._layers.adopt(model)
-        if not self._layers.layers and self._optimizers:  # its model is bare tensors
-            self._layers.adopt_tensors([own for group in self._optimizers[-1].param_groups for own in group["params"]])
-        self.tracing = False
-        super().before_backward(loss)
-        self._sampled = self._layers.samples.due(self._steps)
-        self._output = learning.output if learning and self._sampled else None
-        self._loop.before_backward(loss, learning.loss if learning else None, self._sampled)
-        if self._optimizers:
-            self._lr.add(max(float(group.get("lr") or 0) for group in self._optimizers[-1].param_groups))
+        """Also follow any new model, trace the call, and record the learning rate."""
+        forward = self._training_pass
+        if forward:
+            for model in forward.models:
+                if id(model) not in self._trained_models:
+                    self._layers.add_model(model)
+        if not self._layers.by_id and self._optimizers:  # the model is bare tensors
+            self._layers.add_tensors(list(parameters_of(self._optimizers[-1])))
+        self.hears_every_module = False
 
-    def inner_backward(self, outputs: list[Tensor]) -> None:
-        self._loop.inner_backward(outputs)
+        super().before_backward(loss)
+
+        self._is_sampled_step = self._layers.samples.due(self.backward_passes)
+        self._sampled_output = forward.output if forward and self._is_sampled_step else None
+        self._loop.record_backward(loss, forward.loss if forward else None, is_sampled=self._is_sampled_step)
+        if self._optimizers:
+            rates = [float(group.get("lr") or 0) for group in self._optimizers[-1].param_groups]
+            self._learning_rates.add(max(rates))
+
+    def on_nested_backward(self, outputs: list[Tensor]) -> None:
+        """Count the layers of a checkpointed block as reached."""
+        self._loop.record_nested_backward(outputs)
 
     def after_backward(self) -> None:
+        """Also measure the layers, if this step is sampled."""
         super().after_backward()
-        if self._sampled:
-            self._layers.sample(self._output, self._scale)
-            self._output = None
+        if self._is_sampled_step:
+            self._layers.sample(self._sampled_output, self._loss_scale())
+            self._sampled_output = None
 
-    def optimizer(self, optimizer: Optimizer) -> None:
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """Remember an optimizer. The evidence gives the settings of the newest."""
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        self.optimizer(optimizer)
-
     def after_step(self, optimizer: Optimizer) -> None:
-        """A step counts from its end: one that is given a closure begins before its own backward pass."""
-        self._loop.stepped(optimizer)
+        """Count a step at its end, because one that is given a closure begins before its own backward pass."""
+        self._loop.record_step(optimizer)
         self._layers.after_step()
 
-    def called(self, name: str, owner: object) -> None:
+    def on_call(self, kind: str, owner: object) -> None:
+        """Trace the call, and remember the optimizer or the scheduler that made it."""
         if isinstance(owner, Optimizer):
-            self.optimizer(owner)
-        if name == "scheduler":
-            return
-        if name == "scheduler_step":
-            self._scheduler = type(owner).__name__
-        self._loop.called(name)
+            self.on_optimizer(owner)
+        if kind == "scheduler_step":
+            self._scheduler_name = type(owner).__name__
+        self._loop.record_call(kind)
 
-    def _settings(self) -> OptimizerSettings:
+    def _optimizer_settings(self) -> OptimizerSettings:
         optimizer = self._optimizers[-1] if self._optimizers else None
         group = optimizer.param_groups[0] if optimizer else {}
         return {
             "name": type(optimizer).__name__ if optimizer else None,
-            "lr": self._lr.values(),
+            "lr": self._learning_rates.values(),
             "momentum": float(group["betas"][0] if "betas" in group else group.get("momentum", 0)),
             "adaptive": "eps" in group,  # only optimizers that divide by a gradient's size need one
             "weight_decay": float(group.get("weight_decay", 0)),
-            "scheduler": self._scheduler,
+            "scheduler": self._scheduler_name,
         }
 
     def evidence(self) -> Evidence:
+        """Return the evidence of the run so far. Raise `NoTrainingError` if it has made no backward pass."""
         curves = self.curves()
-        overlap = self._validation.summarize(self._training, set(self._trained)).overlap
-        classes = self._loss_name not in REGRESSION
+        data = describe_data(
+            self._training_rows,
+            self._validation.sample,
+            overlap=self._validation.summarize(self._training_rows, set(self._trained_models)).overlap,
+            tokens=self._inputs_are_tokens,
+            classification=self._loss_name not in REGRESSION,
+        )
         return {
             "curves": curves,
-            "optimizer": self._settings(),
+            "optimizer": self._optimizer_settings(),
             "gradients": self._layers.gradients(),
-            "data": describe_data(self._training, self._validation.sample, overlap, self._tokens, classes),
+            "data": data,
             "modes": self._layers.modes(),
             "weights": self._layers.weights(),
             "code": self._loop.describe(self._optimizers),

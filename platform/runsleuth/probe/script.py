@@ -1,106 +1,145 @@
-"""The probe for a stranger's script: the evidence, and beside it the plain facts and the lines that they concern."""
-
-from typing import Any
+"""Probes a user's script. Beside the evidence, it reports plain facts and the source lines that they concern."""
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from runsleuth.evidence.records import Evidence, Observed
-from runsleuth.probe.loop import caller
+from runsleuth.probe.frames import calling_line
 from runsleuth.probe.losses import LossCall
-from runsleuth.probe.recorder import Probe
+from runsleuth.probe.recorder import ForwardPass, Probe
 
-WATCHED_BATCHES = 2000  # for whether they come round again in the same order
-FEWEST_REPEATS = 3
+# A run that has more than this many updates for each step of its busiest optimizer has losses that take turns.
+UPDATES_A_STEP_WITH_SEVERAL_LOSSES = 1.5
+
+
+class _BatchOrder:
+    """This watches for whole batches that come round again with their rows in the same order."""
+
+    MAX_BATCHES = 2000
+    MIN_ROWS = 4  # a smaller batch can repeat by chance
+    MIN_GAP = 3  # backward passes: a batch that is used twice running, as by a second loss, is no repeat
+    MIN_REPEATS = 3
+
+    def __init__(self) -> None:
+        self._first_seen: dict[int, int] = {}  # the number of the backward pass, by the batch's hash
+        self._repeats = 0
+
+    def add(self, row_hashes: list[int], backward_pass: int) -> None:
+        """Record a batch that was trained on."""
+        batch_hash = hash(tuple(row_hashes))
+        gap = backward_pass - self._first_seen.get(batch_hash, backward_pass)
+        if len(row_hashes) >= self.MIN_ROWS and gap >= self.MIN_GAP:
+            self._repeats += 1
+        if len(self._first_seen) < self.MAX_BATCHES:
+            self._first_seen.setdefault(batch_hash, backward_pass)
+
+    def is_never_shuffled(self, backward_passes: int) -> bool:
+        """Return whether a third of the batches were repeats. Training on one full batch needs no shuffling."""
+        return len(self._first_seen) > 1 and self._repeats >= max(self.MIN_REPEATS, backward_passes / 3)
 
 
 class ScriptProbe(Probe):
+    """This is the probe for code that we did not write. An error of its own never stops that code."""
+
     def __init__(self) -> None:
         super().__init__()
         self.failure: Exception | None = None  # the first error in the probe's own code
-        self._lines: dict[str, tuple[str, int]] = {}
-        self._optimizer_steps: dict[int, int] = {}
-        self._batches: dict[int, int] = {}  # by a batch's rows in order: when it was first seen
-        self._repeats = self._nonfinite_batches = 0
-        self._turns = self._last_turn = 0  # steps that followed a new backward pass, and the latest such pass
+        self._lines: dict[str, tuple[str, int]] = {}  # where each kind of call was first made
+        self._batch_order = _BatchOrder()
+        self._nonfinite_batches = 0
+        self._updates = 0  # optimizers that step after the same backward pass make one update between them
+        self._backward_passes_at_last_step = 0
 
     @property
     def steps(self) -> int:
-        """Of the busiest optimizer. A loop that never steps one is measured in backward passes."""
-        return max(self._optimizer_steps.values(), default=self._steps)
+        """Return the steps of the busiest optimizer. A loop that never steps one is measured in backward passes."""
+        return max(self._loop.optimizer_steps.values(), default=self.backward_passes)
 
-    @property
-    def backward_passes(self) -> int:
-        return self._steps
+    def on_error(self, error: Exception) -> None:
+        """Keep the first error and let the script go on, since the fault is not the script's."""
+        if self.failure is None:
+            self.failure = error.with_traceback(None)  # whose frames would keep a batch alive
 
-    def failed(self, error: Exception) -> None:
-        """Keep the error and let the script go on: it is not the script's."""
-        self.failure = self.failure or error.with_traceback(None)  # whose frames would keep a batch alive
+    def _note_line(self, kind: str) -> None:
+        if kind not in self._lines:
+            self._lines[kind] = calling_line()
 
-    def _note(self, name: str) -> None:
-        if name not in self._lines:
-            self._lines[name] = caller()
+    def _on_new_pass(self, forward: ForwardPass) -> None:
+        super()._on_new_pass(forward)
+        if forward.with_gradients:
+            self._note_line("forward")
+        elif self.backward_passes:
+            self._note_line("validation")
 
-    def forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        before = self._open
-        super().forward(module, inputs)
-        if self._open and self._open is not before and (self._open.with_gradients or self._steps):
-            self._note("forward" if self._open.with_gradients else "validation")
-
-    def loss(self, call: LossCall) -> None:
-        super().loss(call)
+    def on_loss(self, call: LossCall) -> None:
+        """Also note the line of the training loss."""
+        super().on_loss(call)
         if call.value.requires_grad:
-            self._note("loss")
+            self._note_line("loss")
 
-    def optimizer(self, optimizer: Optimizer) -> None:
-        super().optimizer(optimizer)
-        self._note("optimizer")
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """Also note the line that makes the first optimizer."""
+        super().on_optimizer(optimizer)
+        self._note_line("optimizer")
 
-    def called(self, name: str, owner: object) -> None:
-        super().called(name, owner)
-        if self._steps or name != "scheduler_step":
-            self._note(name)
+    def on_call(self, kind: str, owner: object) -> None:
+        """Also note the call's line, unless it is the step that a scheduler takes as it is built."""
+        super().on_call(kind, owner)
+        if self.backward_passes or kind != "scheduler_step":
+            self._note_line(kind)
 
     def before_backward(self, loss: Tensor) -> None:
-        self._note("backward")
-        if learning := self._learning:
-            self._nonfinite_batches += not np.isfinite(learning.inputs).all()
-            key = hash(tuple(learning.hashes))
-            # Not one that is merely used twice running, as by a second loss.
-            self._repeats += len(learning.hashes) > 3 and self._batches.get(key, self._steps) < self._steps - 2
-            if len(self._batches) < WATCHED_BATCHES:
-                self._batches.setdefault(key, self._steps)
+        """Also note the line, and check the batch for NaN and for having come before."""
+        self._note_line("backward")
+        forward = self._training_pass
+        if forward:
+            if not np.isfinite(forward.inputs).all():
+                self._nonfinite_batches += 1
+            self._batch_order.add(forward.hashes, self.backward_passes)
         super().before_backward(loss)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self._optimizer_steps[id(optimizer)] = self._optimizer_steps.get(id(optimizer), 0) + 1
-        if self._steps > self._last_turn:
-            self._turns += 1
-        self._last_turn = self._steps
-        self._note("step")
+        """Also note the line, and count the step as an update if it follows a new backward pass."""
+        if self.backward_passes > self._backward_passes_at_last_step:
+            self._updates += 1
+        self._backward_passes_at_last_step = self.backward_passes
+        self._note_line("step")
         super().after_step(optimizer)
 
     def evidence(self) -> Evidence:
+        """Return the evidence, corrected for two sound habits of scripts that would look like faults."""
         evidence = super().evidence()
-        code, data, curves = evidence["code"], evidence["data"], evidence["curves"]
-        if not self._optimizer_steps and any(layer["travel"] for layer in evidence["weights"]["layers"]):
-            code["counts"]["step"], code["unoptimized"], code["discarded_share"] = self._steps, [], 0  # by hand
-        if data and data["overlap"] == 1 and self._validation.rounds == 1 and self._validation.covers(self._training):
+
+        weights_moved = any(layer["travel"] for layer in evidence["weights"]["layers"])
+        if weights_moved and not self._loop.optimizer_steps:
+            # The script updates its weights by hand, and needs no optimizer.
+            code = evidence["code"]
+            code["counts"]["step"] = self.backward_passes
+            code["unoptimized"] = []
+            code["discarded_share"] = 0
+
+        data = evidence["data"]
+        validated_once = self._validation.round_count == 1
+        if data and data["overlap"] == 1 and validated_once and self._validation.covers(self._training_rows):
             # Scoring the training set once, at the end, is no validation and so no leak.
-            data["overlap"], data["val_signal"], curves["val_loss"], curves["val_error"] = None, None, [], []
+            data["overlap"] = None
+            data["val_signal"] = None
+            evidence["curves"]["val_loss"] = []
+            evidence["curves"]["val_error"] = []
         return evidence
 
     def observed(self) -> Observed:
+        """Return all that was seen. If the probe failed before it had recorded any loss, raise that error."""
         if self.failure and not self._losses.values():
             raise self.failure
-        lines: dict[str, Any] = self._lines
+        several_optimizers = len(self._loop.optimizer_steps) > 1
         return {
             "evidence": self.evidence(),
             "steps": self.steps,
-            "lines": dict(lines),
-            "unused_layers": self._loop.unused(),
-            "several_losses": len(self._optimizer_steps) > 1 and self._turns > 1.5 * self.steps,
+            "lines": dict(self._lines),
+            "unused_layers": self._loop.unused_layers(),
+            "several_losses": several_optimizers and self._updates > UPDATES_A_STEP_WITH_SEVERAL_LOSSES * self.steps,
             "nonfinite_batches": self._nonfinite_batches,
-            "never_shuffled": len(self._batches) > 1 and self._repeats >= max(FEWEST_REPEATS, self._steps / 3),
+            "never_shuffled": self._batch_order.is_never_shuffled(self.backward_passes),
         }

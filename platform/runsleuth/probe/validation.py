@@ -1,4 +1,4 @@
-"""The passes that a run makes without learning from them."""
+"""Makes validation curves from the passes that a run makes without learning from them."""
 
 from dataclasses import dataclass
 
@@ -7,79 +7,95 @@ import numpy as np
 from runsleuth.probe.rows import RowSample, TrainingRows
 from runsleuth.probe.series import Samples
 
+MAX_ROUNDS = 16
 MAX_BATCHES = 64  # kept of each round
-# A batch this much more familiar than the round's least familiar one is the training set being scored.
+# A batch is taken for the training set being scored if its overlap with that set exceeds the round's least by this.
 TRAINING_SET_MARGIN = 0.5
+NEARLY_ALL = 0.95
 
 
 @dataclass(frozen=True)
 class ScoredBatch:
-    model: int  # id of the outermost module
-    hashes: list[int]
+    """This is a batch that a model ran on without learning. Its scores are None where no loss showed them."""
+
+    model_id: int  # of the outermost module
+    hashes: list[int]  # one for each row
     loss: float | None
-    error: float | None
+    error_rate: float | None
 
 
 @dataclass(frozen=True)
 class ValidationSummary:
-    loss: list[float]
-    error: list[float]
+    """This holds each round's scores, and the share of all validation rows that were also trained on."""
+
+    losses: list[float]
+    error_rates: list[float]
     overlap: float | None
 
 
 class Validation:
-    """Groups batches into rounds: those with no backward pass between them."""
+    """This groups batches into rounds. A round is a series of batches with no backward pass between them."""
 
     def __init__(self) -> None:
         self.sample = RowSample()
-        self._rounds: Samples[list[ScoredBatch]] = Samples(capacity=16)
-        self._count = 0
-        self._latest: list[ScoredBatch] = []
+        self.round_count = 0
+        self._rounds: Samples[list[ScoredBatch]] = Samples(MAX_ROUNDS)
+        self._latest_round: list[ScoredBatch] = []
         self._latest_step = -1
 
     def add(self, step: int, batch: ScoredBatch) -> None:
+        """Record a batch that was scored after `step` backward passes."""
         if step != self._latest_step:
-            if self._latest_step == 0:  # a check of the untrained model is no point of the curve
-                self._rounds, self._count = Samples(capacity=16), 0
-            self._latest, self._latest_step = [], step
-            if self._rounds.due(self._count):
-                self._rounds.add(self._latest)
-            self._count += 1
-        if len(self._latest) < MAX_BATCHES:
-            self._latest.append(batch)
+            self._begin_round(step)
+        if len(self._latest_round) < MAX_BATCHES:
+            self._latest_round.append(batch)
 
-    @property
-    def rounds(self) -> int:
-        return self._count
+    def _begin_round(self, step: int) -> None:
+        if self._latest_step == 0:  # a check of the untrained model is no point of the curve
+            self._rounds = Samples(MAX_ROUNDS)
+            self.round_count = 0
+        self._latest_round = []
+        self._latest_step = step
+        if self._rounds.due(self.round_count):
+            self._rounds.add(self._latest_round)
+        self.round_count += 1
 
     def covers(self, training: TrainingRows) -> bool:
-        """Whether the latest round scored as many rows as were trained on, or as many batches as are kept."""
-        rows = {key for batch in self._latest for key in batch.hashes}
-        return len(rows) >= 0.95 * len(training.known) or len(self._latest) == MAX_BATCHES
+        """Return whether the latest round scored as many rows as were trained on, or as many batches as are kept."""
+        rows = {row_hash for batch in self._latest_round for row_hash in batch.hashes}
+        return len(rows) >= NEARLY_ALL * training.distinct or len(self._latest_round) == MAX_BATCHES
 
-    def summarize(self, training: TrainingRows, trained_models: set[int]) -> ValidationSummary:
-        rounds = [batches for batches in self._rounds.items if batches is not self._latest] + [self._latest]
-        # A teacher or a target network also runs without gradients, but validates nothing.
-        rounds = [[batch for batch in batches if batch.model in trained_models] for batches in rounds]
-        rounds = [_held_out(batches, training) for batches in rounds if batches]
+    def summarize(self, training: TrainingRows, trained_model_ids: set[int]) -> ValidationSummary:
+        """Pool the batches of each sampled round, and of the latest round whether it was sampled or not."""
+        earlier_rounds = [batches for batches in self._rounds.items if batches is not self._latest_round]
+        rounds = []
+        for batches in [*earlier_rounds, self._latest_round]:
+            # A teacher or a target network also runs without gradients, but validates nothing.
+            of_trained_models = [batch for batch in batches if batch.model_id in trained_model_ids]
+            if of_trained_models:
+                rounds.append(_held_out(of_trained_models, training))
+
         losses = [_pooled([(batch.loss, len(batch.hashes)) for batch in batches]) for batches in rounds]
-        errors = [_pooled([(batch.error, len(batch.hashes)) for batch in batches]) for batches in rounds]
-        rows = list({key for batches in rounds for batch in batches for key in batch.hashes})
+        error_rates = [_pooled([(batch.error_rate, len(batch.hashes)) for batch in batches]) for batches in rounds]
+        rows = {row_hash for batches in rounds for batch in batches for row_hash in batch.hashes}
         return ValidationSummary(
-            loss=[value for value in losses if value is not None],
-            error=[value for value in errors if value is not None],
-            overlap=training.overlap(rows) if rows else None,
+            losses=[loss for loss in losses if loss is not None],
+            error_rates=[rate for rate in error_rates if rate is not None],
+            overlap=training.overlap(list(rows)) if rows else None,
         )
 
 
 def _held_out(batches: list[ScoredBatch], training: TrainingRows) -> list[ScoredBatch]:
-    overlaps = [training.overlap(batch.hashes) for batch in batches]
-    # A short last batch is unfamiliar by chance too often to set the floor.
-    full = max(len(batch.hashes) for batch in batches) / 8
-    floor = min(overlap for overlap, batch in zip(overlaps, batches, strict=True) if len(batch.hashes) >= full)
-    return [batch for batch, overlap in zip(batches, overlaps, strict=True) if overlap < floor + TRAINING_SET_MARGIN]
+    """Drop the batches of a round that score the training set, as many scripts do beside their validation."""
+    overlaps = [(batch, training.overlap(batch.hashes)) for batch in batches]
+    # A short last batch too often has a low overlap by chance, so it may not set the least.
+    min_rows = max(len(batch.hashes) for batch in batches) / 8
+    least = min(overlap for batch, overlap in overlaps if len(batch.hashes) >= min_rows)
+    return [batch for batch, overlap in overlaps if overlap < least + TRAINING_SET_MARGIN]
 
 
-def _pooled(values: list[tuple[float | None, int]]) -> float | None:
-    known = [(value, rows) for value, rows in values if value is not None]
-    return float(np.average([value for value, _ in known], weights=[rows for _, rows in known])) if known else None
+def _pooled(scores_and_rows: list[tuple[float | None, int]]) -> float | None:
+    """Return the mean of the known scores, weighted by their batches' rows."""
+    scores = [score for score, _ in scores_and_rows if score is not None]
+    weights = [rows for score, rows in scores_and_rows if score is not None]
+    return float(np.average(scores, weights=weights)) if scores else None
