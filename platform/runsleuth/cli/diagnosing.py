@@ -1,9 +1,14 @@
-"""The `diagnose` command."""
+"""The `diagnose` command runs a user's script, and prints what is wrong with it.
+
+The diagnosis itself is imported inside the functions, so that the other commands start without it.
+"""
 
 import os
 import signal
 import sys
 from dataclasses import asdict
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,32 +17,36 @@ from runsleuth.cli.output import JsonFlag, Result, console, run_command
 from runsleuth.errors import InputError, WorkError
 
 if TYPE_CHECKING:
+    from runsleuth.diagnose.diagnosis import Diagnosis
     from runsleuth.diagnose.running import Run
-    from runsleuth.diagnose.session import Outcome
+    from runsleuth.diagnose.session import SessionResult
+    from runsleuth.diagnose.verifying import Attempt
 
-EXITS = {"crashed": 1, "blocked": 1, "timeout": 1, "interrupted": 130}
+EXIT_STATUSES = {"finished": 0, "step limit": 0, "crashed": 1, "blocked": 1, "timeout": 1, "interrupted": 130}
 MAYBE_BLOCKED = "If a write was denied there, that was runsleuth's weaker mode, and not the script's fault."
 
 
 def _python_arguments(words: list[str], module: str | None) -> list[str]:
+    """Return the arguments with which Python runs the script or the module, after checking that it exists."""
     if module:
-        from importlib.machinery import PathFinder
-        from importlib.util import find_spec
-
-        top = module.partition(".")[0]
-        if not (top.isidentifier() and (PathFinder.find_spec(top, [os.getcwd()]) or find_spec(top))):
+        package = module.partition(".")[0]
+        exists = package.isidentifier() and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))
+        if not exists:
             raise InputError(f'there is no module "{module}"')
         return ["-m", module, *words]
     if not words:
         raise InputError("name a script, or a module with -m")
-    if not os.path.isfile(script := os.path.expanduser(words[0])):
+    script = os.path.expanduser(words[0])
+    if not os.path.isfile(script):
         raise InputError(f"there is no script {words[0]}")
     if script.endswith(".ipynb"):
         raise InputError(f"{script} is a notebook. Put its training inside `with runsleuth.watch()` instead.")
-    return [os.path.join(".", script) if script.startswith("-") else script, *words[1:]]
+    if script.startswith("-"):  # Python would take it for an option
+        script = os.path.join(".", script)
+    return [script, *words[1:]]
 
 
-def _blocked(run: "Run") -> str:
+def _describe_block(run: "Run") -> str:
     """Say that the sandbox stopped the script, and what to do about it."""
     advice = "Have the script save under its own folder by a relative path, or use runsleuth.watch()."
     if run.isolation and run.isolation.mode == "kernel":
@@ -52,7 +61,7 @@ def _notes(run: "Run", max_steps: int, timeout: float) -> list[str]:
     endings = {
         "step limit": f"Stopped at --max-steps {max_steps}. The rest of the script did not run.",
         "crashed": "The script crashed, as shown above. This is what was learned before that.",
-        "blocked": f"{_blocked(run)} This is what was learned before that.",
+        "blocked": f"{_describe_block(run)} This is what was learned before that.",
         "timeout": f"Stopped after {timeout:g} seconds with no progress.",
         "interrupted": "Interrupted. This is what was learned so far.",
     }
@@ -75,7 +84,7 @@ def _why_no_diagnosis(run: "Run", timeout: float) -> BaseException:
     if run.ending == "interrupted":
         return KeyboardInterrupt("It had not begun to train.")
     if run.ending == "blocked":
-        return WorkError(_blocked(run))
+        return WorkError(_describe_block(run))
     if run.probe_failure:
         return WorkError(f"runsleuth's probe failed, and so saw no training: {run.probe_failure}")
     if run.maybe_blocked:
@@ -87,18 +96,43 @@ def _why_no_diagnosis(run: "Run", timeout: float) -> BaseException:
     return InputError("the script ended without training: it made no backward pass in torch")
 
 
-def _verdicts(outcome: "Outcome") -> list[str]:
-    from runsleuth.diagnose.advice import ADVICE
+def _verdicts(attempts: "list[Attempt]", diagnosis: "Diagnosis") -> list[str]:
+    """Return the lines that say what `--verify` found, which come after the diagnosis."""
+    lines = [""] if attempts else []
+    for attempt in attempts:
+        verdict = "Verified" if attempt.verified else "Not verified"
+        lines.append(
+            f"{verdict}: with {attempt.fix} the final training loss goes from {attempt.before:.3g} to "
+            f"{attempt.after:.3g}. An unchanged rerun differs by {attempt.noise:.2g}."
+        )
+    if diagnosis.advice and not diagnosis.advised_fixes:
+        lines.append("Not verified: hooks cannot make the change above.")
+    return lines
 
-    if outcome.attempts is None or outcome.diagnosis is None:
-        return []
-    lines = [
-        f"{'Verified' if own.verified else 'Not verified'}: with {own.fix} the final training loss goes from "
-        f"{own.before:.3g} to {own.after:.3g}. An unchanged rerun differs by {own.noise:.2g}."
-        for own in outcome.attempts
-    ]
-    advice = ADVICE.get(outcome.diagnosis.detail or outcome.diagnosis.cause or "")
-    return lines + ["Not verified: hooks cannot make the change above."] * bool(advice and not advice.fixes)
+
+def _present(session: "SessionResult", max_steps: int, timeout: float) -> tuple[str, Result]:
+    """Return the text to print and the object for `--json`. Raise if there is no diagnosis to present."""
+    from runsleuth.diagnose.plan import launched_as_first_rank
+
+    run = session.run
+    ending = "interrupted" if session.interrupted else run.ending
+    if not launched_as_first_rank():  # under torchrun, only rank 0 reports
+        sys.exit(EXIT_STATUSES[ending])
+    diagnosis = session.diagnosis
+    if diagnosis is None or run.isolation is None:
+        if run.isolation and run.isolation.mode == "python" and ending != "finished":
+            print(run.isolation.describe(), file=sys.stderr)
+        raise _why_no_diagnosis(run, timeout)
+
+    lines = [*_notes(run, max_steps, timeout), str(diagnosis)]
+    result = asdict(diagnosis) | {"ending": ending, "isolation": run.isolation.mode}
+    del result["curves"]
+    if session.attempts is not None:
+        lines += _verdicts(session.attempts, diagnosis)
+        advised = [attempt for attempt in session.attempts if attempt.fix in diagnosis.advised_fixes]
+        result["verified"] = any(attempt.verified for attempt in advised)
+        result["reruns"] = [asdict(attempt) for attempt in session.attempts]
+    return "\n".join(lines), result
 
 
 def diagnose(
@@ -111,38 +145,23 @@ def diagnose(
     as_json: JsonFlag = False,
 ) -> None:
     """Really run a PyTorch training script under the probe, and say what is wrong with it."""
-    text: list[str] = []
+    text = ""
 
     def work() -> Result:
+        nonlocal text
         arguments = _python_arguments(words or [], module)
         from runsleuth.diagnose import diagnosis, session
-        from runsleuth.diagnose.advice import ADVICE
         from runsleuth.experiment.contest import consultant
 
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too shows what was learned
         chosen = consultant(agent) if agent else diagnosis.default_agent()
-        outcome = session.diagnose(arguments, chosen, max_steps, timeout, verify, console().print)
-        ending = "interrupted" if outcome.interrupted else outcome.run.ending
-        if int(os.environ.get("RANK", 0)):  # under torchrun, rank 0 reports
-            sys.exit(EXITS.get(ending, 0))
-        found = outcome.diagnosis
-        isolation = outcome.run.isolation
-        if found is None or isolation is None:
-            if isolation and isolation.mode == "python" and ending != "finished":
-                print(isolation.describe(), file=sys.stderr)
-            raise _why_no_diagnosis(outcome.run, timeout)
-        text.extend([*_notes(outcome.run, max_steps, timeout), str(found)])
-        if outcome.attempts:
-            text.append("")
-        text.extend(_verdicts(outcome))
-        advised = getattr(ADVICE.get(found.detail or found.cause or ""), "fixes", ())
-        result = {key: value for key, value in asdict(found).items() if key != "curves"}
-        result |= {"ending": ending, "isolation": isolation.mode}
-        if outcome.attempts is not None:
-            result["verified"] = any(own.verified and own.fix in advised for own in outcome.attempts)
-            result["reruns"] = list(map(asdict, outcome.attempts))
+        session_result = session.diagnose(
+            arguments, chosen, max_steps=max_steps, timeout=timeout, verify=verify, say=console().print
+        )
+        text, result = _present(session_result, max_steps, timeout)
         return result
 
-    run_command(
-        work, lambda _: console().print("\n" + "\n".join(text)), as_json, lambda own: EXITS.get(own["ending"], 0)
-    )
+    def show(_: Result) -> None:
+        console().print(f"\n{text}")
+
+    run_command(work, show, as_json, exit_status=lambda result: EXIT_STATUSES[result["ending"]])

@@ -1,1 +1,1 @@
-"""Runs a user's training under the probe, consults an agent, and explains. Needs no Ray."""
+"""Runs a user's training under the probe, consults an agent, and explains the result. It needs no Ray."""

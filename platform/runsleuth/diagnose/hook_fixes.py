@@ -1,7 +1,11 @@
-"""Fixes that hooks can apply to a running script, without a change to its file."""
+"""Applies fixes to a running script through hooks, without a change to its file.
 
-import functools
-from collections.abc import Callable
+Each fix is a context manager, and holds for the length of its block.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,108 +13,155 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from runsleuth.catalog import CLIP_FIX
+from runsleuth.probe.hooks import Arguments, Function, parameters_of, replaced
 from runsleuth.probe.layers import BATCHNORMS
 
+Fix = AbstractContextManager[object]
+ParameterGroup = dict[str, Any]
 
-def _wrap(owner: Any, name: str, call: Callable[..., Any]) -> None:
-    """`call` is given the original, and then the arguments."""
-    original = getattr(owner, name)
-    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: call(original, *args, **kwargs)))
+MAX_GRADIENT_NORM = 1.0
+MIN_ROWS_FOR_COLUMN_STATISTICS = 16
+MIN_DEVIATION = 0.05  # of the median column's, so that a column which is constant in the first batch is not blown up
 
 
-def _with_rates(rate: Callable[[dict[str, Any]], float]) -> None:
-    """Only during a step, so that the script's own scheduler goes on as it would."""
-    kept: dict[int, Any] = {}
+@contextmanager
+def _stepping_at(learning_rate: Callable[[ParameterGroup], float]) -> Iterator[None]:
+    """Change the learning rates only during each step, so that the script's own scheduler goes on as it would."""
+    script_rates: dict[int, float | Tensor] = {}  # by the group's id
 
-    def change(optimizer: Optimizer, *_: Any) -> None:
+    def change(optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
-            kept[id(group)], group["lr"] = group["lr"], rate(group)
+            script_rates[id(group)] = group["lr"]
+            group["lr"] = learning_rate(group)
 
-    def restore(optimizer: Optimizer, *_: Any) -> None:
+    def restore(optimizer: Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
-            group["lr"] = kept[id(group)]
+            group["lr"] = script_rates[id(group)]
 
-    register_optimizer_step_pre_hook(change)
-    register_optimizer_step_post_hook(restore)
-
-
-def _scale_lr(factor: float) -> None:
-    _with_rates(lambda group: group["lr"] * factor)
+    with register_optimizer_step_pre_hook(change), register_optimizer_step_post_hook(restore):
+        yield
 
 
-def _remove_scheduler() -> None:
-    first: dict[int, float] = {}
-    _with_rates(lambda group: first.setdefault(id(group), group.get("max_lr", group.get("initial_lr", group["lr"]))))
-
-
-def _after_backward(act: Callable[[Optimizer], object]) -> None:
+@contextmanager
+def _after_each_backward(act: Callable[[Optimizer], object]) -> Iterator[None]:
+    """Call `act` after each backward pass, with every optimizer that the script has made."""
     optimizers: list[Optimizer] = []
 
-    def construct(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        optimizers.append(optimizer)
+    def wrap_constructor(original: Function) -> Function:
+        def construct(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            optimizers.append(optimizer)
 
-    def backward(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        for optimizer in optimizers:
-            act(optimizer)
+        return construct
 
-    _wrap(Optimizer, "__init__", construct)
-    _wrap(torch.autograd, "backward", backward)
+    def wrap_backward(original: Function) -> Function:
+        def backward(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            for optimizer in optimizers:
+                act(optimizer)
 
+        return backward
 
-def _clip(optimizer: Optimizer) -> None:
-    nn.utils.clip_grad_norm_([own for group in optimizer.param_groups for own in group["params"]], 1.0)
-
-
-def _before_model(change: Callable[[nn.Module, tuple[Any, ...]], tuple[Any, ...]]) -> None:
-    inside = False
-
-    def call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal inside
-        if inside or next(module.parameters(), None) is None:
-            return original(module, *args, **kwargs)
-        inside = True
-        try:
-            return original(module, *change(module, args), **kwargs)
-        finally:
-            inside = False
-
-    _wrap(nn.Module, "__call__", call)
+    with replaced(Optimizer, "__init__", wrap_constructor), replaced(torch.autograd, "backward", wrap_backward):
+        yield
 
 
-def _in_training_mode(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    for layer in module.modules():
-        if isinstance(layer, BATCHNORMS):
-            layer.train(torch.is_grad_enabled())
-    return args
+def _before_each_forward(prepare: Callable[[nn.Module, Arguments], Arguments]) -> Fix:
+    """Call `prepare` before each outermost module that has parameters. It returns the arguments to use."""
+    in_model = False
+
+    def wrap(original: Function) -> Function:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal in_model
+            if in_model or next(module.parameters(), None) is None:
+                return original(module, *args, **kwargs)
+            in_model = True
+            try:
+                return original(module, *prepare(module, args), **kwargs)
+            finally:
+                in_model = False
+
+        return call
+
+    return replaced(nn.Module, "__call__", wrap)
 
 
-def _normalize_inputs() -> None:
-    """By the first batch: each column of a table, and otherwise the whole."""
-    moments: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
-
-    def scaled(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (args and isinstance(batch := args[0], Tensor) and batch.is_floating_point() and batch.grad_fn is None):
-            return args
-        if (key := (batch.ndim, batch.shape[-1])) not in moments:
-            by_column = batch.ndim == 2 and len(batch) >= 16
-            deviation, mean = torch.std_mean(batch, dim=0 if by_column else None)
-            moments[key] = mean, deviation.clamp(min=0.05 * deviation.median().item() + 1e-12)
-        return (batch - moments[key][0]) / moments[key][1], *args[1:]
-
-    _before_model(scaled)
+def _scale_learning_rate(factor: float) -> Fix:
+    return _stepping_at(lambda group: group["lr"] * factor)
 
 
-HOOK_FIXES: dict[str, Callable[[], object]] = {
-    "modify_config:lr_div_10": lambda: _scale_lr(0.1),
-    "modify_config:lr_div_100": lambda: _scale_lr(0.01),
-    "modify_config:lr_times_10": lambda: _scale_lr(10),
-    "modify_config:lr_times_100": lambda: _scale_lr(100),
+def _remove_scheduler() -> Fix:
+    """Hold each group at the peak of a cyclic schedule, or else at the rate that its scheduler started from."""
+    held_rates: dict[int, float] = {}  # by the group's id
+
+    def held_rate(group: ParameterGroup) -> float:
+        initial_rate = group.get("initial_lr", group["lr"])
+        return held_rates.setdefault(id(group), group.get("max_lr", initial_rate))
+
+    return _stepping_at(held_rate)
+
+
+def _normalize_inputs() -> Fix:
+    """Standardise the model's first argument, by the statistics of the first batch of that width."""
+    statistics: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def standardise(_: nn.Module, args: Arguments) -> Arguments:
+        batch = args[0] if args else None
+        if not (isinstance(batch, Tensor) and batch.is_floating_point() and batch.grad_fn is None):
+            return args  # tokens, or the output of an earlier module
+        kind_of_batch = (batch.ndim, batch.shape[-1])
+        if kind_of_batch not in statistics:
+            statistics[kind_of_batch] = _mean_and_deviation(batch)
+        mean, deviation = statistics[kind_of_batch]
+        return (batch - mean) / deviation, *args[1:]
+
+    return _before_each_forward(standardise)
+
+
+def _mean_and_deviation(batch: Tensor) -> tuple[Tensor, Tensor]:
+    """Measure each column of a table, and any other batch as a whole."""
+    by_column = batch.ndim == 2 and len(batch) >= MIN_ROWS_FOR_COLUMN_STATISTICS
+    deviation, mean = torch.std_mean(batch, dim=0 if by_column else None)
+    return mean, deviation.clamp(min=MIN_DEVIATION * deviation.median().item() + 1e-12)
+
+
+def _clip_gradients() -> Fix:
+    def clip(optimizer: Optimizer) -> None:
+        nn.utils.clip_grad_norm_(list(parameters_of(optimizer)), MAX_GRADIENT_NORM)
+
+    return _after_each_backward(clip)
+
+
+def _set_batchnorm_mode() -> Fix:
+    """Put batch norm in training mode whenever gradients are on, and in eval mode otherwise."""
+
+    def set_mode(model: nn.Module, args: Arguments) -> Arguments:
+        for module in model.modules():
+            if isinstance(module, BATCHNORMS):
+                module.train(torch.is_grad_enabled())
+        return args
+
+    return _before_each_forward(set_mode)
+
+
+def _add_zero_grad() -> Fix:
+    return register_optimizer_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+
+
+def _add_step() -> Fix:
+    return _after_each_backward(lambda optimizer: optimizer.step())
+
+
+HOOK_FIXES: dict[str, Callable[[], Fix]] = {
+    "modify_config:lr_div_10": partial(_scale_learning_rate, 0.1),
+    "modify_config:lr_div_100": partial(_scale_learning_rate, 0.01),
+    "modify_config:lr_times_10": partial(_scale_learning_rate, 10),
+    "modify_config:lr_times_100": partial(_scale_learning_rate, 100),
     "modify_config:remove_scheduler": _remove_scheduler,
     "patch_data_loader:normalize_inputs": _normalize_inputs,
-    "add_callback": lambda: _after_backward(_clip),
-    "fix_model_mode": lambda: _before_model(_in_training_mode),
-    "fix_code:missing_zero_grad": lambda: register_optimizer_step_post_hook(lambda own, *_: own.zero_grad()),
-    "fix_code:missing_step": lambda: _after_backward(lambda optimizer: optimizer.step()),
+    CLIP_FIX: _clip_gradients,
+    "fix_model_mode": _set_batchnorm_mode,
+    "fix_code:missing_zero_grad": _add_zero_grad,
+    "fix_code:missing_step": _add_step,
 }

@@ -1,4 +1,4 @@
-"""What the command and the script's processes tell each other, through a scratch folder."""
+"""Defines what the command and the script's processes tell each other, through a scratch folder."""
 
 import functools
 import json
@@ -8,37 +8,45 @@ from pathlib import Path
 
 from runsleuth.errors import one_line
 
-VARIABLE = "RUNSLEUTH_DIAGNOSIS"
+VARIABLE = "RUNSLEUTH_DIAGNOSIS"  # the environment variable that holds the plan
+STARTUP_FOLDER = Path(__file__).with_name("startup")  # leads the script's PYTHONPATH, and holds our sitecustomize
 
-REPORT = "report.json"
-PULSE = "pulse"
-STOP = "stop"
-DONE = "done"
-ISOLATION = "isolation.json"
-NOTES = "notes.jsonl"
-NOT_STARTED = "not-started"
-PROBE_FAILURE = "probe-failure"
+# These are the files through which the two sides talk.
+REPORT = "report.json"  # what the probe has observed so far
+PULSE = "pulse"  # touched while the script makes progress
+STOP = "stop"  # the command asks for a last report
+ISOLATION = "isolation.json"  # which sandbox the script got
+NOTES = "notes.jsonl"  # the writes that the sandbox refused, and the script's uncaught errors
+NOT_STARTED = "not-started"  # why the script could not be started
+PROBE_FAILURE = "probe-failure"  # the first error in the probe's own code
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One run of a script. It travels in an environment variable."""
+    """A plan describes one run of a script. It travels in an environment variable."""
 
-    scratch: str
-    parent: int
+    scratch: str  # a folder that is removed after the run
+    parent: int  # the id of the command's process
     max_steps: int
     seed: int | None
-    fix: str | None
+    fix: str | None  # a key of `HOOK_FIXES`
+    wrapt_folder: str  # where the command found that package, since the script may start a Python that lacks it
 
     @property
     def folder(self) -> str:
-        """The part of the scratch folder that both sides of the sandbox see."""
+        """Return the part of the scratch folder that both sides of the sandbox see."""
         return os.path.join(self.scratch, "messages")
 
     def path(self, name: str) -> Path:
+        """Return the path of one of the files named above."""
         return Path(self.folder, name)
 
+    def done_path(self, *, first_rank: bool) -> Path:
+        """Return the file by which a rank says that it has made its last report, and may be ended."""
+        return self.path("done-first" if first_rank else "done-other")
+
     def encoded(self) -> str:
+        """Return the value for the environment variable."""
         return json.dumps(asdict(self))
 
 
@@ -46,6 +54,11 @@ class Plan:
 def current_plan() -> Plan:
     """Return the plan that this process was started with, even if the script has since cleared its environment."""
     return Plan(**json.loads(os.environ[VARIABLE]))
+
+
+def launched_as_first_rank() -> bool:
+    """Return whether torchrun started this process as rank 0, or did not start it at all."""
+    return int(os.environ.get("RANK", 0)) == 0
 
 
 def note_probe_failure(error: Exception) -> None:

@@ -7,10 +7,21 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib import resources
 from typing import Literal
 
-from runsleuth.diagnose import plan as names
-from runsleuth.diagnose.plan import Plan
+from runsleuth.diagnose.plan import (
+    ISOLATION,
+    NOT_STARTED,
+    NOTES,
+    PROBE_FAILURE,
+    PULSE,
+    REPORT,
+    STOP,
+    VARIABLE,
+    Plan,
+    launched_as_first_rank,
+)
 from runsleuth.diagnose.sandbox.isolation import Isolation
 from runsleuth.diagnose.sandbox.places import remove_scratch
 from runsleuth.diagnose.sandbox.refusals import explain_failure, may_hide_refusal, read_notes, refused_paths
@@ -19,7 +30,9 @@ from runsleuth.errors import InputError, WorkError
 from runsleuth.evidence.records import Observed
 
 Ending = Literal["finished", "step limit", "crashed", "blocked", "timeout", "interrupted"]
-POLL_SECONDS, STOP_SECONDS = 0.05, 10
+
+POLL_SECONDS = 0.05
+LAST_REPORT_SECONDS = 10  # how long a script that is asked to stop may take to report
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "DISABLED",
@@ -35,107 +48,138 @@ TRACKERS_OFF = {
 
 @dataclass(frozen=True)
 class Run:
-    """What one run of a script showed. It is "blocked" when the sandbox made it fail."""
+    """This is what one run of a script showed. Its ending is "blocked" when the sandbox made it fail."""
 
-    observed: Observed | None
+    observed: Observed | None  # None if no training was seen
     ending: Ending
-    compiled: bool
+    compiled: bool  # the script called torch.compile, which was switched off
     isolation: Isolation | None = None  # None if it was stopped before the script started
     blocked_by: str | None = None
     maybe_blocked: bool = False  # it failed with no reason of its own, where a refused write may go unseen
     refused: list[str] = field(default_factory=list)  # paths that it was not allowed to write
     probe_failure: str | None = None
 
-
-def _environment(plan: Plan) -> dict[str, str]:
-    ours = {
-        names.VARIABLE: plan.encoded(),
-        "PYTHONUNBUFFERED": "1",
-        "MLFLOW_TRACKING_URI": f"sqlite:///{plan.path('mlflow.db')}",
-    }
-    return {**os.environ, **TRACKERS_OFF, **ours}
-
-
-def _end_all(supervisor: subprocess.Popen[bytes], plan: Plan) -> None:
-    supervisor.terminate()
-    if supervisor.wait() < 0:  # it was killed, and could not end the script itself
-        end_strays(plan)
-
-
-def _is_done(plan: Plan) -> bool:
-    """Under `torchrun -m runsleuth`, each rank has a command of its own, which waits for that rank alone."""
-    return plan.path(f"{names.DONE}-{'other' if int(os.environ.get('RANK', 0)) else 'first'}").exists()
-
-
-def _wait(process: subprocess.Popen[bytes], plan: Plan, timeout: float) -> Ending:
-    plan.path(names.PULSE).touch()
-    while not _is_done(plan):
-        if process.poll() is not None:
-            return "crashed" if process.returncode else "finished"
-        if time.time() > plan.path(names.PULSE).stat().st_mtime + timeout:
-            return "timeout"
-        time.sleep(POLL_SECONDS)
-    return "step limit"
-
-
-def _ask_to_stop(process: subprocess.Popen[bytes], plan: Plan) -> None:
-    plan.path(names.STOP).touch()
-    deadline = time.monotonic() + STOP_SECONDS * plan.path(names.REPORT).exists()
-    while process.poll() is None and not _is_done(plan) and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
+    @property
+    def completed(self) -> bool:
+        """Return whether the script ran to its end or to the step limit."""
+        return self.ending in ("finished", "step limit")
 
 
 def run_script(
     arguments: Sequence[str],
     max_steps: int,
     timeout: float,
+    *,
     seed: int | None = None,
     fix: str | None = None,
     quiet: bool = False,
 ) -> Run:
-    """Run a script once. `arguments` are Python's own: a file or `-m` and a module, then the script's."""
+    """Run a script once, until it ends, makes `max_steps` optimizer steps, or makes no progress for `timeout` seconds.
+
+    `arguments` are Python's own: a file, or `-m` and a module, and then the script's arguments.
+    """
     scratch = tempfile.mkdtemp(prefix=".runsleuth-")  # hidden, from a script that empties /tmp/*
-    plan = Plan(os.path.realpath(scratch), os.getpid(), max_steps, seed, fix)
-    output = subprocess.DEVNULL if quiet else None
     try:
+        plan = Plan(
+            scratch=os.path.realpath(scratch),
+            parent=os.getpid(),
+            max_steps=max_steps,
+            seed=seed,
+            fix=fix,
+            wrapt_folder=str(resources.files("wrapt")),
+        )
         os.mkdir(plan.folder)
-        command = supervisor_command(list(arguments))
+        output = subprocess.DEVNULL if quiet else None
         supervisor = subprocess.Popen(
-            command, env=_environment(plan), stdout=output, stderr=output, start_new_session=True
+            supervisor_command(list(arguments)),
+            env=_environment(plan),
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
         )
         try:
-            try:
-                ending = _wait(supervisor, plan, timeout)
-            except KeyboardInterrupt:
-                ending = "interrupted"
+            ending = _wait_for_ending(supervisor, plan, timeout)
             if ending in ("timeout", "interrupted"):
-                _ask_to_stop(supervisor, plan)
+                _ask_for_last_report(supervisor, plan)
         finally:
-            _end_all(supervisor, plan)
+            _end_all_processes(supervisor, plan)
         return _read_run(plan, ending)
     finally:
-        remove_scratch(plan.scratch)
+        remove_scratch(os.path.realpath(scratch))
 
 
-def _read(plan: Plan, name: str) -> str | None:
-    return plan.path(name).read_text() if plan.path(name).exists() else None
+def _environment(plan: Plan) -> dict[str, str]:
+    return {
+        **os.environ,
+        **TRACKERS_OFF,
+        VARIABLE: plan.encoded(),
+        "PYTHONUNBUFFERED": "1",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{plan.path('mlflow.db')}",
+    }
+
+
+def _has_halted(plan: Plan) -> bool:
+    """Return whether the script has made its last report.
+
+    Under `torchrun -m runsleuth`, each rank has a command of its own, which waits for that rank alone.
+    """
+    return plan.done_path(first_rank=launched_as_first_rank()).exists()
+
+
+def _wait_for_ending(supervisor: subprocess.Popen[bytes], plan: Plan, timeout: float) -> Ending:
+    pulse = plan.path(PULSE)
+    try:
+        pulse.touch()
+        while not _has_halted(plan):
+            if supervisor.poll() is not None:
+                return "crashed" if supervisor.returncode else "finished"
+            if time.time() > pulse.stat().st_mtime + timeout:
+                return "timeout"
+            time.sleep(POLL_SECONDS)
+    except KeyboardInterrupt:
+        return "interrupted"
+    return "step limit"
+
+
+def _ask_for_last_report(supervisor: subprocess.Popen[bytes], plan: Plan) -> None:
+    plan.path(STOP).touch()
+    if not plan.path(REPORT).exists():
+        return  # it has not begun to train, so there is nothing to wait for
+    deadline = time.monotonic() + LAST_REPORT_SECONDS
+    while supervisor.poll() is None and not _has_halted(plan) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+
+
+def _end_all_processes(supervisor: subprocess.Popen[bytes], plan: Plan) -> None:
+    supervisor.terminate()
+    if supervisor.wait() < 0:  # it was killed, and could not end the script itself
+        end_strays(plan)
+
+
+def _read_message(plan: Plan, name: str) -> str | None:
+    path = plan.path(name)
+    return path.read_text() if path.exists() else None
 
 
 def _read_run(plan: Plan, ending: Ending) -> Run:
-    if not plan.path(names.ISOLATION).exists():
+    if not plan.path(ISOLATION).exists():
         if ending == "crashed":
-            raise WorkError(f"runsleuth could not start the script: {_read(plan, names.NOT_STARTED) or 'see above'}")
-        return Run(None, ending, compiled=False)
-    isolation = Isolation.load(plan.path(names.ISOLATION))
-    text = _read(plan, names.REPORT) or "{}"
-    copy_in_json = json.dumps(isolation.copy).strip('"')
-    report = json.loads(text.replace(copy_in_json, ""))  # its lines must be those of the user's own files
+            reason = _read_message(plan, NOT_STARTED) or "see above"
+            raise WorkError(f"runsleuth could not start the script: {reason}")
+        return Run(observed=None, ending=ending, compiled=False)
+    isolation = Isolation.load(plan.path(ISOLATION))
+
+    # In the weaker mode the script ran in a copy of its folder. The report must name the user's own files instead.
+    copy_prefix = json.dumps(isolation.copy).strip('"')
+    report_text = _read_message(plan, REPORT) or "{}"
+    report = json.loads(report_text.replace(copy_prefix, ""))
     if "unsupported" in report:
         raise InputError(
             f"{report['unsupported']} is not supported: it shards the weights that the probe reads. "
             "Use one device, or DDP."
         )
-    notes = read_notes(plan.path(names.NOTES))
+
+    notes = read_notes(plan.path(NOTES))
     blocked_by = explain_failure(notes, isolation) if ending == "crashed" else None
     return Run(
         observed=report.get("observed"),
@@ -145,5 +189,5 @@ def _read_run(plan: Plan, ending: Ending) -> Run:
         blocked_by=blocked_by,
         maybe_blocked=ending == "crashed" and not blocked_by and may_hide_refusal(notes, isolation),
         refused=refused_paths(notes),
-        probe_failure=_read(plan, names.PROBE_FAILURE),
+        probe_failure=_read_message(plan, PROBE_FAILURE),
     )

@@ -1,50 +1,55 @@
-"""One diagnosis of a script, from its first run to the last rerun."""
+"""Carries out one diagnosis of a script, from its first run to the last rerun."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runsleuth.agents.evaluation import Agent
+from runsleuth.catalog import CLIP_FIX
 from runsleuth.diagnose.advice import ADVICE
 from runsleuth.diagnose.consulting import consult
 from runsleuth.diagnose.diagnosis import Diagnosis, conclude
 from runsleuth.diagnose.running import Run, run_script
-from runsleuth.diagnose.verifying import RESTARTS, Attempt, Verifier
+from runsleuth.diagnose.verifying import Attempt, Verifier
 
-SEED = 0  # of a script that sets none, where reruns must be alike
-HOOKED = {"add_callback", *(fix for advice in ADVICE.values() for fix in advice.fixes)}
+SEED = 0  # for a script that sets none, where reruns must be alike
+RESTARTS = 3  # that the agent may ask for
+# These are the keys of `HOOK_FIXES`. Importing that table would load torch, which the command itself does not need.
+FIXES_BY_HOOKS = {CLIP_FIX, *(fix for advice in ADVICE.values() for fix in advice.fixes)}
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SessionResult:
+    """This holds a script's first run, its diagnosis, and the fixes that were tried on it."""
+
     run: Run
-    diagnosis: Diagnosis | None
-    attempts: list[Attempt] | None = None  # None unless it was verified
-    interrupted: bool = False
+    diagnosis: Diagnosis | None  # None if no training was seen
+    attempts: list[Attempt] | None = None  # None unless verification ran to its end
+    interrupted: bool = False  # during verification
 
 
 def diagnose(
-    arguments: Sequence[str], agent: Agent, max_steps: int, timeout: float, verify: bool, say: Callable[[str], None]
-) -> Outcome:
-    run = run_script(arguments, max_steps, timeout, SEED if verify else None)
-    if (observed := run.observed) is None:
-        return Outcome(run, None)
-    first = conclude(observed, consult(agent, observed["evidence"]))
-    if not verify or run.ending not in ("finished", "step limit"):
-        return Outcome(run, first)
+    arguments: Sequence[str], agent: Agent, *, max_steps: int, timeout: float, verify: bool, say: Callable[[str], None]
+) -> SessionResult:
+    """Run a script and diagnose it. With `verify`, rerun it with fixes, and announce each rerun through `say`."""
+    run = run_script(arguments, max_steps, timeout, seed=SEED if verify else None)
+    observed = run.observed
+    if observed is None:
+        return SessionResult(run, diagnosis=None)
+    evidence = observed["evidence"]
+    first_diagnosis = conclude(observed, consult(agent, evidence))
+    if not verify or not run.completed:
+        return SessionResult(run, first_diagnosis)
 
     def rerun(fix: str | None) -> Run:
         say(f"Rerunning with {fix}" if fix else "Rerunning unchanged, to measure the noise")
-        return run_script(arguments, max_steps, timeout, SEED, fix, quiet=True)
+        return run_script(arguments, max_steps, timeout, seed=SEED, fix=fix, quiet=True)
 
-    verifier = Verifier(observed["evidence"]["curves"], rerun)
+    verifier = Verifier(evidence["curves"], rerun)
     try:
-        second = conclude(observed, consult(agent, observed["evidence"], RESTARTS, HOOKED, verifier.rerun))
-        diagnosis = second if second.cause else first
-        advice = ADVICE.get(diagnosis.detail or diagnosis.cause or "")
-        for fix in advice.fixes if advice else ():  # the advice is tested, whatever the agent chose to try
-            if any(verifier.judge(done).verified for done in verifier.tried if advice and done in advice.fixes):
-                break
-            verifier.rerun(fix)
-        return Outcome(run, diagnosis, [verifier.judge(fix) for fix in verifier.tried])
+        cause = consult(agent, evidence, restarts=RESTARTS, fixes=FIXES_BY_HOOKS, rerun=verifier.rerun)
+        second_diagnosis = conclude(observed, cause)
+        diagnosis = second_diagnosis if second_diagnosis.cause else first_diagnosis
+        verifier.try_until_verified(diagnosis.advised_fixes)  # whatever the agent chose to try
+        return SessionResult(run, diagnosis, attempts=[verifier.judge(fix) for fix in verifier.tried])
     except KeyboardInterrupt:
-        return Outcome(run, first, interrupted=True)
+        return SessionResult(run, first_diagnosis, interrupted=True)

@@ -1,7 +1,7 @@
 """Reruns a script with a fix applied through hooks, and judges whether the gain is more than noise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,51 +9,69 @@ import numpy as np
 from runsleuth.diagnose.running import Run
 from runsleuth.evidence.records import Curves
 
-RESTARTS = 3
 NOISE_MULTIPLE = 2
-LEAST_GAIN = 0.1  # of the loss: a seeded script reruns with no noise at all, and any change would pass
+MIN_GAIN = 0.1  # of the loss: a seeded script reruns with no noise at all, and any change would pass
 
 
 @dataclass(frozen=True)
 class Attempt:
+    """An attempt compares the final training loss without a fix and with it."""
+
     fix: str
     before: float
     after: float
-    noise: float
+    noise: float  # how much an unchanged rerun differs from the first run
     verified: bool
 
 
 def final_loss(curves: Curves) -> float:
-    """The training loss over the last quarter of the run. One that blew up is infinite."""
-    tail = np.array(curves["train_loss"][-max(len(curves["train_loss"]) // 4, 1) :])
-    return float(tail.mean()) if np.isfinite(tail).all() else math.inf
+    """Return the mean training loss over the last quarter of a run, or infinity if it blew up there."""
+    losses = curves["train_loss"]
+    quarter = max(len(losses) // 4, 1)
+    last_losses = np.array(losses[-quarter:])
+    return float(last_losses.mean()) if np.isfinite(last_losses).all() else math.inf
 
 
 class Verifier:
-    def __init__(self, original: Curves, run: Callable[[str | None], Run]) -> None:
-        self._original, self._run = original, run
-        self._curves: dict[str | None, Curves] = {}
+    """A verifier reruns one script, at most once for each fix. A fix of None stands for the unchanged script."""
 
-    def rerun(self, fix: str | None) -> Curves:
-        """A rerun that crashes or hangs counts as one that blew up."""
-        if fix not in self._curves:
-            if (run := self._run(fix)).ending == "interrupted":
-                raise KeyboardInterrupt
-            whole = run.observed and run.ending in ("finished", "step limit")
-            self._curves[fix] = (
-                run.observed["evidence"]["curves"]
-                if run.observed and whole
-                else {**self._original, "train_loss": [math.inf]}
-            )
-        return self._curves[fix]
+    def __init__(self, original: Curves, run_with_fix: Callable[[str | None], Run]) -> None:
+        self._original = original
+        self._run_with_fix = run_with_fix
+        self._curves_by_fix: dict[str | None, Curves] = {}
 
     @property
     def tried(self) -> list[str]:
-        return [fix for fix in self._curves if fix]
+        """Return the fixes that the script has been rerun with, in that order."""
+        return [fix for fix in self._curves_by_fix if fix]
+
+    def rerun(self, fix: str | None) -> Curves:
+        """Return the script's curves under a fix. A rerun that crashes or hangs counts as one that blew up."""
+        if fix not in self._curves_by_fix:
+            run = self._run_with_fix(fix)
+            if run.ending == "interrupted":
+                raise KeyboardInterrupt
+            if run.observed and run.completed:
+                self._curves_by_fix[fix] = run.observed["evidence"]["curves"]
+            else:
+                self._curves_by_fix[fix] = {**self._original, "train_loss": [math.inf]}
+        return self._curves_by_fix[fix]
+
+    def try_until_verified(self, fixes: Sequence[str]) -> None:
+        """Rerun with each fix in turn, until one of them is verified. One that was tried earlier counts too."""
+        for fix in fixes:
+            if any(self.judge(tried).verified for tried in self.tried if tried in fixes):
+                return
+            self.rerun(fix)
 
     def judge(self, fix: str) -> Attempt:
-        before, again, after = map(final_loss, (self._original, self.rerun(None), self.rerun(fix)))
-        noise, best = abs(before - again) if math.isfinite(before + again) else 0.0, min(before, again)
-        if math.isinf(best):  # any finite loss would beat that, so it must also have learned
-            best = self._original["constant_loss"] or self._original["first_loss"]
-        return Attempt(fix, before, after, noise, best - after > max(NOISE_MULTIPLE * noise, LEAST_GAIN * abs(best)))
+        """Compare a fix's final loss with the better of the first run and an unchanged rerun."""
+        before = final_loss(self._original)
+        unchanged = final_loss(self.rerun(None))
+        after = final_loss(self.rerun(fix))
+        noise = abs(before - unchanged) if math.isfinite(before + unchanged) else 0.0
+        to_beat = min(before, unchanged)
+        if math.isinf(to_beat):  # any finite loss would beat that, so the fixed run must also have learned
+            to_beat = self._original["constant_loss"] or self._original["first_loss"]
+        needed_gain = max(NOISE_MULTIPLE * noise, MIN_GAIN * abs(to_beat))
+        return Attempt(fix=fix, before=before, after=after, noise=noise, verified=to_beat - after > needed_gain)

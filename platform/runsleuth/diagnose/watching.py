@@ -1,4 +1,4 @@
-"""The probe and the diagnosis, for training that runs in this process."""
+"""Probes and diagnoses training that runs in this process."""
 
 import warnings
 from collections.abc import Iterator
@@ -11,11 +11,16 @@ from runsleuth.probe.script import ScriptProbe
 
 
 class Watch:
+    """This is what `watch()` gives. It can be asked for a diagnosis inside the block, and after it."""
+
     def __init__(self, probe: ScriptProbe) -> None:
         self._probe = probe
 
     def diagnose(self) -> Diagnosis:
-        """Of the training so far. It has `cause`, `detail`, `confidence` and `findings`, and prints as text."""
+        """Diagnose the training so far.
+
+        The result has `cause`, `detail`, `confidence` and `findings`, and prints as text.
+        """
         if not self._probe.backward_passes:
             raise InputError("nothing has trained inside watch(): there was no backward pass")
         if self._probe.failure:
@@ -27,6 +32,6 @@ class Watch:
 
 @contextmanager
 def watch() -> Iterator[Watch]:
-    """Records whatever trains inside the block, and changes none of its numbers. Files are written as usual."""
+    """Record whatever trains inside the block, without changing any of its numbers. Files are written as usual."""
     with ScriptProbe() as probe:
         yield Watch(probe)

@@ -22,10 +22,12 @@ class Isolation:
     reason: str = ""  # why the weaker mode ran
 
     def save(self, path: Path) -> None:
+        """Write it as JSON, for the command and the script's processes to read."""
         path.write_text(json.dumps(asdict(self)))
 
     @classmethod
     def load(cls, path: Path) -> "Isolation":
+        """Read what `save` wrote."""
         return cls(**json.loads(path.read_text()))
 
     def real_path(self, path: str) -> str:
@@ -50,8 +52,8 @@ class Isolation:
         return f"Isolation: {how} Not protected: {', '.join(unprotected)}."
 
 
-def name_some(paths: list[str]) -> str:
-    """Name the first few paths, and count the rest."""
-    shown = ", ".join(paths[:MOST_NAMED])
-    hidden = len(paths) - MOST_NAMED
+def name_some(names: list[str], most: int = MOST_NAMED) -> str:
+    """List the first few names, and count the rest."""
+    shown = ", ".join(names[:most])
+    hidden = len(names) - most
     return f"{shown} and {hidden} more" if hidden > 0 else shown

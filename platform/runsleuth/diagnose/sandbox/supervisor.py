@@ -10,12 +10,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from importlib import resources
 
 import psutil
 
 from runsleuth.diagnose import plan as names
-from runsleuth.diagnose.plan import Plan, current_plan
+from runsleuth.diagnose.plan import STARTUP_FOLDER, Plan, current_plan
 from runsleuth.diagnose.sandbox import libc
 from runsleuth.diagnose.sandbox.isolation import Isolation
 from runsleuth.diagnose.sandbox.mounts import enter_overlays
@@ -25,7 +25,6 @@ from runsleuth.errors import InputError, one_line
 
 POLL_SECONDS = 0.02
 PR_SET_CHILD_SUBREAPER = 36
-STARTUP = Path(__file__).parents[1] / "startup"
 
 Entrance = Callable[[], tuple[Isolation, list[str]]]
 
@@ -40,7 +39,7 @@ class _StopRequest(BaseException):
 
 def supervisor_command(arguments: list[str]) -> list[str]:
     """Return the command that runs Python with `arguments` in the sandbox. Its environment must hold the plan."""
-    package_parent = str(Path(__file__).parents[3])
+    package_parent = os.path.dirname(str(resources.files("runsleuth")))
     program = f"import sys; sys.path.append({package_parent!r}); from {__name__} import main; main()"
     return [sys.executable, "-P", "-c", program, *arguments]
 
@@ -122,7 +121,7 @@ def _become_script(plan: Plan, enter: Entrance) -> None:
     os.setsid()  # a script that signals its own group must not end us
     isolation, arguments = enter()
     isolation.save(plan.path(names.ISOLATION))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP), os.environ.get("PYTHONPATH"))))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(STARTUP_FOLDER), os.environ.get("PYTHONPATH"))))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 

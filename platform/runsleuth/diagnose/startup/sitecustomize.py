@@ -1,60 +1,65 @@
 """Python imports this first in every process of a script under diagnosis, since its folder leads PYTHONPATH.
 
 The probe is attached only once the script has imported torch itself, after whatever variables it sets for torch.
+
+The script may start another Python, in which neither runsleuth nor wrapt is installed. So both are loaded from the
+folders in which the command found them, and nothing is imported from them before that.
 """
 
-import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
 
-HERE = os.path.dirname(os.path.abspath(__file__))
-PACKAGE = os.path.dirname(os.path.dirname(HERE))
-
-
-class _AfterTorch:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        sys.meta_path.insert(0, self)  # a library may only be asking whether torch is there
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def exec_module(module: Any) -> None:
-            sys.meta_path.remove(self)
-            execute(module)
-            importlib.import_module("runsleuth.diagnose.sandbox.inside").after_torch()
-            _attach_probe()
-
-        spec.loader.exec_module = exec_module
-        return spec
+THIS_FOLDER = os.path.dirname(os.path.abspath(__file__))
+PACKAGE_FOLDER = next(folder for folder in Path(THIS_FOLDER).parents if folder.name == "runsleuth")
 
 
-def _attach_probe() -> None:
-    """Attach the probe, or leave word of why not. The script's `import torch` must not fail on our account."""
+def _load(spec: ModuleSpec | None) -> None:
+    assert spec is not None and spec.loader is not None  # as for any source file
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+
+
+def _load_package(folder: Path) -> None:
+    """Import a package from its folder, without putting its neighbours on the script's path."""
+    if folder.name not in sys.modules:  # a .pth file runs earlier still, and may have imported it
+        _load(importlib.util.spec_from_file_location(folder.name, folder / "__init__.py"))
+
+
+def _after_torch(_: ModuleType) -> None:
+    """Attach the probe, or leave word of why not. A fault of the probe must not fail the script's `import torch`."""
     from runsleuth.diagnose.plan import note_probe_failure
+    from runsleuth.diagnose.sandbox.inside import after_torch
 
+    after_torch()
     try:
-        importlib.import_module("runsleuth.diagnose.attaching").attach()
+        from runsleuth.diagnose.attaching import attach
+
+        attach()
     except Exception as error:
         note_probe_failure(error)
 
 
-def _load(spec: Any) -> None:
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-
-
 def _start() -> None:
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
-    _load(importlib.util.spec_from_file_location("runsleuth", os.path.join(PACKAGE, "__init__.py")))
-    importlib.import_module("runsleuth.diagnose.sandbox.inside").before_script()
-    sys.meta_path.insert(0, _AfterTorch())
-    if shadowed := importlib.machinery.PathFinder.find_spec("sitecustomize"):
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != THIS_FOLDER]
+
+    _load_package(PACKAGE_FOLDER)
+    from runsleuth.diagnose.plan import current_plan
+    from runsleuth.diagnose.sandbox.inside import before_script
+
+    before_script()
+
+    _load_package(Path(current_plan().wrapt_folder))
+    import wrapt
+
+    wrapt.register_post_import_hook(_after_torch, "torch")
+
+    shadowed = PathFinder.find_spec("sitecustomize")  # the user's or the system's, which this file has hidden
+    if shadowed:
         _load(shadowed)
 
 
