@@ -7,6 +7,8 @@ import csv
 import sys
 from pathlib import Path
 
+from runsleuth.agents.evaluation import Agent
+from runsleuth.catalog import HEALTHY
 from runsleuth.diagnose.consulting import consult
 from runsleuth.diagnose.diagnosis import conclude, default_agent
 from runsleuth.diagnose.running import run_script
@@ -15,26 +17,36 @@ from runsleuth.experiment.contest import consultant
 
 
 def observe(script: Path) -> Observed:
+    """Run a script under the probe, with the command's default limits. Exit if it does not complete."""
     run = run_script([str(script)], max_steps=3000, timeout=300, quiet=True)
-    if run.observed is None or run.ending not in ("finished", "step limit"):
+    if run.observed is None or not run.completed:
         sys.exit(f"{script} did not train to its end: {run.ending}")
     return run.observed
 
 
-def report(truths: list[dict[str, str]], observed: list[Observed]) -> None:
-    for name, agent in (("the shipped agent", default_agent()), ("rules", consultant("rules"))):
+def print_score(agent: Agent, truths: list[dict[str, str]], observations: list[Observed]) -> None:
+    """Print each script that the agent gets wrong, and how many broken and healthy ones it gets right."""
+    verdicts = {"broken": [], "healthy": []}
+    for truth, observed in zip(truths, observations, strict=True):
+        diagnosis = conclude(observed, consult(agent, observed["evidence"]))
+        is_right = diagnosis.cause == truth["cause"] and (diagnosis.detail or "") == truth["detail"]
+        verdicts["healthy" if truth["cause"] == HEALTHY else "broken"].append(is_right)
+        if not is_right:
+            expected = truth["detail"] or truth["cause"]
+            print(f"  {truth['script']} is {expected}, not {diagnosis.detail or diagnosis.cause}")
+    for kind, rights in verdicts.items():
+        print(f"  {kind}: {rights.count(True)} of {len(rights)} right")
+
+
+def main(folder: Path) -> None:
+    """Run each script once, and score both agents on what was observed."""
+    truths = list(csv.DictReader((folder / "truth.tsv").read_text().splitlines(), delimiter="\t"))
+    observations = [observe(folder / truth["script"]) for truth in truths]
+    agents = {"the shipped agent": default_agent(), "rules": consultant("rules")}
+    for name, agent in agents.items():
         print(f"\n{name}")
-        right = {"broken": [], "healthy": []}
-        for truth, own in zip(truths, observed, strict=True):
-            found = conclude(own, consult(agent, own["evidence"]))
-            hit = (found.cause, found.detail or "") == (truth["cause"], truth["detail"])
-            right["healthy" if truth["cause"] == "healthy" else "broken"].append(hit)
-            if not hit:
-                print(f"  {truth['script']} is {truth['detail'] or truth['cause']}, not {found.detail or found.cause}")
-        print(*(f"  {kind}: {sum(hits)} of {len(hits)} right" for kind, hits in right.items()), sep="\n")
+        print_score(agent, truths, observations)
 
 
 if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    rows = list(csv.DictReader((folder / "truth.tsv").read_text().splitlines(), delimiter="\t"))
-    report(rows, [observe(folder / row["script"]) for row in rows])
+    main(Path(sys.argv[1]))

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from commands import ROOT, runsleuth, wait_for
+from runsleuth.probe.layers import Layers
 
 SCRIPTS = ROOT / "experiments" / "diagnosis" / "scripts"
 LOOP = """
@@ -56,6 +57,8 @@ def test_a_healthy_script_prints_the_same_numbers_gets_its_arguments_and_is_call
     assert done.stderr.startswith(plain)
     assert (done.returncode, result["cause"], result["detail"], result["findings"]) == (0, "healthy", None, [])
     assert "healthy for steps 1 to 100" in done.stderr
+    of_the_diagnosis = {"cause", "detail", "confidence", "summary", "runner_up", "measurements", "change", "findings"}
+    assert result.keys() == of_the_diagnosis | {"steps", "ending", "isolation"}
 
 
 def test_a_fault_gets_its_line_a_verified_fix_and_no_checkpoint_is_touched(tmp_path):
@@ -84,7 +87,7 @@ def test_a_crash_shows_its_own_traceback_and_what_was_learned(tmp_path):
     ("part", "status", "message"), [("sample", 0, "probe missed part of the run"), ("weights", 1, "probe failed")]
 )
 def test_an_error_in_the_probe_is_ours_and_the_script_runs_on(tmp_path, part, status, message):
-    before = f"from runsleuth.probe.layers import Layers; Layers.{part} = lambda *_: 1 / 0"
+    before = f"from {Layers.__module__} import Layers; Layers.{part} = lambda *_: 1 / 0"
     done, _ = diagnosed(tmp_path, script(tmp_path, steps=30, before=before, after="print('the end')"))
     assert (done.returncode, "the end" in done.stderr, message in done.stderr) == (status, True, True), done.stderr
     assert "crashed" not in done.stderr

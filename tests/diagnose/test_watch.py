@@ -6,20 +6,21 @@ from torch import nn
 
 import runsleuth
 from commands import ROOT
+from runsleuth.diagnose.advice import ADVICE
+from runsleuth.diagnose.diagnosis import conclude
 from runsleuth.diagnose.running import Run
 from runsleuth.diagnose.verifying import Verifier
+from runsleuth.probe.script import ScriptProbe
 
 
 class Net(nn.Module):
     def __init__(self, cut):
         super().__init__()
-        self.body, self.drop, self.head, self.side, self.cut = (
-            nn.Linear(8, 32),
-            nn.Dropout(0.1),
-            nn.Linear(32, 2),
-            nn.Linear(32, 1),
-            cut,
-        )
+        self.body = nn.Linear(8, 32)
+        self.drop = nn.Dropout(0.1)
+        self.head = nn.Linear(32, 2)
+        self.side = nn.Linear(32, 1)
+        self.cut = cut
 
     def forward(self, inputs):
         hidden = self.drop(self.body(inputs).relu())
@@ -27,11 +28,12 @@ class Net(nn.Module):
         return self.head(hidden.detach() if self.cut else hidden)
 
 
-def watched(steps=120, cut=False, spoil=False, shuffle=True, step_every=1, evaluate=True):
+def watched(steps=120, cut=False, nonfinite=False, shuffle=True, step_every=1, evaluate=True):
     torch.manual_seed(0)
-    inputs, model = torch.randn(740, 8), Net(cut)
+    inputs = torch.randn(740, 8)
+    model = Net(cut)
     labels = (inputs[:, 0] * inputs[:, 1] > 0).long()
-    inputs[5, 0] = math.nan if spoil else 0
+    inputs[5, 0] = math.nan if nonfinite else 0
     with runsleuth.watch() as watch:
         optimizer = torch.optim.Adam(model.parameters(), 1e-2)
         for step in range(steps):
@@ -59,12 +61,37 @@ def test_a_cut_graph_is_named_with_its_layer_and_its_line():
     diagnosis = watched(cut=True)
     assert (diagnosis.cause, diagnosis.detail, diagnosis.findings[0].file) == ("code_bug", "detached_graph", __file__)
     assert "no gradient reaches body" in str(diagnosis)
+    assert diagnosis.findings[0].source().startswith("nn.functional.cross_entropy(model.train()(inputs[rows])")
+    assert diagnosis.advice is ADVICE["detached_graph"]
+
+
+def test_a_cause_without_advice_is_named_and_not_called_healthy(monkeypatch):
+    monkeypatch.delitem(ADVICE, "detached_graph")
+    diagnosis = watched(cut=True)
+    assert (diagnosis.cause, diagnosis.detail) == ("code_bug", "detached_graph")
+    assert (diagnosis.advice, diagnosis.advised_fixes, diagnosis.change) == (None, (), None)
+    assert str(diagnosis).startswith("The run has a fault for which runsleuth has no advice (code_bug: detached_graph")
+    assert "no gradient reaches body" in str(diagnosis)
+    assert "healthy" not in str(diagnosis)
+
+
+def test_a_cause_that_only_the_agent_knows_is_quoted_and_not_confirmed():
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ScriptProbe() as probe:
+        for _ in range(30):
+            optimizer.zero_grad()
+            model(torch.randn(16, 8)).square().mean().backward()
+            optimizer.step()
+    diagnosis = conclude(probe.observed(), "dead_units")
+    assert diagnosis.cause is None
+    assert str(diagnosis).startswith('The agent names the cause "dead_units"')
 
 
 @pytest.mark.parametrize(
     ("options", "fact"),
     [
-        ({"spoil": True}, "NaN or infinity in their inputs"),
+        ({"nonfinite": True}, "NaN or infinity in their inputs"),
         ({"shuffle": False}, "never shuffled"),
         ({"step_every": 4}, "accumulated gradients are thrown away"),
         ({"evaluate": False}, "in training mode during validation"),
@@ -74,7 +101,7 @@ def test_what_the_probe_sees_directly_is_a_finding(options, fact):
     assert any(fact in finding.message for finding in watched(**options).findings)
 
 
-@pytest.mark.parametrize("options", [{"steps": 5}, {"spoil": True}])
+@pytest.mark.parametrize("options", [{"steps": 5}, {"nonfinite": True}])
 def test_thin_evidence_and_an_unknown_fault_give_no_cause(options):
     assert watched(**options).cause is None
 

@@ -133,6 +133,36 @@ def test_gradient_norms_and_updates_are_those_worked_out_by_hand():
     assert (evidence["curves"]["constant_loss"], evidence["data"]["overlap"]) == (None, None)
 
 
+def test_loss_scaling_is_undone_and_the_scale_is_read_only_on_sampled_steps():
+    class CountingScaler(torch.amp.GradScaler):
+        reads = 0
+
+        def get_scale(self):
+            self.reads += 1
+            return super().get_scale()
+
+    def loop(scaler, loss_function):
+        inputs, labels = blobs()
+        model = nn.Linear(6, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(20):
+            optimizer.zero_grad()
+            scaler.scale(loss_function(model(inputs), labels)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    def hand_written(outputs, labels):
+        return -outputs.log_softmax(1).gather(1, labels[:, None]).mean()
+
+    for loss_function, reads in [(nn.CrossEntropyLoss(), 4), (hand_written, 24)]:
+        scaler = CountingScaler("cpu", growth_interval=3)
+        scaled, _ = probed(loop, scaler=scaler, loss_function=loss_function)
+        plain, _ = probed(loop, scaler=CountingScaler("cpu", enabled=False), loss_function=loss_function)
+        assert scaled["curves"]["train_loss"] == pytest.approx(plain["curves"]["train_loss"])
+        assert scaled["gradients"][0]["norms"] == pytest.approx(plain["gradients"][0]["norms"])
+        assert scaler.reads == reads  # every fifth step, and for a hand-written loss each step's value too
+
+
 @pytest.mark.filterwarnings("ignore:Using a target size")
 def test_broadcasting_and_a_stale_optimizer_are_seen():
     def regression():

@@ -96,7 +96,7 @@ def _remove_scheduler() -> Fix:
     held_rates: dict[int, float] = {}  # by the group's id
 
     def held_rate(group: ParameterGroup) -> float:
-        initial_rate = group.get("initial_lr", group["lr"])
+        initial_rate: float = group.get("initial_lr", group["lr"])
         return held_rates.setdefault(id(group), group.get("max_lr", initial_rate))
 
     return _stepping_at(held_rate)

@@ -18,7 +18,8 @@ PACKAGE_FOLDER = next(folder for folder in Path(THIS_FOLDER).parents if folder.n
 
 
 def _load(spec: ModuleSpec | None) -> None:
-    assert spec is not None and spec.loader is not None  # as for any source file
+    assert spec is not None  # every source file has a spec, and a loader
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module
     spec.loader.exec_module(module)
