@@ -96,8 +96,8 @@ def _remove_scheduler() -> Fix:
     held_rates: dict[int, float] = {}  # by the group's id
 
     def held_rate(group: ParameterGroup) -> float:
-        initial_rate: float = group.get("initial_lr", group["lr"])
-        return held_rates.setdefault(id(group), group.get("max_lr", initial_rate))
+        key = next(key for key in ("max_lr", "initial_lr", "lr") if key in group)
+        return held_rates.setdefault(id(group), group[key])
 
     return _stepping_at(held_rate)
 
