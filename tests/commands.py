@@ -9,8 +9,8 @@ from pathlib import Path
 import ray
 import yaml
 
+from runsleuth.experiment import entry, sweep_entry
 from runsleuth.experiment.loading import load_experiment
-from runsleuth.experiment.opening import opened_run, opened_sweep
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import Resources, resolve_workers
@@ -92,19 +92,14 @@ class Listener:
 
 def train(path, out, *overrides, resume=False, address=None):
     """`runsleuth train`, in this process."""
-    from runsleuth.experiment import launch
-
-    with opened_run(path and str(path), overrides, str(out), resume) as (experiment, facts, mirror):
-        return launch.train(experiment, facts, mirror, address, Listener())
+    options = {"out": str(out), "overrides": overrides, "resume": resume, "address": address}
+    return entry.train(path and str(path), Listener(), **options)
 
 
 def sweep(path, out, *overrides, resume=False):
     """`runsleuth sweep`, in this process. Returns its result, and the fates of the trials that it ran."""
-    from runsleuth.experiment import standings, sweeping
-
-    with opened_sweep(str(path), overrides, str(out), resume) as (experiment, trials, mirror):
-        sweeping.sweep(experiment, trials, mirror, None, listener := Listener())
-        return standings.conclude(experiment, mirror), listener.fates
+    listener = Listener()
+    return sweep_entry.sweep(str(path), listener, out=str(out), overrides=overrides, resume=resume), listener.fates
 
 
 def wait_for(condition, seconds=180):

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from runsleuth import load_policy
-from runsleuth.agents.envs import DEBUGGER, make_env
+from runsleuth.agents.envs import make_env
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.analysis import load, summarize
+from runsleuth.catalog import ENV_ID as DEBUGGER
 from runsleuth.env.bank import load_bank
 from runsleuth.evidence.curve_features import restart_features
 from runsleuth.evidence.features import features

@@ -16,12 +16,14 @@ from scipy.stats import sem
 
 from checklist import Checklist, RestartJudge
 from runsleuth.agents.baselines import make_baseline
-from runsleuth.agents.envs import DEBUGGER, make_env
-from runsleuth.agents.evaluation import Agent, Episode, play
+from runsleuth.agents.envs import make_env
+from runsleuth.agents.evaluation import Episode, mean_scores, play
+from runsleuth.agents.offer import Agent
+from runsleuth.catalog import ENV_ID as DEBUGGER
 from runsleuth.catalog import INSPECTIONS
 from runsleuth.env.bank import load_bank
-from runsleuth.experiment.contest import open_trained
 from runsleuth.experiment.loading import QUICKSTART
+from runsleuth.experiment.trained import open_trained
 
 EXPERIMENTS = {5: QUICKSTART, 2: Path(__file__).parents[1] / "two_inspections.yaml"}
 SEEDS = (0, 1, 2)
@@ -35,7 +37,7 @@ def played(agent: Agent | str | Path, split: str, inspections: int) -> list[Epis
 
 
 def returns(episodes: list[Episode]) -> np.ndarray:
-    return np.array([episode.episode_return for episode in episodes])
+    return np.array([episode.scores["episode_return"] for episode in episodes])
 
 
 def trained(folder: Path, inspections: int, seed: int) -> Path:
@@ -71,9 +73,8 @@ def report(folder: Path, inspections: int) -> None:
     for label in agents:
         cells = []
         for episodes in (results[label, "test"], results[label, "unseen"]):
-            grades = [episode.grade for episode in episodes]
-            recovered = [grade.recovered for grade in grades if grade.recovered is not None]
-            cells += [returns(episodes).mean(), np.mean([grade.right for grade in grades]), np.mean(recovered)]
+            scores = mean_scores(episodes)
+            cells += [scores["episode_return"], scores["diagnosis_accuracy"], scores["recovery_rate"]]
         print(f"| {label} | " + " | ".join(f"{cell:.3f}" for cell in cells) + " |")
     for rival in ("rules", name):
         for split in ("test", "unseen"):

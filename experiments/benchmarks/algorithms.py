@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agents import SEEDS, best_checklist, played, trained
 from measuring import print_table, run_command, spread
-from runsleuth.agents.evaluation import scores_of
+from runsleuth.agents.evaluation import mean_scores
 from runsleuth.analysis import load
 from training import EXPERIMENTS
 
@@ -29,10 +29,10 @@ if __name__ == "__main__":
     runs = {name: [run_of(Path(sys.argv[1]), name, seed) for seed in SEEDS] for name in ("reinforce", "appo", "ppo")}
     rows = []
     for name, own in runs.items():
-        scores = [scores_of(played(run, "test", 5)) for run in own]
+        scores = [mean_scores(played(run, "test", 5)) for run in own]
         cells = [spread((one[score] for one in scores), ".3f") for score in SCORES]
         rows.append([f"`{name}`", f"{load(*own).env_steps.max() / 1e6:.2g} million", *cells])
     for name, agent in (best_checklist(5), *((name, name) for name in ("rules", "random", "oracle"))):
-        scores = scores_of(played(agent, "test", 5))
+        scores = mean_scores(played(agent, "test", 5))
         rows.append([name, "", *(f"{scores[score]:.3f}" for score in SCORES)])
     print_table(["agent", "env steps", *SCORES.values()], rows)

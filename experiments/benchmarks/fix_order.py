@@ -15,7 +15,7 @@ import pandas as pd
 
 from measuring import print_table, run_command, spread
 from runsleuth.env.bank import load_bank
-from runsleuth.experiment.contest import open_trained
+from runsleuth.experiment.trained import open_trained
 from runsleuth.slates.estimates import off_policy_estimates
 from runsleuth.slates.from_bank import SLATE, SLATES_A_CASE, log_slates, reciprocal_ranks
 from runsleuth.slates.logs import Logs

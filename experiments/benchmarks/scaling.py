@@ -11,7 +11,7 @@ import time
 import psutil
 
 from measuring import alone, print_table, run_command, spread
-from runsleuth.agents.envs import DEBUGGER
+from runsleuth.catalog import ENV_ID as DEBUGGER
 from sides import BATCH, runsleuth_config
 
 ROUNDS, STEPS, RUNNERS, ITERATIONS = 3, (100_000, 1_000_000), (1, 8), 15

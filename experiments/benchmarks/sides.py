@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runsleuth.agents.envs import DEBUGGER
 from runsleuth.agents.vector import native_vector_env
+from runsleuth.catalog import ENV_ID as DEBUGGER
 
 BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
 GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3

@@ -14,7 +14,7 @@ from statistics import median
 import ray
 
 from measuring import print_table, spread
-from runsleuth.agents.envs import DEBUGGER
+from runsleuth.catalog import ENV_ID as DEBUGGER
 from runsleuth.ray_private import loopback_only
 from sides import SIDES, Progress, Setup
 

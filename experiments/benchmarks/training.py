@@ -8,8 +8,9 @@ import torch
 
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.agents.policy import Policy
+from runsleuth.experiment.env_evaluator import make_evaluation_env
 from runsleuth.experiment.loading import load_experiment
-from runsleuth.experiment.preflight import make_evaluation_env, preflight
+from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import available_resources, resolve_workers
 from runsleuth.rllib.state import result_row, weights_of

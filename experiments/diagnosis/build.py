@@ -24,20 +24,21 @@ import torch
 from scipy.optimize import minimize_scalar
 
 from few_restarts import UNMEASURED
-from runsleuth.agents.envs import DEBUGGER
 from runsleuth.agents.exported import write_policy
 from runsleuth.cases.faults import FAULTS
 from runsleuth.cases.recipe import Mismatch, Recipe, Schedule
 from runsleuth.cases.training import Skill, train
 from runsleuth.cases.verdict import is_broken, is_sound
 from runsleuth.cases.workloads import missing_evidence
-from runsleuth.catalog import CAUSES, CODE_BUG, CODE_BUGS, HEALTHY
+from runsleuth.catalog import CAUSES, CODE_BUG, CODE_BUGS, ENV_ID, HEALTHY
+from runsleuth.catalog import ENV_ID as DEBUGGER
 from runsleuth.diagnose.head import SHIPPED, Head, cause_of
 from runsleuth.env.bank import BANK_FILE, Bank, load_bank, write_bank
 from runsleuth.env.case import Case
 from runsleuth.evidence.records import Curves
-from runsleuth.experiment.contest import evaluate_named, open_trained
+from runsleuth.experiment.contest import evaluate_named
 from runsleuth.experiment.document import read_document
+from runsleuth.experiment.trained import open_trained
 from runsleuth.probe import Probe
 
 EXPERIMENT_FILE = Path(__file__).with_name("agent.yaml")
@@ -260,7 +261,7 @@ def print_scores(head: Head, bank_folder: Path) -> None:
     for split in ("test", "unseen"):
         cells = [split]
         for label, agent in {"policy": str(POLICY_FOLDER), "rules": "rules"}.items():
-            scores = evaluate_named(agent, split=split, episodes=None, seed=0, overrides=overrides)
+            scores = evaluate_named(agent, split=split, episodes=None, seed=0, overrides=overrides, default_env=ENV_ID)
             cells.append(f"{label} {scores['diagnosis_accuracy']:.3f}")
         accuracy, calibration_error = score_head(head, bank, split)
         cells.append(f"head {accuracy:.3f}, calibration error {calibration_error:.3f}")

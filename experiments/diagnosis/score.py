@@ -7,13 +7,13 @@ import csv
 import sys
 from pathlib import Path
 
-from runsleuth.agents.evaluation import Agent
+from runsleuth.agents.offer import Agent
 from runsleuth.catalog import HEALTHY
+from runsleuth.diagnose.consultant import consultant
 from runsleuth.diagnose.consulting import consult
 from runsleuth.diagnose.diagnosis import conclude, default_agent
 from runsleuth.diagnose.running import run_script
 from runsleuth.evidence.records import Observed
-from runsleuth.experiment.contest import consultant
 
 
 def observe(script: Path) -> Observed:

@@ -4,6 +4,8 @@ The shipped bank and the shipped agent number their actions in the order of `CAU
 A bank that you build carries its own names, which come from the faults and fixes that it was built with.
 """
 
+from dataclasses import dataclass
+
 HEALTHY = "healthy"
 CODE_BUG = "code_bug"
 
@@ -65,3 +67,19 @@ DIAGNOSIS_PREFIX = "mark_diagnosed:"
 
 SPLITS = ("train", "validation", "test", "unseen")
 MAX_DIFFICULTY = 5
+
+# The agent sees what is left of a budget in units of its default, so a number means the same under any settings.
+BUDGET_UNITS = {"inspections": 5, "restarts": 3, "steps": 20}
+
+ENV_ID = "runsleuth.env:TrainingDebugger-v0"
+BASELINE_NAMES = ("random", "rules", "oracle")
+
+
+@dataclass(frozen=True, eq=False)
+class Names:
+    """These names determine the env's actions and observations. Every bank carries a set of them."""
+
+    causes: tuple[str, ...]
+    fixes: tuple[str, ...]
+    feature_names: tuple[str, ...]  # of a run's evidence, each as `section/feature`
+    restart_feature_names: tuple[str, ...]

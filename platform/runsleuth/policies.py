@@ -3,19 +3,20 @@
 import os
 from typing import Any
 
-from runsleuth.agents.evaluation import Agent
 from runsleuth.agents.exported import read_policy
+from runsleuth.agents.offer import Agent
 from runsleuth.agents.policy import Policy
 from runsleuth.errors import InputError, one_line
 from runsleuth.runs.location import Location, mirrored
 
 
 def ranks_slates(description: dict[str, Any]) -> bool:
+    """Say whether a stored policy orders candidates, and does not play an env."""
     return description.get("kind") == "slates"
 
 
 def load_policy(path: str | os.PathLike[str]) -> Agent:
-    """What `runsleuth export` wrote. Its `act(observation)` needs no Ray, and torch only if it ranks slates."""
+    """Open what `runsleuth export` wrote. Its `act(observation)` needs no Ray, and torch only if it ranks slates."""
     with mirrored(Location.of(path)) as mirror:
         header, weights = read_policy(mirror.path)
         try:

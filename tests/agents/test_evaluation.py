@@ -74,7 +74,7 @@ def test_any_env_can_be_played():
     env = make_env(toy("Ledger"), {"length": 4})
     expected = {"episodes": 3, "episode_return": 5, "episode_length": 4, "success_rate": 1}
     assert evaluate(make_baseline("random", env), env, episodes=3) == expected
-    with pytest.raises(InputError, match="only the debugger env"):
+    with pytest.raises(InputError, match='no baseline "rules"'):
         make_baseline("rules", env)
 
 

@@ -13,7 +13,8 @@ import runsleuth
 from commands import DEBUGGER, built, config_of, train, write_experiment
 from runsleuth.agents.envs import make_env
 from runsleuth.errors import InputError
-from runsleuth.experiment.contest import evaluate_named, export, open_trained
+from runsleuth.experiment.contest import evaluate_named
+from runsleuth.experiment.trained import export, open_trained
 
 ACT = """import pickle, sys; sys.modules.update(ray=None, torch=None); import runsleuth
 policy = runsleuth.load_policy(sys.argv[1])

@@ -94,7 +94,7 @@ def test_rllibs_own_evaluation_runner_has_its_own_indices(tmp_path):
     path = write_experiment(tmp_path, foreign("IndexedPort"), {"folder": str(tmp_path)}, workers={"envs_per_runner": 2})
     with built(config_of(path).evaluation(evaluation_interval=1, evaluation_duration=2)) as algorithm:
         algorithm.train()
-    assert bound_in(tmp_path) == {0, 1, 2, 3}
+    assert bound_in(tmp_path) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(("algorithm", "runners"), [("ppo", 0), ("ppo", 1), ("appo", 0)])

@@ -20,7 +20,8 @@ from runsleuth import load_policy
 from runsleuth.agents.actions import ActionAdapter
 from runsleuth.agents.spaces import describe
 from runsleuth.errors import InputError
-from runsleuth.experiment.contest import evaluate_named, export
+from runsleuth.experiment.contest import evaluate_named
+from runsleuth.experiment.trained import export
 from runsleuth.rllib.state import restore
 from runsleuth.rllib.stock_runner import StockEnvRunner
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint

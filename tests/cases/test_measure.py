@@ -23,7 +23,7 @@ def recipe_of(case):
 
 
 def test_the_definitions_match_the_catalog():
-    assert tuple(FIXES) == catalog.FIXES
+    assert tuple(FIXES)[: len(catalog.FIXES)] == catalog.FIXES  # A user's own fixes come after those of v0.
     assert {fault.cause for fault in FAULTS} >= set(catalog.CAUSES) - {"healthy"}
     assert tuple(fault.bug for fault in FAULTS if fault.bug) == catalog.CODE_BUGS
 

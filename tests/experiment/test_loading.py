@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from commands import DEBUGGER, ROOT, toy, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment import build_config
+from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.document import Document, dump
-from runsleuth.experiment.loading import _known_keys, load_experiment
+from runsleuth.experiment.explanations import known_keys
+from runsleuth.experiment.loading import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.recording import without_none
-from runsleuth.experiment.schema import KINDS
 
 MINIMAL = "env: {id: CartPole-v1}\nstop: {iterations: 1}\n"
 CLEAN = "name: café\n" + MINIMAL + "training:\n  lr: 3e-4\n  num_epochs: 010\n"
@@ -242,7 +243,7 @@ def test_build_config_gives_rllibs_config_with_auto_resolved(load, tmp_path):
 
 def test_every_key_is_documented():
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("experiments", "algorithms", "sweeps"))
-    keys = {key for kind in KINDS.values() for _, key in _known_keys(kind)}
+    keys = {key for algorithm in ALGORITHMS.values() for _, key in known_keys(algorithm.keys)}
     assert [key for key in keys if not re.search(rf"[`.]{key}\b", docs)] == []
 
 

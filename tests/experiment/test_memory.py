@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from commands import built, config_of, toy, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment import memory
+from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.loading import load_experiment
-from runsleuth.experiment.memory_need import least_need
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.workers import Resources, available_resources, resolve_workers
 from slate_logs import sorting_logs
@@ -171,7 +171,7 @@ def test_the_bound_lies_below_what_training_really_takes(tmp_path, kind):
     path = experiment_file(tmp_path, kind, model={"hidden": [3000, 8]})
     experiment = load_experiment(path)
     facts = preflight(experiment)
-    need = least_need(resolve_workers(experiment, facts, ONE_MACHINE), facts)
+    need = algorithm_of(experiment).memory_need(resolve_workers(experiment, facts, ONE_MACHINE), facts)
     with built(config_of(path)) as algorithm:
         weights = sum(parameter.nbytes for parameter in algorithm.env_runner.module.parameters())
         peak = peak_of_tensors(algorithm.train)

@@ -9,8 +9,9 @@ from commands import DEBUGGER, latest_checkpoint, rows_in, toy, train, write_exp
 from made_up_runs import contents
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.contest import evaluate_named, export
+from runsleuth.experiment.contest import evaluate_named
 from runsleuth.experiment.opening import opened_run
+from runsleuth.experiment.trained import export
 from runsleuth.experiment.training import Surroundings, Training
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.runs.checkpoint import checkpoints_in

@@ -59,7 +59,6 @@ def test_swept_paths_are_relative_to_the_file_and_set_reaches_into_the_space(tmp
         ({"space": {"algorithm": {"grid": ["appo"]}, "training.num_epochs": {"grid": [2]}}}, "only for algorithm ppo"),
         ({"space": {"env": {"grid": [{"id": "CartPol-v1"}]}}}, 'Did you mean "CartPole-v1"?'),
         ({"space": {"env": {"grid": ["CartPole-v1"]}}}, '"env" must be a mapping'),
-        ({"metric": "eval/retrun"}, "must be one of eval/episode_return,"),
         ({"space": {"seed": {"grid": [1]}}}, "under sweep.seeds"),
         ({"space": {"evaluation.env.split": {"grid": ["train"]}}}, "judged the same way"),
         ({"metric": "episode_return"}, 'Did you mean "eval/episode_return"?'),

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,15 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from runsleuth.errors import InputError, WorkError, one_line, suggest
+from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import user_path
 from runsleuth.shipped import localized
 
-DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
-COMPONENTS_KEY, SUCCESS_KEY = "reward_components", "is_success"  # what any env may put in `info`
+# Any env may put these two in `info`.
+COMPONENTS_KEY = "reward_components"
+SUCCESS_KEY = "is_success"
+GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
+OUR_ENVS = "runsleuth.env"  # the module that registers them
 ENV_INDEX = "env_index"  # a constructor that names this is given a number of its own
 GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
 Env = gymnasium.Env[Any, Any]
@@ -44,10 +48,11 @@ def _short_hash(text: str) -> str:
 
 
 def import_source(source: str) -> Any:
-    """A module by its name or by the path of its file."""
+    """Import a module by its name, or by the path of its file."""
     with blaming(f'cannot import "{source}"'):
         if not source.endswith(".py"):
-            if (here := str(Path.cwd())) not in sys.path:
+            here = str(Path.cwd())
+            if here not in sys.path:
                 sys.path.append(here)  # `python` would look here, but an installed command does not
             return importlib.import_module(source)
         path = localized(user_path(source)).resolve()
@@ -66,29 +71,36 @@ def import_source(source: str) -> Any:
         return sys.modules[name]
 
 
+def _unknown_env(env_id: str, name: str, module: object) -> InputError:
+    if name.startswith("TrainingDebugger"):
+        return InputError(f'unknown env "{env_id}". Did you mean "{OUR_ENVS}:TrainingDebugger-v0"?')
+    classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
+    nearest = get_close_matches(name, [*classes, *gymnasium.registry], n=1)
+    hint = f'Did you mean "{nearest[0]}"?' if nearest else "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
+    return InputError(f'unknown env "{env_id}". {hint}')
+
+
 def find_spec(env_id: str) -> EnvSpec:
+    """Return Gymnasium's spec for an id, after importing the module or file that the id names."""
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
-    if callable(creator := getattr(module, name, None)):
+    creator = getattr(module, name, None)
+    if callable(creator):
         return EnvSpec(f"runsleuth/{name}", entry_point=creator)
     if name in gymnasium.registry:
         return gymnasium.registry[name]
-    if name.startswith("TrainingDebugger"):
-        raise InputError(f'unknown env "{env_id}". Did you mean "{DEBUGGER}"?')
-    classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
-    hint = suggest(name, [*classes, *gymnasium.registry])
-    fallback = "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
-    raise InputError(f'unknown env "{env_id}". {hint if hint.startswith("Did") else fallback}')
+    raise _unknown_env(env_id, name, module)
 
 
 def env_class(env_id: str) -> Any:
+    """Return the class or function that makes the env."""
     entry_point = find_spec(env_id).entry_point
     with blaming(f'cannot load env "{env_id}"'):
         return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
 def path_settings(env_id: str) -> tuple[str, ...]:
-    """The settings that the env's class declares to be paths."""
+    """Return the settings that the env's class declares to be paths."""
     return tuple(getattr(env_class(env_id), "path_settings", ()))
 
 
@@ -96,6 +108,16 @@ def with_local_paths(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]
     """Return the settings, with each path replaced by its shipped copy where this process has one."""
     paths = [name for name in path_settings(env_id) if isinstance(settings.get(name), str)]
     return {**settings, **{name: str(localized(user_path(settings[name]))) for name in paths}}
+
+
+def accepted_settings(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings that the env's constructor takes."""
+    if not settings:
+        return {}
+    parameters = inspect.signature(env_class(env_id)).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(settings)
+    return {name: value for name, value in settings.items() if name in parameters or name in GYMNASIUMS_SETTINGS}
 
 
 def takes_env_index(env_id: str) -> bool:

@@ -1,89 +1,83 @@
 """Plays an agent on an env, and sums up how it did."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
-from runsleuth.agents.envs import SUCCESS_KEY, Env, env_class
+import numpy as np
+from gymnasium import Space, spaces
+
+from runsleuth.agents.envs import SUCCESS_KEY, Env
 from runsleuth.agents.hangs import refusing_exit
+from runsleuth.agents.offer import Agent, EvaluationOffer, offer_of
 from runsleuth.agents.random_state import seed_global_streams
 from runsleuth.agents.steps import PlainSteps
-from runsleuth.env.case import Case
-from runsleuth.env.grader import Grade, grade
-from runsleuth.env.log import Entry, answer, opening
-from runsleuth.env.single import TrainingDebugger
 from runsleuth.errors import WorkError
 
-DEFAULT_EPISODES = 20  # on an env that has no fixed set of cases
+Scores = dict[str, float]
+DEFAULT_EPISODES = 20  # on an env that has no fixed cases
 # A policy that never explores can walk in circles for ever where nothing truncates the episode.
 MAX_EPISODE_STEPS = 100_000
-
-
-class Agent(Protocol):
-    def act(self, observation: Any) -> Any: ...
+COMMON_SCORES = ("episode_return", "episode_length", "success_rate")  # which any env has
 
 
 @dataclass(frozen=True)
 class Episode:
-    episode_return: float
-    steps: int
-    success: bool | None
-    # On the debugger env:
-    grade: Grade | None = None
-    case: Case | None = None
-    log: Sequence[Entry] = ()
-    rewards: Sequence[float] = ()
+    """One episode of an evaluation. A score is None where it does not apply, and the rest is the env's offer."""
 
-    def replay(self) -> dict[str, Any]:
-        """What the agent was shown at first, and each action with its reward and what it revealed."""
-        assert self.case
-        steps = [
-            {"action": entry.action, "reward": round(reward, 6), "shown": answer(self.case, entry)}
-            for entry, reward in zip(self.log, self.rewards, strict=True)
-        ]
-        return {"bug": self.case["bug"], "opening": opening(self.case), "steps": steps}
+    scores: dict[str, float | None]
+    facts: dict[str, Any]
+    replay: dict[str, Any] | None
 
 
-def evaluation_settings(env_id: str, training: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Training's settings, then those on which the env says to evaluate, then the experiment's own."""
-    return {**training, **getattr(env_class(env_id), "evaluation_settings", {}), **own}
+def _check_choice(action: Any, space: Space[Any]) -> None:
+    if not isinstance(space, spaces.Discrete):
+        return
+    first = int(space.start)
+    if np.size(action) != 1 or action not in range(first, first + int(space.n)):
+        raise WorkError(f"the agent chose {action!r}, which is not in {space}")
+
+
+def _reset_options(offer: EvaluationOffer, episodes: int | None) -> Iterator[dict[str, Any] | None]:
+    if offer.cases is not None:
+        return iter(offer.cases[:episodes])
+    return (None for _ in range(episodes or DEFAULT_EPISODES))
 
 
 def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Iterator[Episode]:
-    """On the debugger env each case is played at most once, in a fixed order. The agent sees only observations."""
-    debugger = env.unwrapped if isinstance(env.unwrapped, TrainingDebugger) else None
+    """Yield each episode as it ends. An env's fixed cases are played at most once each, in their order."""
+    offer = offer_of(env)
     env = PlainSteps(env)
     seed_global_streams(seed)
-    available = len(debugger.sessions.pool) if debugger else episodes or DEFAULT_EPISODES
-    for number in range(min(episodes or available, available)):
-        observation, info = env.reset(seed=None if number else seed, options={"case": number} if debugger else None)
-        rewards, ended = list[float](), False
+    for number, options in enumerate(_reset_options(offer, episodes)):
+        observation, info = env.reset(seed=seed if number == 0 else None, options=options)
+        rewards: list[float] = []
+        ended = False
         while not ended and len(rewards) < MAX_EPISODE_STEPS:
             action = agent.act(observation)
-            if debugger and not env.action_space.contains(action):
-                raise WorkError(f"the agent chose {action!r}, which is not in {env.action_space}")
+            _check_choice(action, env.action_space)
             observation, reward, terminated, truncated, info = env.step(action)
             rewards.append(float(reward) if math.isfinite(reward) else 0.0)  # as in training's returns
             ended = terminated or truncated
-        details = (grade(debugger.case(), debugger.log), debugger.case(), debugger.log, rewards) if debugger else ()
-        yield Episode(sum(rewards), len(rewards), bool(info[SUCCESS_KEY]) if SUCCESS_KEY in info else None, *details)
+        common = {"episode_return": sum(rewards), "episode_length": len(rewards), "success_rate": info.get(SUCCESS_KEY)}
+        offered = {name: score() for name, score in offer.scores.items()}
+        yield Episode(common | offered, offer.facts(), offer.replay(rewards))
 
 
-def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> dict[str, float]:
+def mean_scores(played: Sequence[Episode]) -> Scores:
+    """Return the number of episodes, and the mean of each score over the episodes that have it."""
+    means: Scores = {"episodes": len(played)}
+    for name in played[0].scores if played else ():
+        values = [episode.scores[name] for episode in played]
+        known = [value for value in values if value is not None]
+        if known:
+            means[name] = fmean(known)
+    return means
+
+
+def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Scores:
+    """Play an agent, and return its mean scores."""
     with refusing_exit(env.spec.name if env.spec else str(env)):
-        return scores_of(list(play(agent, env, episodes, seed)))
-
-
-def scores_of(played: Sequence[Episode]) -> dict[str, float]:
-    grades = [episode.grade for episode in played if episode.grade]
-    series: dict[str, list[Any]] = {
-        "episode_return": [episode.episode_return for episode in played],
-        "episode_length": [episode.steps for episode in played],
-        "success_rate": [episode.success for episode in played if episode.success is not None],
-        "diagnosis_accuracy": [graded.right for graded in grades],
-        "recovery_rate": [graded.recovered for graded in grades if graded.recovered is not None],
-        "score": [graded.score for graded in grades],
-    }
-    return {"episodes": len(played)} | {name: fmean(values) for name, values in series.items() if values}
+        return mean_scores(list(play(agent, env, episodes, seed)))

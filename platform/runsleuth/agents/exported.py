@@ -10,16 +10,17 @@ from runsleuth.files import read_json, write_whole
 from runsleuth.runs.checkpoint import pack_tensors, unpack_tensors
 
 FORMAT_VERSION = 1
-POLICY_FILE, WEIGHTS_FILE = "policy.json", "weights.safetensors"
+POLICY_FILE = "policy.json"
+WEIGHTS_FILE = "weights.safetensors"
 FOR_TRAINING_ONLY = ("value.", "return_moments.", "baseline.", "target.")
 
 
 def write_policy(
     folder: Path, description: Mapping[str, Any], weights: Mapping[str, Any], source: Mapping[str, Any]
 ) -> None:
-    """`source` says what it was trained and is evaluated on."""
+    """Write a policy into a folder. `source` says what it was trained on, and is evaluated on."""
     content, digest = pack_tensors(
-        {name: own for name, own in weights.items() if not name.startswith(FOR_TRAINING_ONLY)}
+        {name: tensor for name, tensor in weights.items() if not name.startswith(FOR_TRAINING_ONLY)}
     )
     header = {"format_version": FORMAT_VERSION, "tensors_sha256": digest, "policy": description, "source": source}
     write_whole(folder / WEIGHTS_FILE, content)
@@ -27,7 +28,7 @@ def write_policy(
 
 
 def read_policy(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The JSON and the weights."""
+    """Return an exported policy's JSON and its weights."""
     if not (folder / POLICY_FILE).is_file():
         raise InputError(f'{folder} is not an exported policy: it has no {POLICY_FILE}. "runsleuth export" makes one.')
     header = read_json(folder / POLICY_FILE, FORMAT_VERSION)

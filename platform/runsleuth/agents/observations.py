@@ -12,10 +12,11 @@ from runsleuth.agents.spaces import MASK, OBSERVATIONS, Description
 from runsleuth.errors import InputError
 
 
-def _width(description: Description) -> int:
+def flat_width(description: Description) -> int:
+    """Count the numbers that stand for a value of the space, with choices one-hot."""
     if "parts" in description:
-        return sum(map(_width, description["parts"]))
-    return math.prod(description["shape"]) if description["kind"] == "box" else int(np.sum(description["n"]))
+        return sum(map(flat_width, description["parts"]))
+    return math.prod(description["shape"]) if description["kind"] == "box" else sum(np.ravel(description["n"]).tolist())
 
 
 def _box(description: Description, value: Any, dtype: type) -> NDArray[Any]:
@@ -52,7 +53,7 @@ class ObservationAdapter:
         self._mask_size = mask_size
         self._is_box = description["kind"] == "box" and bool(description["shape"])
         self._dtype = np.uint8 if self._is_box and description["dtype"] == "uint8" else np.float32
-        shape = tuple(description["shape"]) if self._is_box else (_width(description),)
+        shape = tuple(description["shape"]) if self._is_box else (flat_width(description),)
         if not math.prod(shape):
             raise InputError("the observation space has no entries")
         self.space: Space[Any] = (

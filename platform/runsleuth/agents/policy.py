@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": np.tanh, "relu": lam
 NORMALIZED_LIMIT = 10.0  # standard deviations
 VARIANCE_FLOOR = 1e-8
 CONVOLUTION_STRIDE = 2
+FINAL_IMAGE_SIDE = 7  # Convolutions halve an image until its shorter side is no longer than this.
 
 
 class Policy:

@@ -10,8 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from runsleuth.agents.spaces import MASK, OBSERVATIONS
-from runsleuth.catalog import CODE_BUG, CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, HEALTHY, INSPECTIONS, RESTART
-from runsleuth.env.layout import BUDGET_UNITS
+from runsleuth.catalog import BUDGET_UNITS, CODE_BUG, CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, HEALTHY, INSPECTIONS, RESTART
 
 Features = Mapping[str, float]
 

@@ -7,18 +7,17 @@ from typing import Annotated
 import typer
 
 from runsleuth import __version__
-from runsleuth.cli import bank, diagnosing, launching, results
+from runsleuth.cli import bank
+from runsleuth.cli.diagnosing import diagnose
+from runsleuth.cli.evaluate import evaluate
+from runsleuth.cli.export import export
+from runsleuth.cli.report import report
+from runsleuth.cli.submit import submit
+from runsleuth.cli.sweep import sweep
+from runsleuth.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (
-    launching.train,
-    launching.sweep,
-    launching.submit,
-    results.evaluate,
-    results.report,
-    results.export,
-    diagnosing.diagnose,
-):
+for command in (train, sweep, submit, evaluate, report, export, diagnose):
     app.command()(command)
 app.add_typer(bank.app, name="bank")
 
@@ -37,6 +36,7 @@ def _root(
 
 
 def main() -> None:
+    """Run the command that the arguments name, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
     try:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from runsleuth.catalog import SPLITS
-from runsleuth.cli.output import JsonFlag, Result, console, print_table, run_command
+from runsleuth.cli.options import JsonFlag
+from runsleuth.cli.output import Result, console, print_table, run_command
 from runsleuth.files import user_path
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and describe banks of cases.")

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runsleuth.cli.output import JsonFlag, Result, console, run_command
+from runsleuth.cli.options import JsonFlag
+from runsleuth.cli.output import Result, console, run_command
 from runsleuth.errors import InputError, WorkError
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ def diagnose(
         nonlocal text
         arguments = _python_arguments(words or [], module)
         from runsleuth.diagnose import diagnosis, session
-        from runsleuth.experiment.contest import consultant
+        from runsleuth.diagnose.consultant import consultant
 
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too shows what was learned
         chosen = consultant(agent) if agent else diagnosis.default_agent()

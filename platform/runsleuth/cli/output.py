@@ -9,7 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich import box
@@ -20,12 +20,9 @@ from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import DamageWarning
 
 Result = dict[str, Any]
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object, and all else on stderr.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeatable.")
-]
 DEBUG_VARIABLE = "RUNSLEUTH_TRACEBACK"
-SCORE_COLUMNS = {
+# Scores with a short heading, in the order of their columns. Any other that an env offers goes before the last.
+HEADINGS = {
     "episodes": "episodes",
     "episode_return": "return",
     "diagnosis_accuracy": "accuracy",
@@ -33,21 +30,23 @@ SCORE_COLUMNS = {
     "score": "score",
     "episode_length": "steps",
 }
+NOT_IN_TABLE = ("agent", "split", "success_rate")
 
 
 def console() -> Console:
-    """Markup is off, so that a user's text with brackets stays text."""
+    """Return a console with markup off, so that a user's text with brackets stays text."""
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def quoted(location: str) -> str:
-    """A folder or an S3 prefix, fit to paste into a command."""
+    """Return a folder or an S3 prefix, fit to paste into a command."""
     from runsleuth.runs.location import Location
 
     return shlex.quote(str(Location(location)))
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print rows under a heading, with floats to three decimals."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, title in enumerate(heading):
         table.add_column(title, justify="right" if index else "left", overflow="fold")
@@ -57,6 +56,7 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
 
 
 def interval(low: float, high: float) -> str:
+    """Write an interval in words, or nothing if there is none."""
     return "" if math.isnan(low) else f"{low:.3f} to {high:.3f}"
 
 
@@ -69,18 +69,22 @@ def _print_estimates(scores: Mapping[str, Any]) -> None:
     console().print(f"From {scores['episodes']:,} slates, which weigh as {scores['effective_sample_size']:,.0f}.")
 
 
-def print_scores(scores: Mapping[str, Mapping[str, Any]]) -> None:
-    if all("snips" in own for own in scores.values()):
-        _print_estimates(*scores.values())
+def print_scores(scores_by_agent: Mapping[str, Mapping[str, Any]]) -> None:
+    """Print a table with a row for each agent, or a ranker's estimates with their intervals."""
+    if all("snips_low" in scores for scores in scores_by_agent.values()):
+        _print_estimates(*scores_by_agent.values())
         return
-    names = [name for name in SCORE_COLUMNS if any(name in own for own in scores.values())]
-    rows = [[agent, *(own.get(name, "") for name in names)] for agent, own in scores.items()]
-    print_table(["", *(SCORE_COLUMNS[name] for name in names)], rows)
+    present = dict.fromkeys(name for scores in scores_by_agent.values() for name in scores)
+    *leading, last = (name for name in HEADINGS if name in present)
+    offered = [name for name in present if name not in HEADINGS and name not in NOT_IN_TABLE]
+    names = [*leading, *offered, last]
+    rows = [[agent, *(scores.get(name, "") for name in names)] for agent, scores in scores_by_agent.items()]
+    print_table(["", *(HEADINGS.get(name, name) for name in names)], rows)
 
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """By file descriptor, which also catches what a user's env or a C library prints."""
+    """Redirect by file descriptor, which also catches what a user's env or a C library prints."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -121,6 +125,7 @@ def run_command(
     as_json: bool,
     exit_status: Callable[[Result], int] = lambda _: 0,
 ) -> None:
+    """Do a command's work and show its result. A failure becomes one line and an exit status."""
     try:
         with _stdout_to_stderr() if as_json else nullcontext(), _printing_damage_warnings():
             result = work()
@@ -137,5 +142,6 @@ def run_command(
         from runsleuth.runs.folder import strict_json
 
         print(json.dumps(strict_json(result)))
-    if status := exit_status(result):
+    status = exit_status(result)
+    if status:
         raise typer.Exit(status)

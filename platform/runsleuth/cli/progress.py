@@ -5,21 +5,36 @@ import time
 from typing import Any
 
 from runsleuth.cli.output import console
-from runsleuth.experiment.preflight import EnvFacts
-from runsleuth.experiment.schema import Experiment, SlateExperiment
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
 from runsleuth.runs.location import Location
 
 SECONDS_BETWEEN_REPORTS = 20
+MOST_TRIALS_SHOWN = 6
 
 
 def _components(row: dict[str, Any], prefix: str, digits: int) -> str:
+    """List the row's entries under a prefix, less those that round to 0."""
     values = {name.removeprefix(prefix): value for name, value in row.items() if name.startswith(prefix)}
     if list(values) == ["unattributed"]:
-        return ""  # the env has no components
+        return ""  # The env has no components.
     return "  ".join(f"{name} {value:+.{digits}f}" for name, value in values.items() if round(value, digits))
 
 
+def _progress(share_done: float, seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{share_done:4.0%}  {minutes}:{rest:02}"
+
+
+def _return_of(row: dict[str, Any]) -> str:
+    if "learner/ips_loss" in row:
+        return f"IPS reward {-row['learner/ips_loss']:.3f}"
+    return f"return {row['episode_return']:.3f}" if row.get("episodes") else "no episode ended"
+
+
 class TrainingReport:
+    """A `RunWatcher` that prints."""
+
     def __init__(self) -> None:
         self._console = console()
         self._reported_at = -math.inf
@@ -27,83 +42,100 @@ class TrainingReport:
         self._evaluation = ""
 
     def say(self, text: str) -> None:
+        """Print a line."""
         self._console.print(text)
 
     def started(self, experiment: Experiment, facts: EnvFacts, folder: Location) -> None:
-        workers, say = experiment.workers, self._console.print
-        subject = experiment.logs if isinstance(experiment, SlateExperiment) else experiment.env.id
-        say(f"{experiment.name}: {experiment.algorithm} on {subject}, seed {experiment.seed}", style="bold")
-        say("workers: " + ", ".join(f"{name} {value}" for name, value in workers.model_dump().items()))
-        say(f"run folder: {folder}")
+        """Print what is trained and where, and anything about it that might surprise."""
+        workers = experiment.workers
+        title = f"{experiment.name}: {experiment.algorithm} on {facts.subject}, seed {experiment.seed}"
+        self._console.print(title, style="bold")
+        counts = workers.model_dump(exclude={"hang_seconds"})
+        self.say("workers: " + ", ".join(f"{name} {count}" for name, count in counts.items()))
+        self.say(f"run folder: {folder}")
         if facts.stock_reason:
-            say(f"This env has {facts.stock_reason}, so it is sampled by RLlib's stock runner, which is slower.")
+            self.say(f"This env has {facts.stock_reason}, so it is sampled by RLlib's stock runner, which is slower.")
         if experiment.overlaps and not workers.env_runners:
-            say("With no remote runner, sampling cannot overlap with learning.")
+            self.say("With no remote runner, sampling cannot overlap with learning.")
         if any(experiment.runtime_env.values()) and not (workers.env_runners or workers.learners):
-            say("runtime_env applies to remote workers, and this run has none.")
+            self.say("runtime_env applies to remote workers, and this run has none.")
 
     def iterated(self, row: dict[str, Any], share_done: float) -> None:
-        say = self._console.print
+        """Print the row if it is the last, begins a phase, or follows a long enough silence."""
         if "eval/episode_return" in row:
             self._evaluation = f"  evaluation {row['eval/episode_return']:.3f}"
         if row.get("phase") != self._phase:
-            self._phase, self._reported_at = row.get("phase"), -math.inf
-            say(f'Phase "{self._phase}"', style="bold")
+            self._phase = row.get("phase")
+            self._reported_at = -math.inf
+            self._console.print(f'Phase "{self._phase}"', style="bold")
         if share_done < 1 and row["seconds"] < self._reported_at + SECONDS_BETWEEN_REPORTS:
             return
         self._reported_at = row["seconds"]
-        minutes, seconds = divmod(int(row["seconds"]), 60)
-        returned = f"return {row['episode_return']:.3f}" if row.get("episodes") else "no episode ended"
-        if "learner/ips_loss" in row:
-            returned = f"IPS reward {-row['learner/ips_loss']:.3f}"
-        say(
-            f"{share_done:4.0%}  {minutes}:{seconds:02}  {row['env_steps']:,} steps  {returned}{self._evaluation}"
+        self.say(
+            f"{_progress(share_done, row['seconds'])}  {row['env_steps']:,} steps  {_return_of(row)}{self._evaluation}"
             f"  adjoints clipped {row.get('action_adjoint_clipped_fraction', 0):.1%}"
         )
-        if components := _components(row, "reward_components/", 2):
-            say(f"      an episode: {components}", style="dim")
-        if best := _components(row, "best_worker/reward_per_step/", 3):
-            say(f"      a step, best worker ({row['best_worker/index']}): {best}", style="dim")
-        if tracked := _components(row, "tracking/", 2):
-            say(f"      of late: {tracked.replace('+', '')}", style="dim")
-        if lost := row.get("nonfinite_sample_fraction"):
-            say(f"      {lost:.2%} of the batch was not finite, and was left out")
+        details = {
+            "an episode": _components(row, "reward_components/", 2),
+            f"a step, best worker ({row.get('best_worker/index')})": _components(
+                row, "best_worker/reward_per_step/", 3
+            ),
+            "of late": _components(row, "tracking/", 2).replace("+", ""),
+        }
+        for label, values in details.items():
+            if values:
+                self._console.print(f"      {label}: {values}", style="dim")
+        if row.get("nonfinite_sample_fraction"):
+            self.say(f"      {row['nonfinite_sample_fraction']:.2%} of the batch was not finite, and was left out")
 
 
 class SweepReport:
+    """A `SweepWatcher` that prints."""
+
     def __init__(self) -> None:
         self._console = console()
-        self._began = self._reported_at = time.monotonic()
+        self._began = time.monotonic()
+        self._reported_at = self._began
         self._shares: dict[str, float] = {}  # of the trials that have begun and are not over
         self._scores: dict[str, float] = {}
 
     def say(self, text: str) -> None:
+        """Print a line."""
         self._console.print(text)
 
     def started(self, experiment: Experiment, trials: int, over: int, folder: Location) -> None:
+        """Print the sweep's size, its metric and its folder."""
         assert experiment.sweep
-        self._trials, self._over, self._metric = trials, over, experiment.metric
+        self._trials = trials
+        self._over = over
+        self._metric = experiment.metric
         scheduler = "" if experiment.sweep.scheduler == "none" else f" under {experiment.sweep.scheduler}"
         self._console.print(f"{experiment.name}: {trials} trials{scheduler}, ranked by {self._metric}", style="bold")
-        self.say(f"sweep folder: {folder}" + f"\n{over} trials are already over." * bool(over))
+        self.say(f"sweep folder: {folder}")
+        if over:
+            self.say(f"{over} trials are already over.")
 
     def _line(self, text: str) -> None:
         self._reported_at = time.monotonic()
-        minutes, seconds = divmod(int(self._reported_at - self._began), 60)
-        self.say(f"{(self._over + sum(self._shares.values())) / self._trials:4.0%}  {minutes}:{seconds:02}  {text}")
+        share_done = (self._over + sum(self._shares.values())) / self._trials
+        self.say(f"{_progress(share_done, self._reported_at - self._began)}  {text}")
 
     def advanced(self, trial: str, share_done: float, score: float | None) -> None:
+        """List the running trials, after a long enough silence."""
         self._shares[trial] = share_done
         if score is not None:
             self._scores[trial] = score
-        if time.monotonic() > self._reported_at + SECONDS_BETWEEN_REPORTS:
-            shown = [f"{name} {share:.0%}" for name, share in self._shares.items()]
-            self._line("running: " + ", ".join(shown[:6]) + f" and {len(shown) - 6} more" * (len(shown) > 6))
+        if time.monotonic() <= self._reported_at + SECONDS_BETWEEN_REPORTS:
+            return
+        running = [f"{name} {share:.0%}" for name, share in self._shares.items()]
+        shown = ", ".join(running[:MOST_TRIALS_SHOWN])
+        hidden = len(running) - MOST_TRIALS_SHOWN
+        self._line(f"running: {shown} and {hidden} more" if hidden > 0 else f"running: {shown}")
 
     def ended(self, trial: str, status: str, error: str | None) -> None:
+        """Print a trial's fate, with its error or its last score."""
         share = self._shares.pop(trial, 0)
         self._over += 1
-        detail = (error or "").removeprefix(
-            "training failed: "
-        ) or f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
-        self._line(f"{trial} {status}{f' at {share:.0%}' * (status == 'stopped')}: {detail}")
+        fate = f"stopped at {share:.0%}" if status == "stopped" else status
+        score = f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
+        self._line(f"{trial} {fate}: {error.removeprefix('training failed: ') if error else score}")

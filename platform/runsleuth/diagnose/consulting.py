@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.agents.evaluation import Agent
+from runsleuth.agents.offer import Agent
 from runsleuth.agents.spaces import MASK
-from runsleuth.catalog import CAUSES, FIXES
-from runsleuth.env.layout import Names
+from runsleuth.catalog import CAUSES, FIXES, Names
 from runsleuth.env.settings import Settings
 from runsleuth.env.views import AgentViews
 from runsleuth.errors import WorkError

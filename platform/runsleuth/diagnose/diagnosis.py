@@ -7,7 +7,7 @@ evidence is too thin for either, the diagnosis names no cause.
 import math
 from dataclasses import dataclass, replace
 
-from runsleuth.agents.evaluation import Agent
+from runsleuth.agents.offer import Agent
 from runsleuth.catalog import CODE_BUG, CODE_BUGS, HEALTHY
 from runsleuth.diagnose.advice import ADVICE, Advice
 from runsleuth.diagnose.explaining import plot_losses

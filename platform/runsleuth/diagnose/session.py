@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runsleuth.agents.evaluation import Agent
+from runsleuth.agents.offer import Agent
 from runsleuth.catalog import CLIP_FIX
 from runsleuth.diagnose.advice import ADVICE
 from runsleuth.diagnose.consulting import consult

@@ -18,9 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from runsleuth.catalog import SPLITS
+from runsleuth.catalog import SPLITS, Names
 from runsleuth.env.case import Case
-from runsleuth.env.layout import Names
 from runsleuth.errors import InputError, one_line
 from runsleuth.evidence.curve_features import restart_features
 from runsleuth.evidence.features import features, gradients_are_normal

@@ -1,27 +1,13 @@
 """A layout says where each action and each feature sits. It follows from names alone."""
 
-from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from runsleuth.catalog import DIAGNOSIS_PREFIX, INSPECTIONS, RESTART
+from runsleuth.catalog import BUDGET_UNITS, DIAGNOSIS_PREFIX, INSPECTIONS, RESTART, Names
 from runsleuth.evidence.scales import LIMIT
-
-# The agent sees what is left of a budget in units of its default, so a number means the same under any settings.
-BUDGET_UNITS = {"inspections": 5, "restarts": 3, "steps": 20}
-
-
-@dataclass(frozen=True, eq=False)
-class Names:
-    """These names determine the env's actions and observations. Every bank carries a set of them."""
-
-    causes: tuple[str, ...]
-    fixes: tuple[str, ...]
-    feature_names: tuple[str, ...]  # of a run's evidence, each as `section/feature`
-    restart_feature_names: tuple[str, ...]
 
 
 class Kind(IntEnum):

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.catalog import CODE_FIX_PREFIX, INSPECTIONS
-from runsleuth.env.layout import BUDGET_UNITS, Kind, Layout, Names
+from runsleuth.catalog import BUDGET_UNITS, CODE_FIX_PREFIX, INSPECTIONS, Names
+from runsleuth.env.layout import Kind, Layout
 from runsleuth.env.settings import Settings
 from runsleuth.evidence.features import ALWAYS_VISIBLE
 from runsleuth.evidence.scales import LIMIT

@@ -1,4 +1,4 @@
-"""Experiment files, and launching them."""
+"""The experiment file: reading it, its schema, its checks, and its RLlib config."""
 
 import os
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ __all__ = ["build_config"]
 
 
 def build_config(experiment_file: str | os.PathLike[str]) -> "AlgorithmConfig":
-    """The RLlib config of an experiment file. `auto` is resolved for the connected cluster, or for this machine."""
+    """Return the RLlib config of an experiment file. `auto` is resolved for the connected cluster, or this machine."""
     # Imported here, so that reading and checking a file does not wait for Ray and torch.
     import ray
 
@@ -20,5 +20,6 @@ def build_config(experiment_file: str | os.PathLike[str]) -> "AlgorithmConfig":
     from runsleuth.experiment.workers import available_resources, resolve_workers
 
     experiment = load_experiment(experiment_file)
-    facts, resources = preflight(experiment), available_resources(ray.is_initialized())
+    facts = preflight(experiment)
+    resources = available_resources(ray.is_initialized())
     return algorithm_config(resolve_workers(experiment, facts, resources), facts, resources)

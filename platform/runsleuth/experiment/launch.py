@@ -1,32 +1,29 @@
-"""Trains one experiment into a run folder."""
+"""Starts or joins Ray for one run, and trains it to its end."""
 
 from contextlib import ExitStack
-from typing import Protocol
 
 import torch
 
+from runsleuth.agents.evaluation import Scores
 from runsleuth.cluster import joins_cluster, ray_session
+from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.interrupts import StopRequest, terminating_as_interrupt
-from runsleuth.experiment.judging import Scores
-from runsleuth.experiment.preflight import EnvFacts
 from runsleuth.experiment.readiness import await_resources, check_nodes, explaining_wait, joined_cluster
 from runsleuth.experiment.recording import record_start, recording_failure
 from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.training import Row, Surroundings, Training
-from runsleuth.experiment.workers import available_resources, resolve_workers, worker_bundles
+from runsleuth.experiment.watchers import RunWatcher
+from runsleuth.experiment.workers import Resources, available_resources, resolve_workers, worker_bundles
 from runsleuth.ray_private import loopback_only
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.location import Location, Mirror
 from runsleuth.runs.resume_point import resume_point
 
 
-class Watcher(Protocol):
-    def say(self, text: str) -> None: ...
-    def started(self, experiment: Experiment, facts: EnvFacts, folder: Location) -> None: ...
-    def iterated(self, row: Row, share_done: float) -> None: ...
-
-
-def _train_to_the_end(training: Training, stop: StopRequest, location: Location, watcher: Watcher) -> dict[str, Scores]:
+def _train_to_the_end(
+    training: Training, stop: StopRequest, location: Location, watcher: RunWatcher
+) -> dict[str, Scores]:
     """A first Ctrl-C or SIGTERM gives the work under way a few seconds, and saves. A second stops at once."""
     with stop.listening():
         try:
@@ -41,27 +38,37 @@ def _train_to_the_end(training: Training, stop: StopRequest, location: Location,
         raise KeyboardInterrupt(f"Iteration {training.row['iteration']} is saved in {location}. --resume goes on.")
 
 
-def train(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str | None, watcher: Watcher) -> Row:
-    """Goes on from the folder's last checkpoint, if any. Returns the last counts and the final scores."""
-    run, joins = RunFolder(mirror.path, mirror.push), joins_cluster(address)
+def _needs_ray(experiment: Experiment) -> bool:
+    workers = experiment.workers
+    has_remote_workers = workers.env_runners or workers.learners
+    # RLlib asks Ray which GPU is its own, even in the driver.
+    return bool(has_remote_workers or workers.gpus_per_learner or algorithm_of(experiment).always_needs_ray)
+
+
+def _leave_cores_to_runners(experiment: Experiment, resources: Resources) -> None:
+    """The runners work while the learner does, and a thread that waits for a busy core stalls all the others."""
+    spare_cpus = int(resources.cpus) - experiment.workers.env_runners
+    torch.set_num_threads(max(min(spare_cpus, torch.get_num_threads()), 1))
+
+
+def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str | None, watcher: RunWatcher) -> Row:
+    """Train a checked experiment in a claimed folder, from its last checkpoint if it has one."""
+    run = RunFolder(mirror.path, mirror.push)
+    joins = joins_cluster(address)
     checkpoint = resume_point(run, watcher.say)
     with ExitStack() as stack:
         stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
         resources = available_resources(joins)
         experiment = resolve_workers(experiment, facts, resources)
-        workers = experiment.workers
-        # RLlib asks Ray which GPU is its own, and APPO passes even local samples through Ray's object store.
-        if workers.env_runners or workers.learners or workers.gpus_per_learner or experiment.algorithm == "appo":
+        if _needs_ray(experiment):
             stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
         stack.enter_context(terminating_as_interrupt())
         if joins:
             await_resources(worker_bundles(experiment, resources), watcher.say)
-        if workers.env_runners and (joins or experiment.ray_runtime_env()):
+        if experiment.workers.env_runners and (joins or experiment.ray_runtime_env()):
             check_nodes(experiment, None, watcher.say)
         if experiment.overlaps and not joins:
-            # The runners work while the learner does, and threads that wait for a busy core stall all the others.
-            spare = int(resources.cpus) - workers.env_runners
-            torch.set_num_threads(max(min(spare, torch.get_num_threads()), 1))
+            _leave_cores_to_runners(experiment, resources)
 
         stack.enter_context(recording_failure(run))
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
@@ -72,15 +79,15 @@ def train(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str 
             training = Training(experiment, facts, run, checkpoint, Surroundings(resources, watcher.say, stop.is_made))
         stack.callback(training.close)
         if checkpoint:
-            reached = ', which has reached "stop". Raise that to train on' * (training.share_done == 1)
+            reached = ', which has reached "stop". Raise that to train on' if training.share_done == 1 else ""
             watcher.say(f"Resuming after iteration {iteration}{reached}.")
         scores = _train_to_the_end(training, stop, mirror.location, watcher)
-    row = training.row
-    counts = {"iterations": row["iteration"], "env_steps": row["env_steps"], "seconds": row["seconds"]}
     return {
         "run": mirror.location.text,
-        **counts,
-        "split": training.judge.split,
-        "phase": row.get("phase"),
+        "iterations": training.row["iteration"],
+        "env_steps": training.row["env_steps"],
+        "seconds": training.row["seconds"],
+        "split": facts.split,
+        "phase": training.row.get("phase"),
         "evaluation": scores,
     }

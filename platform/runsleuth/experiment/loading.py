@@ -1,28 +1,24 @@
-"""From an experiment file and `--set` overrides to a checked `Experiment`."""
+"""Turns an experiment file and its `--set` overrides into a checked `Experiment`."""
 
 import copy
-import inspect
 import os
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from runsleuth.agents.envs import env_class, path_settings
-from runsleuth.errors import InputError, suggest
+from runsleuth.agents.envs import accepted_settings, env_class, path_settings
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked, keys_for
 from runsleuth.experiment.document import Document, Location, read_document
-from runsleuth.experiment.fields import Section
-from runsleuth.experiment.schema import KINDS, Dimension, Experiment, Origin, SlateExperiment, checked, kind_of
+from runsleuth.experiment.explanations import SPACE, dotted, explain, known_keys
+from runsleuth.experiment.schema import Dimension, Experiment, Origin
 from runsleuth.files import user_path
 from runsleuth.runs.folder import flattened
 from runsleuth.shipped import localized
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
-SPACE = ("sweep", "space")
-GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
 
 
 class Draft:
@@ -31,12 +27,13 @@ class Draft:
     def __init__(self, document: Document, folder: Path) -> None:
         if not isinstance(document.data, dict):
             raise document.error(None, "an experiment is a mapping with at least the keys env and stop")
-        self._document, self._folder = document, folder
+        self._document = document
+        self._folder = folder
         self._data = copy.deepcopy(document.data)
         self._overrides: dict[Location, str] = {}
 
     def _place(self, key: str, source: str) -> tuple[Any, Location]:
-        """The mapping or list in which a dotted key lies, made if need be, and the key's location."""
+        """Return the mapping or list in which a dotted key lies, made if need be, and the key's location."""
         location: Location = ()
         parent = self._data
         for word in key.split("."):
@@ -44,34 +41,30 @@ class Draft:
                 if parent[location[-1]] is None:
                     parent[location[-1]] = {}
                 parent = parent[location[-1]]
-            if location == SPACE:  # whose own keys are dotted
-                rest = key.split(".", len(SPACE))[-1]
-                inner, _, kind = rest.rpartition(".")
-                if kind in Dimension.model_fields:
-                    parent[inner] = {}
-                return (
-                    (parent[inner], (*SPACE, inner, kind))
-                    if kind in Dimension.model_fields
-                    else (parent, (*SPACE, rest))
-                )
+            if location == SPACE:
+                return _place_in_space(parent, key.split(".", len(SPACE))[-1])
             if isinstance(parent, list) and word.isdecimal() and int(word) < len(parent):
                 location += (int(word),)
             elif isinstance(parent, dict):
                 location += (word,)
                 if word not in parent:
-                    parent[word], self._overrides[location] = None, source
+                    parent[word] = None
+                    self._overrides[location] = source
             else:
-                raise InputError(f'{source}: "{_dotted(location)}" has no part "{word}"')
+                raise InputError(f'{source}: "{dotted(location)}" has no part "{word}"')
         return parent, location
 
     def override(self, assignment: str) -> None:
+        """Apply one `--set KEY=VALUE`."""
         key, equals, text = assignment.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in training.lr=1e-3")
-        value = Document(f"--set {key if key.startswith('runtime_env') else assignment}", numbered=False)
+        quoted = key if key.startswith("runtime_env") else assignment  # Its value may be a secret.
+        value = Document(f"--set {quoted}", numbered=False)
         parent, location = self._place(key.strip(), value.source)
         value.parse(text, root=location)
-        parent[location[-1]], self._overrides[location] = value.data, value.source
+        parent[location[-1]] = value.data
+        self._overrides[location] = value.source
 
     def lay(self, key: str, value: Any) -> None:
         """Give a dotted key a swept value. A mapping is laid over the block that is there."""
@@ -80,7 +73,7 @@ class Draft:
 
     def fit_to_algorithm(self, swept: set[str]) -> None:
         """Drop the file's keys of `training` that the present algorithm does not have."""
-        known = {name for where, name in _known_keys(kind_of(self._data)) if where == ("training",)}
+        known = {name for where, name in known_keys(keys_for(self._data)) if where == ("training",)}
         _keep_only(self._data.get("training"), known | _names_under("training", swept))
 
     def fit_to_env(self, swept: set[str]) -> None:
@@ -95,7 +88,8 @@ class Draft:
         return next((self._overrides[prefix] for prefix in prefixes if prefix in self._overrides), None)
 
     def _error(self, location: Location, problem: str) -> InputError:
-        if source := self._override_of(location):
+        source = self._override_of(location)
+        if source:
             return InputError(f"{source}: {problem}")
         while location and location not in self._document.lines:
             location = location[:-1]
@@ -109,11 +103,7 @@ class Draft:
         try:
             return checked(self._data)
         except ValidationError as error:
-            # A misspelt key also leaves the right one missing, and is the better thing to report.
-            first = min(
-                error.errors(), key=lambda own: (own["loc"] != ("algorithm",), own["type"] != "extra_forbidden")
-            )
-            raise self._error(first["loc"], _explain(first, kind_of(self._data))) from error
+            raise self._error(*explain(error, keys_for(self._data))) from error
 
     def _anchored_id(self, location: Location, env_id: str) -> str:
         source, _, name = env_id.rpartition(":")
@@ -168,28 +158,37 @@ class Draft:
                         self._anchor(parent, location, self._anchored)
 
     def _anchor_runtime_env(self) -> None:
-        own = self._data.get("runtime_env") or {}
+        runtime_env = self._data.get("runtime_env") or {}
 
         def anchored(key: str, path: Any) -> Any:
             local = isinstance(path, str) and "://" not in path
             return str(self._anchored(("runtime_env", key), path)) if local else path
 
-        for key in own.keys() & {"working_dir", "pip", "uv"}:
-            own[key] = anchored(key, own[key])
-        if isinstance(own.get("py_modules"), list):
-            own["py_modules"] = [anchored("py_modules", path) for path in own["py_modules"]]
+        for key in runtime_env.keys() & {"working_dir", "pip", "uv"}:
+            runtime_env[key] = anchored(key, runtime_env[key])
+        if isinstance(runtime_env.get("py_modules"), list):
+            runtime_env["py_modules"] = [anchored("py_modules", path) for path in runtime_env["py_modules"]]
 
     def finish(self, home: Path | None = None) -> Experiment:
         """Check the experiment, and make its paths absolute. `home` is the folder of its file, if it has one."""
         experiment = self._validated()
         self._anchor_runtime_env()
-        if isinstance(experiment, SlateExperiment):
-            self._anchor_all("logs", self._anchored)
-        else:
+        for key in experiment.PATH_KEYS:
+            self._anchor_all(key, self._anchored)
+        if experiment.env:
             self._anchor_all("env.id", self._anchored_id)
             self._anchor_path_settings()
         defaults = type(experiment.training).model_fields.keys() - (self._data.get("training") or {}).keys()
         return self._validated().with_origin(Origin(home, frozenset(defaults)))
+
+
+def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, Location]:
+    """The keys of a sweep's space are dotted themselves. A last word such as `grid` starts that dimension afresh."""
+    swept_key, _, kind = key.rpartition(".")
+    if kind not in Dimension.model_fields:
+        return space, (*SPACE, key)
+    space[swept_key] = {}
+    return space[swept_key], (*SPACE, swept_key, kind)
 
 
 def _parent_of(data: Any, location: Location) -> Any:
@@ -219,67 +218,8 @@ def _keep_only(block: Any, names: set[str]) -> None:
             del block[name]
 
 
-def accepted_settings(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the settings that the env's constructor takes."""
-    parameters = inspect.signature(env_class(env_id)).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return dict(settings)
-    return {name: value for name, value in settings.items() if name in parameters or name in GYMNASIUMS_SETTINGS}
-
-
-def _dotted(location: Location) -> str:
-    return ".".join(map(str, location))
-
-
-def _sections(annotation: Any) -> list[type[Section]]:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return [annotation]
-    return [section for argument in typing.get_args(annotation) for section in _sections(argument)]
-
-
-def _known_keys(section: type[Section], location: Location = ()) -> list[tuple[Location, str]]:
-    keys = [(location, name) for name in section.model_fields]
-    for name, field in section.model_fields.items():
-        keys += [key for inner in _sections(field.annotation) for key in _known_keys(inner, (*location, name))]
-    return keys
-
-
-def _explain(details: ErrorDetails, experiment: type[Experiment]) -> str:
-    location, kind, given = details["loc"], details["type"], details["input"]
-    name = _dotted(location)
-    if kind == "extra_forbidden":
-        parent, key = tuple(part for part in location[:-1] if isinstance(part, str)), str(location[-1])
-        parent = parent[: len(SPACE)] if parent[: len(SPACE)] == SPACE else parent
-        hint = suggest(key, [known for where, known in _known_keys(experiment) if where == parent])
-        elsewhere = [_dotted(where) for where, known in _known_keys(experiment) if known == key and where]
-        others = [name for name, kind in KINDS.items() if (parent, key) in _known_keys(kind)]
-        if parent == SPACE and not hint.startswith("Did"):
-            hint = f'Write a dotted key, as in "{location[len(SPACE)]}.{key}: {{grid: [1, 2]}}".'
-        elif others:
-            hint = f"It is only for algorithm {' or '.join(others)}."
-        elif elsewhere and not hint.startswith("Did"):
-            hint = f'It belongs under "{elsewhere[0]}".'
-        return f'unknown key "{name}". {hint}'
-    if kind == "missing":
-        return f'the key "{name}" is required'
-    if kind == "value_error":
-        return f'"{name}" {details["ctx"]["error"]}'
-    wanted = (
-        details["msg"].removeprefix("Input should ").replace("a valid integer", "a whole number").replace("valid ", "")
-    )
-    if (
-        location[: len(SPACE)] == SPACE and len(location) > len(SPACE) and kind != "too_short"
-    ) or "uniform" in location:
-        name, wanted = _dotted(location[: len(SPACE) + 1]), "be like {grid: [1, 2, 3]} or {uniform: [0, 1]}"
-    elif kind in ("model_type", "dict_type"):
-        wanted = "be a mapping of keys to values"
-    elif wanted == details["msg"]:
-        wanted = "not be empty"
-    return f'"{name}" must {wanted}, not {"empty" if given is None else f"{given!r:.60}"}'
-
-
 def load_experiment(file: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Experiment:
-    """No file is the quickstart."""
+    """Read and check an experiment file, with `--set` applied. With no file, it is the quickstart."""
     path = QUICKSTART if file is None else user_path(file)
     document = read_document(localized(path), source=QUICKSTART.name if file is None else os.fspath(file))
     if isinstance(document.data, dict):
@@ -310,10 +250,9 @@ def varied(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
 
 
 def data_paths(experiment: Experiment) -> set[str]:
-    """The files and folders that the experiment reads, other than code."""
-    if isinstance(experiment, SlateExperiment):
-        return {experiment.logs}
-    settings = (experiment.env.config, experiment.evaluation.env)
-    return {
-        own[name] for own in settings for name in path_settings(experiment.env.id) if isinstance(own.get(name), str)
-    }
+    """Return the files and folders that the experiment reads, other than code."""
+    paths = [getattr(experiment, key) for key in experiment.PATH_KEYS]
+    if experiment.env:
+        for settings in (experiment.env.config, experiment.evaluation.env):
+            paths += [settings.get(name) for name in path_settings(experiment.env.id)]
+    return {path for path in paths if isinstance(path, str)}

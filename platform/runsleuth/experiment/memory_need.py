@@ -9,12 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from runsleuth.agents.policy import CONVOLUTION_STRIDE
-from runsleuth.agents.spaces import Description
-from runsleuth.experiment.preflight import EnvFacts
-from runsleuth.experiment.schema import Experiment, SlateExperiment
-from runsleuth.rllib.module import FINAL_IMAGE_SIDE
-from runsleuth.slates.logs import TRAIN, Logs
+from runsleuth.agents.observations import flat_width
+from runsleuth.agents.policy import CONVOLUTION_STRIDE, FINAL_IMAGE_SIDE
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
 
 FLOAT_BYTES = 4
 PYTHON_OBJECT_BYTES = 256  # an env or a tensor, however small, takes more than this
@@ -51,23 +49,15 @@ class Network:
     widest: int  # what one row takes in a pass without gradients
 
 
-def _flat_width(space: Description) -> int:
-    """Return how many numbers stand for a value of the space, with choices one-hot."""
-    if "parts" in space:
-        return sum(_flat_width(part) for part in space["parts"])
-    if "n" in space:
-        return sum(np.ravel(space["n"]).tolist())
-    return int(math.prod(space["shape"]))
-
-
-def _dense_parameters(widths: list[int]) -> int:
+def dense_parameters(widths: list[int]) -> int:
+    """Count the weights and biases of a stack of dense layers."""
     return sum((before + 1) * after for before, after in pairwise(widths))
 
 
 def _encoder_widths(facts: EnvFacts) -> list[int]:
     """Return the size of an observation, and then of each convolution's output if it is an image."""
     observation = facts.interface["observation"]
-    widths = [_flat_width(observation)]
+    widths = [flat_width(observation)]
     channel_axis = facts.interface["channel_axis"]
     if channel_axis is None:
         return widths
@@ -80,14 +70,15 @@ def _encoder_widths(facts: EnvFacts) -> list[int]:
     return widths
 
 
-def _actor_critic(experiment: Experiment, facts: EnvFacts) -> Network:
+def actor_critic(experiment: Experiment, facts: EnvFacts, *, critic: bool = True) -> Network:
+    """Return the sizes of the built-in network."""
     encoder = _encoder_widths(facts)
     hidden = experiment.model.hidden
-    heads = [_flat_width(facts.interface["action"])]
-    if experiment.algorithm != "reinforce":
+    heads = [flat_width(facts.interface["action"])]
+    if critic:
         heads.append(1)  # the critic, which has hidden layers of its own
     return Network(
-        parameters=sum(_dense_parameters([encoder[-1], *hidden, outputs]) for outputs in heads),
+        parameters=sum(dense_parameters([encoder[-1], *hidden, outputs]) for outputs in heads),
         activations=sum(encoder) + len(heads) * sum(hidden) + sum(heads),
         widest=max(encoder + hidden),
     )
@@ -97,10 +88,11 @@ def _row_bytes(facts: EnvFacts) -> int:
     """Return the size of an observation, an action and a reward."""
     observation = facts.interface["observation"]
     entry_bytes = min(np.dtype(observation.get("dtype", "float32")).itemsize, FLOAT_BYTES)
-    return _flat_width(observation) * entry_bytes + 2 * FLOAT_BYTES
+    return flat_width(observation) * entry_bytes + 2 * FLOAT_BYTES
 
 
-def _activations(rows: int, floats: int, keys: str) -> Use:
+def activations(rows: int, floats: int, keys: str) -> Use:
+    """Return the memory of one pass through a network, in which each row takes so many floats."""
     return Use(rows * floats * FLOAT_BYTES, f"passing {rows:,} rows through the network", keys)
 
 
@@ -109,81 +101,18 @@ def largest(*uses: Use) -> Use:
     return max(uses, key=lambda use: use.size)
 
 
-def _ppo_learning(experiment: Experiment, facts: EnvFacts, network: Network) -> Use:
-    training = experiment.training
-    rows = training.train_batch_size_per_learner
-    minibatches = (rows + training.minibatch_size - 1) // training.minibatch_size
-    step = _activations(rows // minibatches, network.activations, "model.hidden or training.minibatch_size")
-    if facts.stock_reason:  # the learner estimates the values of all its rows at once
-        values = _activations(rows, network.widest, "model.hidden or training.train_batch_size_per_learner")
-        return largest(step, values)
-    steps = training.num_epochs * minibatches
-    losses = Use(steps * PYTHON_OBJECT_BYTES, f"the losses of {steps:,} minibatches", "training.num_epochs")
-    return largest(step, losses)
+def with_env(experiment: Experiment, facts: EnvFacts, network: Network, rows: int, batch_key: str) -> Need:
+    """Return the need of an algorithm that samples `rows` steps, and learns from them in one pass.
 
-
-def _need_with_env(experiment: Experiment, facts: EnvFacts) -> Need:
+    `batch_key` is the key that sets their number. The experiment's `workers` must have no `auto` left.
+    """
     workers = experiment.workers
     learners = max(workers.learners, 1)
-    if experiment.algorithm == "reinforce":
-        rows = experiment.training.batch_size  # each problem takes a step at least
-        batch_key = "training.batch_size"
-    else:
-        rows = experiment.training.train_batch_size_per_learner * learners
-        batch_key = "training.train_batch_size_per_learner"
-
-    network = _actor_critic(experiment, facts)
-    sampling = _activations(workers.envs_per_runner, network.widest, "model.hidden or workers.envs_per_runner")
-    learning = _activations(rows // learners, network.activations, f"model.hidden or {batch_key}")
-    if experiment.algorithm == "ppo":
-        learning = _ppo_learning(experiment, facts, network)
-    if experiment.algorithm == "ppo" and not facts.stock_reason:  # a runner estimates its rows' values at once
-        sampling = _activations(rows // max(workers.env_runners, 1), network.widest, f"model.hidden or {batch_key}")
-
     env_bytes = _row_bytes(facts) if facts.natively_vectorised else PYTHON_OBJECT_BYTES
     return Need(
         weights=Use(network.parameters * FLOAT_BYTES, f"{network.parameters:,} weights", "model.hidden"),
         envs=Use(workers.envs_per_runner * env_bytes, "the envs", "workers.envs_per_runner"),
         batch=Use(BATCH_COPIES * rows * _row_bytes(facts), f"a batch of {rows:,} rows", batch_key),
-        sampling=sampling,
-        learning=learning,
+        sampling=activations(workers.envs_per_runner, network.widest, "model.hidden or workers.envs_per_runner"),
+        learning=activations(rows // learners, network.activations, f"model.hidden or {batch_key}"),
     )
-
-
-def _need_with_logs(experiment: SlateExperiment) -> Need:
-    survey = Logs(experiment.logs).survey()
-    slates = min(experiment.training.batch_size, survey.rows[TRAIN])  # a batch never spans two epochs
-    candidates = int(survey.mean_candidates)
-    candidate_features = len(survey.moments["candidates"][0])
-    features = len(survey.moments["state"][0]) + candidate_features
-    width = experiment.model.width
-
-    # An encoder layer has four square matrices for attention, and two of twice that size after it.
-    parameters = experiment.model.layers * 8 * width**2
-    parameters += _dense_parameters([features, width, width]) + _dense_parameters([3 * width + 1, 2 * width, width])
-    # For each candidate a layer keeps its input, query, key and value, and twice the width after attention.
-    floats = features + experiment.model.layers * 6 * width + candidates
-    keys = "model.width or model.layers"
-    if experiment.training.baseline:
-        hidden = experiment.model.hidden
-        parameters += _dense_parameters([features, *hidden]) + _dense_parameters([hidden[-1], hidden[-1], 1])
-        floats = max(floats, sum(hidden))  # it is fitted before the ranker runs
-        keys = "model.width, model.layers or model.hidden"
-
-    batch_bytes = slates * candidates * candidate_features * FLOAT_BYTES
-    batch = Use(batch_bytes, f"a batch of {slates:,} slates", "training.batch_size")
-    nothing = Use(0, "", "")
-    return Need(
-        weights=Use(parameters * FLOAT_BYTES, f"{parameters:,} weights", keys),
-        envs=nothing,
-        batch=batch,
-        sampling=nothing,
-        learning=_activations(slates, candidates * floats, f"training.batch_size, {keys}"),
-    )
-
-
-def least_need(experiment: Experiment, facts: EnvFacts) -> Need:
-    """Return what the experiment cannot do without. Its `workers` must have no `auto` left."""
-    if isinstance(experiment, SlateExperiment):
-        return _need_with_logs(experiment)
-    return _need_with_env(experiment, facts)

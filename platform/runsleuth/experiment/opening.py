@@ -1,6 +1,5 @@
-"""From a command's arguments to a checked experiment and a folder that is ours. Imports neither Ray nor torch."""
+"""Checks an experiment and claims the folder for its run or sweep. It imports neither Ray nor torch."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,11 +8,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.document import Document
 from runsleuth.experiment.loading import load_experiment, revise
-from runsleuth.experiment.preflight import EnvFacts, preflight
-from runsleuth.experiment.resuming import check_same_sweep, resumed
-from runsleuth.experiment.schema import Experiment, checked
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.resuming import check_same_sweep, is_over, resumed
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.space import check_stored_trials, plan, trial_experiment
 from runsleuth.files import user_path
 from runsleuth.runs.claiming import claimed, default_folder
@@ -38,7 +39,7 @@ def _location(out: str | None, name: str, resume: bool) -> Location:
 
 
 def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) -> Experiment:
-    return revise(Document(str(source), copy.deepcopy(experiment)), Path.cwd(), overrides)
+    return revise(Document(str(source), experiment), Path.cwd(), overrides)
 
 
 def _check_stored(source: Path, experiment: dict[str, Any]) -> None:
@@ -58,9 +59,12 @@ def _project_folders(file: str | None, mirror: Mirror) -> list[Path]:
 def opened_run(
     file: str | None, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, EnvFacts, Mirror]]:
-    """With `resume` and no file, the experiment is the folder's own. An empty folder is resumed by starting."""
-    own = resume and file is None and out is not None
-    experiment = None if own else load_experiment(file, overrides)
+    """Yield a checked experiment, its facts, and its folder, which is locked for this process.
+
+    With `resume` and no file, the experiment is the folder's own. An empty folder is resumed by starting.
+    """
+    from_folder = resume and file is None and out is not None
+    experiment = None if from_folder else load_experiment(file, overrides)
     facts = preflight(experiment) if experiment else None
     with claimed(_location(out, experiment.name if experiment else "", resume), "run", resume) as mirror:
         run = RunFolder(mirror.path)
@@ -77,18 +81,9 @@ def opened_run(
 
 
 def checked_plan(experiment: Experiment) -> tuple[list[PlannedTrial], list[Experiment]]:
+    """Return a sweep's trials and the experiment of each. A value that the file could not hold is refused."""
     trials = plan(experiment)
     return trials, [trial_experiment(experiment, trial.seed, trial.values) for trial in trials]
-
-
-def _will_train(run: RunFolder, experiment: Experiment) -> bool:
-    """Say whether a resumed sweep will take this trial further."""
-    status = run.record()["status"]
-    rows = run.unbroken_results()
-    if status == "finished" and rows:
-        last = rows[-1]
-        return experiment.stop.share_done(last["env_steps"], last["iteration"], last["seconds"]) < 1
-    return bool(status != "stopped")
 
 
 def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
@@ -97,7 +92,8 @@ def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
     if not run.exists() and not run.whole_lines():
         return
     try:
-        needs_checkpoint = _will_train(run, experiment)
+        run.record()
+        needs_checkpoint = not is_over(run, experiment)
     except InputError as error:
         raise InputError(f"{error}. Restore it from a copy, or move {name} away to run that trial again.") from error
     if needs_checkpoint:
@@ -110,9 +106,11 @@ def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
 def opened_sweep(
     file: str, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
+    """Yield a checked sweep, its trials, and its folder, which is locked for this process."""
     experiment = load_experiment(file, overrides)
     trials, experiments = checked_plan(experiment)
-    location, wanted = _location(out, experiment.name, resume), (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
+    location = _location(out, experiment.name, resume)
+    wanted = (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
     with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:
         record = read_sweep(mirror.path)
         if record:

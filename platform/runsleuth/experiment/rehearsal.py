@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from runsleuth import shipped
-from runsleuth.agents.envs import make_env
-from runsleuth.agents.evaluation import evaluation_settings
+from runsleuth.agents.envs import Env, make_env
+from runsleuth.agents.held_out import make_held_out_env
 from runsleuth.errors import one_line
 from runsleuth.experiment.schema import Experiment
 
@@ -90,9 +90,9 @@ def _watch(log: TextIO) -> None:
     sys.addaudithook(note)
 
 
-def _start(env_id: str, settings: Mapping[str, Any], phases: Sequence[Mapping[str, Any]]) -> None:
-    """Make the env, reset it, step it once, and reset it in each phase."""
-    with make_env(env_id, settings) as env:
+def _start(env: Env, phases: Sequence[Mapping[str, Any]]) -> None:
+    """Reset the env, step it once, reset it in each phase, and close it."""
+    with env:
         env.reset(seed=0)
         with suppress(Exception):  # the action may be illegal
             env.step(env.action_space.sample())
@@ -112,10 +112,8 @@ def _rehearse(experiments: Sequence[Experiment], log: TextIO) -> None:
         env = experiment.env
         phases = [phase.env for phase in experiment.curriculum.phases] if experiment.curriculum else []
         try:
-            _start(env.id, env.config, phases)
-            settings = evaluation_settings(env.id, env.config, experiment.evaluation.env)
-            if settings != env.config:
-                _start(env.id, settings, phases=[])
+            _start(make_env(env.id, env.config), phases)
+            _start(make_held_out_env(env.id, env.config, experiment.evaluation.env), phases=[])
         except Exception as error:
             _write(log, Note.FAILURE, one_line(error.__cause__ or error))
         for name in sys.modules.keys() - noted:

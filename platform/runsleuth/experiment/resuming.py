@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.moves import Moves
-from runsleuth.experiment.schema import Experiment, checked
+from runsleuth.experiment.schema import Experiment
 from runsleuth.runs.folder import RunFolder, flattened
 from runsleuth.runs.sources import is_path
 from runsleuth.runs.sweeps import PlannedTrial, SweepRecord

@@ -1,10 +1,9 @@
 """The experiment file's keys, types and defaults. docs/experiments.md describes each."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,34 +11,33 @@ from pydantic import (
     Field,
     PlainValidator,
     PrivateAttr,
+    ValidationInfo,
     model_serializer,
     model_validator,
 )
 
 from runsleuth.experiment import algorithm_keys as keys
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
+from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
 
-SCORES = (
-    "episode_return",
-    "episode_length",
-    "success_rate",
-    "diagnosis_accuracy",
-    "recovery_rate",
-    "score",
-    "ips",
-    "snips",
-)
-METRICS = [f"eval/{name}" for name in SCORES]
+DEFAULT_ALGORITHM = "ppo"
+DEFAULT_METRIC = "eval/episode_return"
+KNOWN_ALGORITHMS = "algorithms"  # in the context of a validation: the names that `algorithm` may have
+MODULE_KEYS = {"normalize_observations", "normalize_rewards"}  # the keys of `training` that the network reads
 SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)
 URL_CREDENTIALS = re.compile(r"://(?!git@)[^/@\s]+@")
 
 
 class Env(Section):
+    """The env, and the keyword arguments for its constructor."""
+
     id: Annotated[str, Field(min_length=1)]
     config: Settings = {}
 
 
 class Workers(Section):
+    """How many processes and envs sample and learn."""
+
     env_runners: Annotated[Any, or_auto(0, whole=True)] = AUTO
     envs_per_runner: Annotated[Any, or_auto(1, whole=True)] = AUTO
     learners: CountFromZero = 0
@@ -48,12 +46,16 @@ class Workers(Section):
 
 
 class Phase(Section):
+    """One phase of a curriculum."""
+
     name: str
     env: Settings = {}
     promote_at: Annotated[float, Field(allow_inf_nan=False)] | None = None
 
 
 class Curriculum(Section):
+    """The phases, and how many episodes a promotion is judged on."""
+
     window: Count = 50
     phases: Annotated[list[Phase], Field(min_length=1)]
 
@@ -69,16 +71,22 @@ class Curriculum(Section):
 
 
 class Evaluation(Section):
+    """On what, and how often, the agent is evaluated."""
+
     env: Settings = {}
     episodes: Count | None = None
     every_iterations: Count = 10
 
 
 class Checkpoints(Section):
+    """How often a checkpoint is saved."""
+
     every_iterations: Count = 10
 
 
 class Stop(Section):
+    """The limits, of which the first one reached ends the run."""
+
     env_steps: Count | None = None
     iterations: Count | None = None
     seconds: Positive | None = None
@@ -90,6 +98,7 @@ class Stop(Section):
         return self
 
     def share_done(self, env_steps: int, iteration: int, seconds: float) -> float:
+        """Return how near these counts are to the nearest limit. 1 or more means that the run is over."""
         pairs = ((env_steps, self.env_steps), (iteration, self.iterations), (seconds, self.seconds))
         return max(done / limit for done, limit in pairs if limit)
 
@@ -99,6 +108,8 @@ Options = Annotated[list[Any], Field(min_length=1)]
 
 
 class Dimension(Section):
+    """The values that a sweep gives one key."""
+
     grid: Options | None = None
     choice: Options | None = None
     uniform: Bounds | None = None
@@ -106,6 +117,7 @@ class Dimension(Section):
 
     @property
     def bounds(self) -> list[float] | None:
+        """The ends of its range, or None if it lists its values."""
         return self.uniform or self.loguniform
 
     @property
@@ -126,18 +138,29 @@ class Dimension(Section):
         return {kind: value for kind, value in vars(self).items() if value is not None}
 
 
-def _known_metric(metric: str) -> str:
-    if metric in SCORES:
-        raise ValueError(f'is from training, which phases and reward weights distort. Did you mean "eval/{metric}"?')
-    if metric not in METRICS:
-        raise ValueError(f'must be one of {", ".join(METRICS)}, not "{metric}"')
+def _evaluation_metric(metric: str) -> str:
+    """Which scores there are depends on the env, and is checked before launch."""
+    if not metric.startswith("eval/"):
+        raise ValueError(
+            "must come from the evaluation, since phases and reward weights distort training. "
+            f'Did you mean "eval/{metric}"?'
+        )
     return metric
 
 
+def _known_algorithm(name: object, info: ValidationInfo) -> object:
+    known = (info.context or {}).get(KNOWN_ALGORITHMS, [name])
+    if name not in known:
+        raise ValueError(f"must be {', '.join(map(repr, known[:-1]))} or {known[-1]!r}, not {name!r:.60}")
+    return name
+
+
 class Sweep(Section):
+    """The settings and seeds that a sweep trains, and how it ranks them."""
+
     seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     samples: Count = 1
-    metric: Annotated[str, AfterValidator(_known_metric)] | None = None
+    metric: Annotated[str, AfterValidator(_evaluation_metric)] | None = None
     scheduler: Literal["none", "asha", "pbt"] = "none"
     space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
 
@@ -157,15 +180,17 @@ class Origin:
 
 
 class Experiment(Section):
-    """What all algorithms share. `checked` gives the right subclass."""
+    """What all algorithms share. Each algorithm's description has a subclass with its own `training`."""
+
+    PATH_KEYS: ClassVar[tuple[str, ...]] = ()  # top-level keys that name a file of data
 
     name: str
     seed: Seed = 0
     env: Env
-    algorithm: Literal["ppo", "appo", "reinforce", "seq2slate"] = "ppo"
+    algorithm: Annotated[str, BeforeValidator(_known_algorithm)] = DEFAULT_ALGORITHM
     model: keys.Model = keys.Model()
     training: Any
-    adjoint_clip: Annotated[float, Field(ge=0)] = 3.0
+    adjoint_clip: Annotated[float, Field(ge=0)] = DEFAULT_ADJOINT_CLIP
     workers: Workers = Workers()
     curriculum: Curriculum | None = None
     evaluation: Evaluation = Evaluation()
@@ -177,9 +202,11 @@ class Experiment(Section):
 
     @property
     def origin(self) -> Origin:
+        """What is known of the file that it came from."""
         return self._origin
 
     def with_origin(self, origin: Origin) -> Self:
+        """Return a copy that knows its file."""
         experiment = self.model_copy()
         experiment._origin = origin
         return experiment
@@ -190,70 +217,45 @@ class Experiment(Section):
 
     @property
     def metric(self) -> str:
-        """By which checkpoints and settings are ranked. More is better."""
-        return (self.sweep and self.sweep.metric) or "eval/episode_return"
+        """The score by which checkpoints and settings are ranked. More is better."""
+        return (self.sweep and self.sweep.metric) or DEFAULT_METRIC
 
     @property
     def overlaps(self) -> bool:
         """Whether the runners sample while the learner learns."""
-        return self.algorithm == "appo" or getattr(self.training, "overlap_sampling", False)
+        return False
 
     def ray_runtime_env(self) -> dict[str, Any]:
+        """Return `runtime_env` without its empty entries."""
         return {key: value for key, value in self.runtime_env.items() if value}
 
     def without_secrets(self) -> Self:
+        """Return a copy whose `runtime_env` holds no token or password."""
         return self.model_copy(update={"runtime_env": _without_secrets(self.runtime_env)})
 
     def stored(self) -> dict[str, Any]:
-        """As it goes into a folder, a log or a job."""
+        """Return the values as they go into a folder, a log or a job."""
         return self.without_secrets().model_dump()
-
-
-class PPOExperiment(Experiment):
-    training: keys.PPOTraining = keys.PPOTraining()
-
-
-class APPOExperiment(Experiment):
-    training: keys.APPOTraining = keys.APPOTraining()
-
-
-class ReinforceExperiment(Experiment):
-    training: keys.ReinforceTraining = keys.ReinforceTraining()
 
 
 def _no_env(value: Any) -> None:
     if value is not None:
-        raise ValueError("does not apply to seq2slate, which learns from logs and has no env")
+        raise ValueError("does not apply to an algorithm that learns from logs and has no env")
 
 
-class SlateExperiment(Experiment):
+class LogExperiment(Experiment):
+    """What the algorithms that learn from logs share."""
+
+    PATH_KEYS: ClassVar = ("logs",)
+
     logs: Annotated[str, Field(min_length=1)]
     env: Annotated[Any, PlainValidator(_no_env)] = None
     curriculum: Annotated[Any, PlainValidator(_no_env)] = None
-    model: keys.SlateModel = keys.SlateModel()  # type: ignore[assignment]
-    training: keys.SlateTraining = keys.SlateTraining()
-    adjoint_clip: Annotated[float, Field(ge=0)] = 0.0  # adjoints scale with the logs' rewards, so no one limit fits
-
-
-KINDS: dict[str, type[Experiment]] = {
-    "ppo": PPOExperiment,
-    "appo": APPOExperiment,
-    "reinforce": ReinforceExperiment,
-    "seq2slate": SlateExperiment,
-}
-
-
-def kind_of(data: Mapping[str, Any]) -> type[Experiment]:
-    return KINDS.get(str(data.get("algorithm")), PPOExperiment)
-
-
-def checked(data: Mapping[str, Any]) -> Experiment:
-    return kind_of(data).model_validate(data)
 
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_secrets(own) for key, own in value.items() if not SECRET_NAME.search(key)}
+        return {key: _without_secrets(item) for key, item in value.items() if not SECRET_NAME.search(key)}
     if isinstance(value, list):
         return list(map(_without_secrets, value))
     return URL_CREDENTIALS.sub("://", value) if isinstance(value, str) else value

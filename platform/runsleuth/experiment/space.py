@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.loading import varied
 from runsleuth.experiment.resuming import changed_keys
-from runsleuth.experiment.schema import Dimension, Experiment, Sweep, checked
+from runsleuth.experiment.schema import Dimension, Experiment, Sweep
 from runsleuth.runs.folder import RunFolder, flattened
 from runsleuth.runs.sweeps import PlannedTrial
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Any, Protocol
+from typing import Any
 
 from pyarrow import fs
 from ray import tune
@@ -30,6 +30,7 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.space import trial_experiment
 from runsleuth.experiment.training import env_index_count
 from runsleuth.experiment.trial import ERROR, SCORE, SHARE_DONE, SweepContext, Trial, resolved_trial
+from runsleuth.experiment.watchers import SweepWatcher
 from runsleuth.experiment.workers import Bundle, available_resources, trial_bundles
 from runsleuth.runs.folder import RECORD_FILE, RunFolder
 from runsleuth.runs.location import Location, Mirror, mirrored
@@ -46,22 +47,6 @@ TUNE_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # An env finds its files in the same current folder as under `train`.
     "TUNE_FORCE_TRIAL_CLEANUP_S": "60",  # An interrupted trial needs time to save.
 }
-
-
-class SweepWatcher(Protocol):
-    """Is told of a sweep's progress, to show it."""
-
-    def say(self, text: str) -> None:
-        """Show a notice."""
-
-    def started(self, experiment: Experiment, trials: int, over: int, folder: Location) -> None:
-        """Note that a sweep of so many `trials` begins, of which some may be `over` already."""
-
-    def advanced(self, trial: str, share_done: float, score: float | None) -> None:
-        """Note how far a trial has come. It has a score only at a milestone."""
-
-    def ended(self, trial: str, status: str, error: str | None) -> None:
-        """Note that a trial has finished, been stopped or failed."""
 
 
 @contextmanager

@@ -8,22 +8,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-import numpy as np
-
 from runsleuth import watchdog
 from runsleuth.agents.adapter import completed
+from runsleuth.agents.evaluation import Scores
 from runsleuth.agents.hangs import EnvHungError
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.deadline import Deadline, OutOfTimeError
 from runsleuth.experiment.events import EventFile
-from runsleuth.experiment.judging import AGENT, Scores, judge_for
-from runsleuth.experiment.preflight import EnvFacts
 from runsleuth.experiment.recording import recording_failure
+from runsleuth.experiment.resuming import share_done
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import AGENT, EnvFacts
 from runsleuth.experiment.workers import Resources
 from runsleuth.rllib import state
-from runsleuth.rllib.runner_base import runner_options, training_env_count
+from runsleuth.rllib.live_agent import live_module
+from runsleuth.rllib.runner_base import derived_seed, runner_options, training_env_count
 from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, save_checkpoint
 from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
 
@@ -77,9 +78,11 @@ class Training:
         self._best: Row = max(with_checkpoint, key=self._merit, default={})
 
         evaluation_index = surroundings.first_env_index + env_index_count(experiment) - 1
-        self.judge = judge_for(experiment, run.record().get("evaluation_base"), evaluation_index)
+        self.evaluator = algorithm_of(experiment).source.evaluator(
+            experiment, run.record().get("evaluation_base"), evaluation_index
+        )
         with ExitStack() as stack:
-            stack.callback(self.judge.close)
+            stack.callback(self.evaluator.close)
             self.algorithm = self._built(facts, surroundings)
             stack.callback(self.algorithm.stop)
             if checkpoint:
@@ -96,8 +99,7 @@ class Training:
         options["first_env_index"] = surroundings.first_env_index
         options["actions"] = self._description.get("action")
         if self.row["iteration"]:  # The run's own seed would replay its first episodes.
-            seeds = np.random.SeedSequence([self._experiment.seed, self.row["iteration"]])
-            config.debugging(seed=int(seeds.generate_state(1)[0] >> 1))
+            config.debugging(seed=derived_seed(self._experiment.seed, self.row["iteration"]))
         return config.build_algo()
 
     def _merit(self, row: Row) -> float:
@@ -106,8 +108,8 @@ class Training:
 
     @property
     def share_done(self) -> float:
-        row = self.row
-        return min(self._experiment.stop.share_done(row["env_steps"], row["iteration"], row["seconds"]), 1)
+        """How far the run has come, from 0 to 1."""
+        return min(share_done(self._experiment, self.row), 1)
 
     def step(self, milestones: int = 1) -> Row:
         """Train one iteration and store it. It is evaluated if it ends one of `milestones` equal parts of the run."""
@@ -149,38 +151,38 @@ class Training:
             self.algorithm.close_envs(may_hang=self._cut_off)
         try:
             with self._deadline.limiting("the evaluation", self._abort):
-                self._open_judge()
-                self.judge.play_agent(self._description, state.weights_of(self.algorithm))
+                self._open_evaluator()
+                self.evaluator.play_agent(live_module(self.algorithm), self._description)
         except OutOfTimeError as error:
-            ended = self.judge.scores().get(AGENT, {}).get("episodes", 0)
+            ended = self.evaluator.scores().get(AGENT, {}).get("episodes", 0)
             self._say(f"{error}. Only the {ended} episodes that had ended count.")
             self._cut_off = True
             self.row["seconds"] = self._deadline.seconds
         except EnvHungError as error:
-            self.judge.close()
-            self.judge.forget()
+            self.evaluator.close()
+            self.evaluator.forget()
             if is_last:
                 raise WorkError(f"in the last evaluation, {error}. The weights are saved.") from error
             self._say(f"In the evaluation, {error}. Training goes on without these scores.")
             return
         if self._takes_turns and not is_last:
-            self.judge.close()
-        self.row |= {f"eval/{name}": value for name, value in self.judge.scores().get(AGENT, {}).items()}
+            self.evaluator.close()
+        self.row |= {f"eval/{name}": value for name, value in self.evaluator.scores().get(AGENT, {}).items()}
         self._run.replace_last(self.row)
         self._evaluated = self.row["iteration"]
         if self._merit(self.row) >= self._merit(self._best):
             self._best = self.row
         self._publish()
 
-    def _open_judge(self) -> None:
+    def _open_evaluator(self) -> None:
         """An env that holds a port or a device may refuse to open a second time."""
         try:
-            self.judge.open()
+            self.evaluator.open()
         except InputError as refusal:
             if self._takes_turns or self.share_done == 1:
                 raise
             self.algorithm.close_envs()
-            self.judge.open()
+            self.evaluator.open()
             self._takes_turns = True
             self._say(
                 f"The env does not open twice at once ({refusal}). So training's envs are closed for each "
@@ -188,6 +190,7 @@ class Training:
             )
 
     def checkpoint(self) -> Checkpoint:
+        """Return the algorithm's present state, with the counts of the last row."""
         captured = state.capture(self.algorithm, self._description)
         return replace(captured, progress=captured.progress | {name: self.row[name] for name in COUNTS})
 
@@ -216,15 +219,15 @@ class Training:
         """Play the baselines, and mark the run as finished. Return the last scores, by agent."""
         if self._evaluated != self.row["iteration"]:  # It was resumed at its end.
             self._evaluate()
-        if self.judge.scores():
+        if self.evaluator.scores():
             try:
                 with self._deadline.limiting("the baselines' evaluation", self._abort):
-                    self.judge.play_baselines()
+                    self.evaluator.play_baselines()
             except (EnvHungError, OutOfTimeError) as error:
                 self._say(f"Not all baselines were scored: {error}.")
-        self.judge.store(self._run.path)
+        self.evaluator.store(self._run.path)
         self._run.update(status="finished")
-        return self.judge.scores()
+        return self.evaluator.scores()
 
     def _abort(self, reason: BaseException) -> NoReturn:
         """Save and end the process, from the watchdog's thread, since the main one is stuck in native code."""

@@ -13,11 +13,12 @@ from typing import Any
 
 from ray import tune
 
+from runsleuth.agents.envs import accepted_settings
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.loading import accepted_settings
-from runsleuth.experiment.preflight import EnvFacts, preflight
+from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.recording import record_start, recording_failure
 from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.space import sweep_of, trial_experiment
 from runsleuth.experiment.training import Surroundings, Training
 from runsleuth.experiment.workers import Resources, resolve_workers
@@ -142,7 +143,7 @@ class Trial(tune.Trainable):
     def _score(self, training: Training) -> float:
         """Return the sweep's metric from the evaluation that has just ended."""
         metric = self._context.experiment.metric
-        if not training.judge.scores():
+        if not training.evaluator.scores():
             raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
         if metric not in training.row:
             offered = ", ".join(name for name in training.row if name.startswith("eval/"))

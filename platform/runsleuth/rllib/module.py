@@ -14,7 +14,7 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from runsleuth.agents.policy import CONVOLUTION_STRIDE, NORMALIZED_LIMIT, VARIANCE_FLOOR
+from runsleuth.agents.policy import CONVOLUTION_STRIDE, FINAL_IMAGE_SIDE, NORMALIZED_LIMIT, VARIANCE_FLOOR
 from runsleuth.agents.spaces import MASK, OBSERVATIONS, channel_axis, is_masked, unmasked
 from runsleuth.dense import Dense, initialized
 from runsleuth.objectives import Moments
@@ -23,7 +23,6 @@ from runsleuth.ray_private import silence_notices
 silence_notices()  # This is called here because every process that builds a module imports this file.
 
 ILLEGAL_LOGIT = -1e9  # It is finite, so that an illegal action's p * log p is 0 and not NaN.
-FINAL_IMAGE_SIDE = 7  # Convolutions halve an image until its shorter side is no longer than this.
 KERNEL_SIDE = 4
 FIRST_FILTERS = 16  # Each further convolution has twice as many, up to the next number.
 MOST_FILTERS = 64

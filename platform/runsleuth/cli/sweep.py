@@ -1,9 +1,13 @@
-"""What `sweep` prints at its end: a leaderboard and a winner for each env, and the failures."""
+"""The `sweep` command."""
 
 import math
 from collections.abc import Sequence
+from typing import Annotated
 
-from runsleuth.cli.output import Result, console, interval, print_table, quoted
+import typer
+
+from runsleuth.cli.options import Address, JsonFlag, Out, Overrides, Resume
+from runsleuth.cli.output import Result, console, interval, print_table, quoted, run_command
 
 LEADERBOARD_ROWS = 20
 
@@ -27,7 +31,7 @@ def _print_leaderboard(board: Sequence[Result], metric: str, fates: Sequence[str
         say("An interval needs 5 seeds. Without one, the order may be luck.")
 
 
-def print_standings(result: Result) -> None:
+def _print_standings(result: Result) -> None:
     say = console().print
     fates = [fate for fate in ("stopped", "failed") if result["trials"].get(fate)]
     has_several_envs = len({row["env"] for row in result["leaderboard"]}) > 1
@@ -43,3 +47,22 @@ def print_standings(result: Result) -> None:
     for name, error in result["failures"].items():
         say(f"{name}: {error}".replace(" in error.txt", f" in {quoted(result['sweep'])}/{name}/error.txt"))
     say("\n" + "\n".join(conclusions))
+
+
+def sweep(
+    file: Annotated[str, typer.Argument(help="An experiment file with a sweep.")],
+    out: Out = None,
+    overrides: Overrides = None,
+    address: Address = None,
+    resume: Resume = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train every setting of the file's sweep at every seed, on Ray Tune, and rank the settings."""
+
+    def work() -> Result:
+        from runsleuth.cli.progress import SweepReport
+        from runsleuth.experiment.sweep_entry import sweep
+
+        return sweep(file, SweepReport(), out=out, overrides=overrides or (), resume=resume, address=address)
+
+    run_command(work, _print_standings, as_json)

@@ -1,0 +1,36 @@
+"""The `train` command."""
+
+from typing import Annotated
+
+import typer
+
+from runsleuth.cli.options import Address, JsonFlag, Out, Overrides, Resume
+from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
+
+
+def train(
+    file: Annotated[str | None, typer.Argument(help="An experiment file. Without one, the quickstart.")] = None,
+    out: Out = None,
+    overrides: Overrides = None,
+    address: Address = None,
+    resume: Resume = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train an agent, and compare it with the baselines."""
+
+    def work() -> Result:
+        from runsleuth.cli.progress import TrainingReport
+        from runsleuth.experiment.entry import train
+
+        return train(file, TrainingReport(), out=out, overrides=overrides or (), resume=resume, address=address)
+
+    def show(result: Result) -> None:
+        if not result["evaluation"]:
+            console().print(f"\nThe evaluation was cut off. To run it: runsleuth evaluate {quoted(result['run'])}")
+            return
+        where = f"{result['split']} split" if result["split"] else "evaluation env"
+        console().print(f"\nOn the {where}:", style="bold")
+        print_scores(result["evaluation"])
+        console().print(f"\nTo evaluate it again: runsleuth evaluate {quoted(result['run'])}")
+
+    run_command(work, show, as_json)

@@ -1,0 +1,72 @@
+"""All that the platform knows of an algorithm. Nothing else looks at an algorithm's name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from runsleuth.experiment.env_survey import ENV
+from runsleuth.experiment.memory_need import Need
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts, Source
+
+if TYPE_CHECKING:
+    from ray.rllib.algorithms.algorithm import Algorithm as RLlibAlgorithm
+
+MOST_NATIVE_ENVS = 256
+MOST_LOOPED_ENVS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """The RLlib classes that train an experiment. Each key of `training` becomes an attribute of their config."""
+
+    algorithm: "type[RLlibAlgorithm]"
+    runner: type
+    learner: type
+    module: type
+    model_config: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)  # further attributes of the config
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """One iteration's data, and how it may be divided. This is what `auto` goes by."""
+
+    size: int
+    least_for_runner: int  # A smaller share costs more to send than to sample.
+    least_for_env: int
+    most_envs: int  # for one runner
+    # Each runner sends this many steps of each env whenever it is ready. None: the runners divide the batch.
+    fragment_length: int | None = None
+
+
+def most_envs(facts: EnvFacts) -> int:
+    """Return how many envs are worth giving to one runner of the array path."""
+    return MOST_NATIVE_ENVS if facts.natively_vectorised and not facts.stock_reason else MOST_LOOPED_ENVS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm:
+    """One algorithm. Its functions take the experiment, and the facts of its env or logs.
+
+    Attributes:
+        keys: the experiment file's keys, with this algorithm's `training`.
+        parts: gives its RLlib classes. It imports them as it runs, so that checking a file does not wait for torch.
+        batch: gives the size of an iteration's data.
+        memory_need: gives a lower bound of the memory that it takes.
+        source: its kind of data, with the evaluator for that.
+        action_spaces: the names of the Gymnasium spaces in which it can act. None means all that the adapter serves.
+        check: raises `InputError` for settings that do not go with the env.
+        falls_back_to_stock_runner: whether it leaves the array path for the spaces that are not served there.
+        always_needs_ray: whether it uses a cluster even with no remote worker.
+    """
+
+    keys: type[Experiment]
+    parts: Callable[[Experiment, EnvFacts], Parts]
+    batch: Callable[[Experiment, EnvFacts], Batch]
+    memory_need: Callable[[Experiment, EnvFacts], Need]
+    source: Source = ENV
+    action_spaces: tuple[str, ...] | None = None
+    check: Callable[[Experiment, EnvFacts], None] = lambda experiment, facts: None
+    falls_back_to_stock_runner: bool = False
+    always_needs_ray: bool = False

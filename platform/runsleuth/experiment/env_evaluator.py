@@ -1,0 +1,91 @@
+"""Scores a run in progress on its evaluation env, and at the end beside the baselines."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from runsleuth.agents.adapter import Interface
+from runsleuth.agents.baselines import baselines_of
+from runsleuth.agents.envs import Env
+from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play
+from runsleuth.agents.hangs import close_broken, watching_env
+from runsleuth.agents.held_out import make_held_out_env
+from runsleuth.agents.random_state import keeping_random_state
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import AGENT, EvaluationBase
+from runsleuth.runs.episodes import Played, write_episodes
+
+
+def make_evaluation_env(experiment: Experiment, base: EvaluationBase = None, env_index: int = 0) -> Env:
+    """Make the env on which an experiment is evaluated."""
+    settings = experiment.env.config if base is None else base
+    return make_held_out_env(experiment.env.id, settings, experiment.evaluation.env, env_index)
+
+
+def _stored(episode: Episode) -> Played:
+    return {"episode_return": episode.scores["episode_return"]} | episode.facts
+
+
+class EnvEvaluator:
+    """The `Evaluator` for an env. It keeps the env open from its first use on."""
+
+    def __init__(self, experiment: Experiment, base: EvaluationBase, env_index: int) -> None:
+        self._experiment = experiment
+        self._base = base
+        self._env_index = env_index
+        self._env: Env | None = None
+        self._played: dict[str, list[Episode]] = {}
+
+    @contextmanager
+    def _using_env(self) -> Iterator[Env]:
+        env_id = self._experiment.env.id
+        with keeping_random_state(env_id), watching_env(env_id, self._experiment.workers.hang_seconds):
+            if self._env is None:
+                self._env = make_evaluation_env(self._experiment, self._base, self._env_index)
+            yield self._env
+
+    def open(self) -> None:
+        """Make the env, unless it is open."""
+        self.forget()
+        with self._using_env():
+            pass
+
+    def play_agent(self, module: Any, interface: Interface) -> None:
+        """Play the live module. Episodes are kept one by one, in case this is cut off."""
+        from runsleuth.rllib.live_agent import ModuleAgent  # Checking a file must not wait for torch.
+
+        self._played = {AGENT: []}
+        with self._using_env() as env:
+            for episode in play(ModuleAgent(module, interface), env, self._experiment.evaluation.episodes):
+                self._played[AGENT].append(episode)
+
+    def play_baselines(self) -> None:
+        """Play as many episodes with each baseline as the agent has played."""
+        with self._using_env() as env:
+            for name, baseline in baselines_of(env).items():
+                self._played[name] = list(play(baseline, env, len(self._played[AGENT])))
+
+    def scores(self) -> dict[str, Scores]:
+        """Return the mean scores of each agent that has finished an episode."""
+        return {name: mean_scores(episodes) for name, episodes in self._played.items() if episodes}
+
+    def forget(self) -> None:
+        """Drop the episodes of the latest evaluation."""
+        self._played = {}
+
+    def store(self, run: Path) -> None:
+        """Write every agent's episodes, and the trained agent's replays."""
+        if not self._played.get(AGENT):
+            return
+        played = {name: list(map(_stored, episodes)) for name, episodes in self._played.items()}
+        replays = [_stored(episode) | episode.replay for episode in self._played[AGENT] if episode.replay]
+        write_episodes(run, played, replays)
+
+    def close(self) -> None:
+        """Close the env. Its next use opens another."""
+        env = self._env
+        self._env = None
+        if env is not None:
+            with keeping_random_state(self._experiment.env.id):
+                close_broken(self._experiment.env.id, env.close)

@@ -1,0 +1,122 @@
+"""Tries an experiment's env in this process, so that a mistake shows before Ray starts."""
+
+from typing import Any
+
+from gymnasium import spaces
+
+from runsleuth.agents.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.agents.baselines import RandomAgent
+from runsleuth.agents.envs import Env, blaming, make_env
+from runsleuth.agents.evaluation import COMMON_SCORES
+from runsleuth.agents.hangs import watching_env
+from runsleuth.agents.held_out import SPLIT, held_out_settings
+from runsleuth.agents.offer import offer_of
+from runsleuth.agents.spaces import MASK, is_masked, unmasked
+from runsleuth.agents.vector import native_vector_env, network_view
+from runsleuth.errors import InputError
+from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source, check_metric
+
+
+def _check_mask(env_id: str, env: Env) -> None:
+    space = env.observation_space
+    actions = env.action_space
+    if not isinstance(space, spaces.Dict) or MASK not in space.spaces:
+        return
+    if not is_masked(space):
+        raise InputError(f'env "{env_id}": an observation with "{MASK}" must hold only "observations" beside it')
+    if not isinstance(actions, spaces.Discrete) or space[MASK].shape != (actions.n,):
+        raise InputError(
+            f'env "{env_id}": a mask needs one entry for each Discrete action, and the actions are {actions}'
+        )
+
+
+def _check_phases(experiment: Experiment, env: Env) -> None:
+    if experiment.curriculum is None:
+        return
+    if not env.has_wrapper_attr("set_phase"):
+        raise InputError(f'a curriculum needs set_phase(**settings), and env "{experiment.env.id}" has none')
+    settings: dict[str, Any] = {}
+    for phase in experiment.curriculum.phases:
+        settings |= phase.env
+        with blaming(f'the env refuses phase "{phase.name}"'):
+            env.get_wrapper_attr("set_phase")(**settings)
+
+
+def _try_a_step(env: Env, seed: int) -> None:
+    """Reset and step the env as a runner would."""
+    seen = network_view(env)
+    observation, _ = seen.reset(seed=seed)
+    seen.step(RandomAgent(env, seed).act(observation))
+
+
+def _kind_of(space: spaces.Space[Any]) -> str:
+    """Return the name of Gymnasium's own class for a space, which may be of a subclass."""
+    return next(kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gymnasium.spaces"))
+
+
+def _stock_reason(env: Env) -> str | None:
+    observations = unmasked(env.observation_space)
+    if not isinstance(observations, spaces.Box):
+        return f"{type(observations).__name__} observations"
+    if not isinstance(env.action_space, spaces.Discrete | spaces.Box):
+        return f"{type(env.action_space).__name__} actions"
+    return None
+
+
+def _check_offer(experiment: Experiment, env: Env) -> None:
+    offer = offer_of(env)
+    check_metric(experiment, [*COMMON_SCORES, *offer.scores])
+    taken = (offer.scores.keys() & {"episodes", *COMMON_SCORES}) | (offer.baselines.keys() & {AGENT})
+    if taken:
+        raise InputError(
+            f'env "{experiment.env.id}" offers "{min(taken)}", a name that runsleuth uses. Choose another.'
+        )
+    if offer.cases is not None and not offer.cases:
+        raise InputError(f'env "{experiment.env.id}" offers no cases. Give None to be evaluated on random episodes.')
+
+
+def _is_natively_vectorised(experiment: Experiment) -> bool:
+    with blaming(f'cannot make the vector form of env "{experiment.env.id}"'):
+        native = native_vector_env(experiment.env.id, experiment.env.config, count=1)
+    if native:
+        native.close()
+    return native is not None
+
+
+def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_index: int) -> EnvFacts:
+    """Check the training env and the evaluation env. Only one of them is open at a time."""
+    env_id = experiment.env.id
+    with make_env(env_id, experiment.env.config, env_index) as env:
+        _check_mask(env_id, env)
+        with blaming(f'env "{env_id}" cannot be trained on'):
+            interface = describe_interface(env)
+            SpaceAdapter(interface)
+        stock_reason = _stock_reason(env)
+        action_space = _kind_of(env.action_space)
+        provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
+        _check_phases(experiment, env)
+        with (
+            blaming(f'env "{env_id}" fails its first reset and step'),
+            watching_env(env_id, experiment.workers.hang_seconds),
+        ):
+            _try_a_step(env, experiment.seed)
+    with make_evaluation_env(experiment, evaluation_base, env_index) as env:
+        _check_offer(experiment, env)
+        split = held_out_settings(env, experiment.evaluation.env).get(SPLIT)
+        difference = first_difference(interface, describe_interface(env))
+    if difference:
+        raise InputError(f"the evaluation env does not fit: {difference}")
+    return EnvFacts(
+        subject=env_id,
+        interface=interface,
+        provenance=provenance,
+        split=split,
+        action_space=action_space,
+        natively_vectorised=_is_natively_vectorised(experiment),
+        stock_reason=stock_reason,
+    )
+
+
+ENV = Source(survey_env, EnvEvaluator)

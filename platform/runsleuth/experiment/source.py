@@ -1,0 +1,68 @@
+"""Where an algorithm's data comes from: what is known of it before launch, and how a run is evaluated on it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from runsleuth.agents.adapter import Interface
+from runsleuth.agents.evaluation import Scores
+from runsleuth.errors import InputError
+from runsleuth.experiment.schema import Experiment
+
+AGENT = "agent"  # the name of the trained agent among its baselines
+# The settings of the env that is evaluated on, where a sweep has changed `env.config`. None means `env.config`.
+EvaluationBase = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvFacts:
+    """What launching needs to know of an experiment's env or logs."""
+
+    subject: str  # the env's id, or the path of the logs
+    interface: Interface
+    provenance: dict[str, Any]  # what the run folder records of the data
+    split: str | None  # on which it is evaluated
+    action_space: str | None = None  # its kind, such as "Discrete"
+    natively_vectorised: bool = False
+    stock_reason: str | None = None  # why the array path cannot serve this env
+
+
+class Evaluator(Protocol):
+    """Scores a run in progress, and keeps the results of its latest evaluation."""
+
+    def open(self) -> None:
+        """Forget the latest evaluation, and get ready for the next."""
+
+    def play_agent(self, module: Any, interface: Interface) -> None:
+        """Evaluate the live RLlib module. If this is cut off, whatever had been measured still counts."""
+
+    def play_baselines(self) -> None:
+        """Evaluate the baselines in the same way as the agent."""
+
+    def scores(self) -> dict[str, Scores]:
+        """Return the scores of the latest evaluation, by agent."""
+
+    def forget(self) -> None:
+        """Drop the latest evaluation."""
+
+    def store(self, run: Path) -> None:
+        """Write the details of the latest evaluation into a run folder."""
+
+    def close(self) -> None:
+        """Free what it holds. It can be opened again."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kind of data. Both functions take the experiment, its evaluation base, and an env index that is free."""
+
+    survey: Callable[[Experiment, EvaluationBase, int], EnvFacts]
+    evaluator: Callable[[Experiment, EvaluationBase, int], Evaluator]
+
+
+def check_metric(experiment: Experiment, offered: Sequence[str]) -> None:
+    """Refuse a sweep's metric that the evaluation will not give."""
+    if experiment.metric.removeprefix("eval/") not in offered:
+        names = ", ".join(f"eval/{name}" for name in offered)
+        raise InputError(f"this evaluation has no {experiment.metric}, only {names}")
