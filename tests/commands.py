@@ -9,12 +9,13 @@ from pathlib import Path
 import ray
 import yaml
 
-from runsleuth.experiment import entry, sweep_entry
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.cluster.ray_private import loopback_only
+from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import Resources, resolve_workers
-from runsleuth.ray_private import loopback_only
+from runsleuth.launch import run as entry
+from runsleuth.launch.sweep import study
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 from runsleuth.runs.folder import RunFolder
 
@@ -99,7 +100,7 @@ def train(path, out, *overrides, resume=False, address=None):
 def sweep(path, out, *overrides, resume=False):
     """`runsleuth sweep`, in this process. Returns its result, and the fates of the trials that it ran."""
     listener = Listener()
-    return sweep_entry.sweep(str(path), listener, out=str(out), overrides=overrides, resume=resume), listener.fates
+    return study.sweep(str(path), listener, out=str(out), overrides=overrides, resume=resume), listener.fates
 
 
 def wait_for(condition, seconds=180):

@@ -22,7 +22,7 @@ def _one_thread():
 
 @pytest.fixture(scope="module")
 def cluster():
-    from runsleuth.cluster import ray_session
+    from runsleuth.cluster.session import ray_session
 
     with ray_session():
         yield
@@ -30,7 +30,7 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def bank():
-    from runsleuth.env.bank import load_bank
+    from runsleuth.debugger.bank.storage import load_bank
 
     return load_bank()
 

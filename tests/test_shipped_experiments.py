@@ -6,9 +6,9 @@ import yaml
 from ray.autoscaler._private.util import validate_config
 
 from commands import ROOT, rows_in, train
-from runsleuth.experiment.loading import load_experiment
-from runsleuth.experiment.opening import checked_plan
-from runsleuth.slates.from_bank import log_slates
+from runsleuth.debugger.bank.slate_logs import log_slates
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.launch.preparation import checked_plan
 
 SMALLER = {
     "cluster.yaml": [

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 from runsleuth import load_policy
-from runsleuth.agents.envs import make_env
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.analysis import load, summarize
-from runsleuth.catalog import ENV_ID as DEBUGGER
-from runsleuth.env.bank import load_bank
-from runsleuth.evidence.curve_features import restart_features
-from runsleuth.evidence.features import features
-from runsleuth.experiment.contest import evaluate_named
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.debugger.bank.storage import load_bank
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.evidence.curve_features import restart_features
+from runsleuth.debugger.evidence.features import features
+from runsleuth.environments.resolver import make_env
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.runs.episodes import read_episodes
 from runsleuth.slates.logs import Logs
 

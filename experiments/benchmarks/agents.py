@@ -16,14 +16,14 @@ from scipy.stats import sem
 
 from checklist import Checklist, RestartJudge
 from runsleuth.agents.baselines import make_baseline
-from runsleuth.agents.envs import make_env
 from runsleuth.agents.evaluation import Episode, mean_scores, play
-from runsleuth.agents.offer import Agent
-from runsleuth.catalog import ENV_ID as DEBUGGER
-from runsleuth.catalog import INSPECTIONS
-from runsleuth.env.bank import load_bank
-from runsleuth.experiment.loading import QUICKSTART
-from runsleuth.experiment.trained import open_trained
+from runsleuth.agents.trained import open_trained
+from runsleuth.debugger.bank.storage import load_bank
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import INSPECTIONS
+from runsleuth.environments.offer import Agent
+from runsleuth.environments.resolver import make_env
+from runsleuth.experiment.loader import QUICKSTART
 
 EXPERIMENTS = {5: QUICKSTART, 2: Path(__file__).parents[1] / "two_inspections.yaml"}
 SEEDS = (0, 1, 2)

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from runsleuth.catalog import CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, HEALTHY, INSPECTIONS, RESTART
-from runsleuth.env.bank import Bank
-from runsleuth.env.layout import Kind, Layout
-from runsleuth.env.settings import RewardWeights
-from runsleuth.evidence.features import ALWAYS_VISIBLE
+from runsleuth.debugger.bank.storage import Bank
+from runsleuth.debugger.catalog import CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, HEALTHY, INSPECTIONS, RESTART
+from runsleuth.debugger.env.layout import Kind, Layout
+from runsleuth.debugger.env.settings import RewardWeights
+from runsleuth.debugger.evidence.features import ALWAYS_VISIBLE
 
 Array = NDArray[Any]
 WEIGHTS = RewardWeights()

@@ -14,10 +14,10 @@ import numpy as np
 import pandas as pd
 
 from measuring import print_table, run_command, spread
-from runsleuth.env.bank import load_bank
-from runsleuth.experiment.trained import open_trained
+from runsleuth.agents.trained import open_trained
+from runsleuth.debugger.bank.slate_logs import SLATE, SLATES_A_CASE, log_slates, reciprocal_ranks
+from runsleuth.debugger.bank.storage import load_bank
 from runsleuth.slates.estimates import off_policy_estimates
-from runsleuth.slates.from_bank import SLATE, SLATES_A_CASE, log_slates, reciprocal_ranks
 from runsleuth.slates.logs import Logs
 from runsleuth.slates.policy import SlatePolicy
 from runsleuth.slates.rows import joined

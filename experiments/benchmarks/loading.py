@@ -18,7 +18,7 @@ from ray.tune.registry import register_trainable
 
 from measuring import print_table, spread
 from runsleuth.analysis import load
-from runsleuth.cluster import ray_session
+from runsleuth.cluster.session import ray_session
 from runsleuth.runs.folder import RunFolder
 
 SAMPLE = RunFolder(Path(__file__).parents[2] / "tests" / "fixtures" / "run-format-1")

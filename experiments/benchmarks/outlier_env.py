@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from runsleuth.env.vector import TrainingDebuggerVector
+from runsleuth.debugger.env.vector import TrainingDebuggerVector
 
 CHANCE, SIZE = 1e-3, 100.0  # for each step; a clean reward is within 1
 
@@ -22,4 +22,6 @@ class Glitching(TrainingDebuggerVector):
 
 
 # Training steps the vector env. Evaluation steps the single one, and so stays clean.
-gymnasium.register("GlitchingDebugger-v0", "runsleuth.env.single:TrainingDebugger", vector_entry_point=Glitching)
+gymnasium.register(
+    "GlitchingDebugger-v0", "runsleuth.debugger.env.single:TrainingDebugger", vector_entry_point=Glitching
+)

@@ -13,8 +13,8 @@ import numpy as np
 
 from measuring import print_table, spread
 from runsleuth import adjoint
-from runsleuth.agents.vector import native_vector_env
-from runsleuth.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.environments.vector import native_vector_env
 from runsleuth.rllib import AdjointClipMixin, CurriculumCallback, RewardComponentCallback, array_runner
 from runsleuth.rllib.tally import ArrayTally
 from sides import runsleuth_config

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from measuring import print_table, spread
-from runsleuth.probe.script import ScriptProbe
+from runsleuth.debugger.probe.script import ScriptProbe
 
 ROUNDS, STEPS, BATCH = 3, 15, 32
 

@@ -11,7 +11,7 @@ import time
 import psutil
 
 from measuring import alone, print_table, run_command, spread
-from runsleuth.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
 from sides import BATCH, runsleuth_config
 
 ROUNDS, STEPS, RUNNERS, ITERATIONS = 3, (100_000, 1_000_000), (1, 8), 15
@@ -26,7 +26,7 @@ def peak_megabytes(steps: int) -> float:
 
 def runner_costs(runners: int) -> dict[str, float]:
     """The batch stays the same, and the runners share it. The driver's time is its CPU time outside the update."""
-    from runsleuth.cluster import ray_session
+    from runsleuth.cluster.session import ray_session
 
     config = runsleuth_config(DEBUGGER, workers={"env_runners": runners, "envs_per_runner": 64})
     with ray_session():

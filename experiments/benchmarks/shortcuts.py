@@ -7,7 +7,7 @@ import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import cross_val_score
 
-from runsleuth.env.bank import load_bank
+from runsleuth.debugger.bank.storage import load_bank
 
 SETTING = ["dataset", "architecture", "steps", "missing"]
 # A fault may need a kind of network or few rows, and some harm only under some optimizers.

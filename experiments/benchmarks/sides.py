@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runsleuth.agents.vector import native_vector_env
-from runsleuth.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.environments.vector import native_vector_env
 
 BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
 GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3
@@ -48,7 +48,7 @@ class Setup:
 
 def runsleuth_config(env_id: str, seed: int = 0, **changes: Any) -> Any:
     from runsleuth.experiment import build_config
-    from runsleuth.experiment.document import dump
+    from runsleuth.experiment.yaml_reader import dump
 
     training = {"train_batch_size_per_learner": BATCH, "minibatch_size": MINIBATCH, "num_epochs": EPOCHS}
     training |= {"gamma": GAMMA, "lambda_": LAMBDA, "entropy_coeff": ENTROPY_COEFF, "lr": LR}
@@ -60,7 +60,7 @@ def runsleuth_config(env_id: str, seed: int = 0, **changes: Any) -> Any:
 
 
 def _iterate(config: Any) -> Progress:
-    from runsleuth.cluster import ray_session
+    from runsleuth.cluster.session import ray_session
     from runsleuth.rllib.ppo import StockPPO
 
     with ExitStack() as stack:

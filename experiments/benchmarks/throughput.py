@@ -14,8 +14,8 @@ from statistics import median
 import ray
 
 from measuring import print_table, spread
-from runsleuth.catalog import ENV_ID as DEBUGGER
-from runsleuth.ray_private import loopback_only
+from runsleuth.cluster.ray_private import loopback_only
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
 from sides import SIDES, Progress, Setup
 
 CORES = len(os.sched_getaffinity(0))

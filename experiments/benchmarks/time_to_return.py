@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from measuring import alone, print_table, spread
-from runsleuth.agents.vector import native_vector_env
-from runsleuth.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.environments.vector import native_vector_env
 from sides import Setup
 
 TARGET, SEEDS, MOST_STEPS, EVALUATE_EVERY = 0.65, range(5), 1_000_000, 4

@@ -17,7 +17,7 @@ import torch
 
 from measuring import all_cores, print_table
 from runsleuth.experiment import build_config
-from runsleuth.experiment.document import dump
+from runsleuth.experiment.yaml_reader import dump
 
 BATCH, TEST_MAPS, SEED = 4096, 2000, 0
 # Cities, whether every row has the same ones, batches in an epoch, epochs, and batches between steps.

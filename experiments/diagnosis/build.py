@@ -25,21 +25,21 @@ from scipy.optimize import minimize_scalar
 
 from few_restarts import UNMEASURED
 from runsleuth.agents.exported import write_policy
-from runsleuth.cases.faults import FAULTS
-from runsleuth.cases.recipe import Mismatch, Recipe, Schedule
-from runsleuth.cases.training import Skill, train
-from runsleuth.cases.verdict import is_broken, is_sound
-from runsleuth.cases.workloads import missing_evidence
-from runsleuth.catalog import CAUSES, CODE_BUG, CODE_BUGS, ENV_ID, HEALTHY
-from runsleuth.catalog import ENV_ID as DEBUGGER
-from runsleuth.diagnose.head import SHIPPED, Head, cause_of
-from runsleuth.env.bank import BANK_FILE, Bank, load_bank, write_bank
-from runsleuth.env.case import Case
-from runsleuth.evidence.records import Curves
-from runsleuth.experiment.contest import evaluate_named
-from runsleuth.experiment.document import read_document
-from runsleuth.experiment.trained import open_trained
-from runsleuth.probe import Probe
+from runsleuth.agents.trained import open_trained
+from runsleuth.debugger.bank.case import Case
+from runsleuth.debugger.bank.storage import BANK_FILE, Bank, load_bank, write_bank
+from runsleuth.debugger.cases.faults import FAULTS
+from runsleuth.debugger.cases.recipe import Mismatch, Recipe, Schedule
+from runsleuth.debugger.cases.training import Skill, train
+from runsleuth.debugger.cases.verdict import is_broken, is_sound
+from runsleuth.debugger.cases.workloads import missing_evidence
+from runsleuth.debugger.catalog import CAUSES, CODE_BUG, CODE_BUGS, ENV_ID, HEALTHY
+from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.diagnose.head import SHIPPED, Head, cause_of
+from runsleuth.debugger.evidence.records import Curves
+from runsleuth.debugger.probe import Probe
+from runsleuth.experiment.yaml_reader import read_document
+from runsleuth.launch.evaluation import evaluate_named
 
 EXPERIMENT_FILE = Path(__file__).with_name("agent.yaml")
 POLICY_FOLDER = SHIPPED / "policy"

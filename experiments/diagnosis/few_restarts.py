@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from runsleuth.env.vector import TrainingDebuggerVector
+from runsleuth.debugger.env.vector import TrainingDebuggerVector
 
 UNMEASURED = "fixes"  # among a case's missing evidence, it says that no fix was tried, so the case gets no restart
 RESTARTS = (0, 0, 0, 1, 2, 3)  # each episode draws its budget from these
@@ -29,4 +29,4 @@ class FewRestarts(TrainingDebuggerVector):
         sessions.reset = reset_with_few_restarts
 
 
-gymnasium.register("FewRestarts-v0", "runsleuth.env.single:TrainingDebugger", vector_entry_point=FewRestarts)
+gymnasium.register("FewRestarts-v0", "runsleuth.debugger.env.single:TrainingDebugger", vector_entry_point=FewRestarts)

@@ -7,13 +7,13 @@ import csv
 import sys
 from pathlib import Path
 
-from runsleuth.agents.offer import Agent
-from runsleuth.catalog import HEALTHY
-from runsleuth.diagnose.consultant import consultant
-from runsleuth.diagnose.consulting import consult
-from runsleuth.diagnose.diagnosis import conclude, default_agent
-from runsleuth.diagnose.running import run_script
-from runsleuth.evidence.records import Observed
+from runsleuth.debugger.catalog import HEALTHY
+from runsleuth.debugger.diagnose.consultant import consultant
+from runsleuth.debugger.diagnose.consultation import consult
+from runsleuth.debugger.diagnose.diagnosis import conclude, default_agent
+from runsleuth.debugger.diagnose.script_run import run_script
+from runsleuth.debugger.evidence.records import Observed
+from runsleuth.environments.offer import Agent
 
 
 def observe(script: Path) -> Observed:

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from runsleuth.agents.offer import EvaluationOffer
-    from runsleuth.diagnose.watching import watch
-    from runsleuth.policies import load_policy
+    from runsleuth.agents.policy_loader import load_policy
+    from runsleuth.debugger.diagnose.watcher import watch
+    from runsleuth.environments.offer import EvaluationOffer
 
 __all__ = ["EvaluationOffer", "load_policy", "watch"]
 __version__ = "0.1.0"
 
 _HOMES = {
-    "EvaluationOffer": "runsleuth.agents.offer",
-    "load_policy": "runsleuth.policies",
-    "watch": "runsleuth.diagnose.watching",
+    "EvaluationOffer": "runsleuth.environments.offer",
+    "load_policy": "runsleuth.agents.policy_loader",
+    "watch": "runsleuth.debugger.diagnose.watcher",
 }
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from commands import DEBUGGER, toy
 from runsleuth.agents.baselines import make_baseline
-from runsleuth.agents.envs import make_env
 from runsleuth.agents.evaluation import evaluate
-from runsleuth.agents.rules import RulesAgent
+from runsleuth.debugger.agents.rules import RulesAgent
+from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError, WorkError
 
 

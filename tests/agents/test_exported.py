@@ -11,10 +11,10 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 import runsleuth
 from commands import DEBUGGER, built, config_of, train, write_experiment
-from runsleuth.agents.envs import make_env
+from runsleuth.agents.trained import export, open_trained
+from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError
-from runsleuth.experiment.contest import evaluate_named
-from runsleuth.experiment.trained import export, open_trained
+from runsleuth.launch.evaluation import evaluate_named
 
 ACT = """import pickle, sys; sys.modules.update(ray=None, torch=None); import runsleuth
 policy = runsleuth.load_policy(sys.argv[1])

@@ -9,12 +9,12 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 from tree import map_structure
 
 from commands import DEBUGGER, running, toy
-from runsleuth.agents.adapter import describe_interface
-from runsleuth.agents.envs import make_env
 from runsleuth.agents.policy import Policy
-from runsleuth.agents.vector import network_view
+from runsleuth.environments.adapter import describe_interface
+from runsleuth.environments.resolver import make_env
+from runsleuth.environments.vector import network_view
 from runsleuth.errors import InputError
-from runsleuth.rllib.state import weights_of
+from runsleuth.rllib.run_state import weights_of
 
 
 def shapes(observations, actions):

@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from commands import DEBUGGER, runsleuth, toy, write_experiment
 from runsleuth.analysis import load
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.loader import load_experiment
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 
 

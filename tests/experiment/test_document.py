@@ -7,7 +7,7 @@ import re
 import pytest
 
 from runsleuth.errors import InputError
-from runsleuth.experiment.document import dump, read_document
+from runsleuth.experiment.yaml_reader import dump, read_document
 
 SCALARS = {
     **dict.fromkeys(["true", "True", "yes", "YES", "on", "oN"], True),

@@ -10,11 +10,11 @@ from commands import DEBUGGER, ROOT, toy, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment import build_config
 from runsleuth.experiment.algorithms import ALGORITHMS
-from runsleuth.experiment.document import Document, dump
 from runsleuth.experiment.explanations import known_keys
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
-from runsleuth.experiment.recording import without_none
+from runsleuth.experiment.yaml_reader import Document, dump
+from runsleuth.launch.run_record import without_none
 
 MINIMAL = "env: {id: CartPole-v1}\nstop: {iterations: 1}\n"
 CLEAN = "name: café\n" + MINIMAL + "training:\n  lr: 3e-4\n  num_epochs: 010\n"

@@ -12,7 +12,7 @@ from commands import built, config_of, toy, write_experiment
 from runsleuth.errors import InputError
 from runsleuth.experiment import memory
 from runsleuth.experiment.algorithms import algorithm_of
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.workers import Resources, available_resources, resolve_workers
 from slate_logs import sorting_logs

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runsleuth.errors import InputError
-from runsleuth.experiment.loading import load_experiment
+from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.workers import Resources, resolve_workers
 

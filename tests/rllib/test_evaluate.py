@@ -5,7 +5,7 @@ import pytest
 
 from commands import built, config_of, toy, write_experiment
 from rllib_routes import LEDGER_RETURN, WITH_ENV, config_for
-from runsleuth.rllib.state import weights_of
+from runsleuth.rllib.run_state import weights_of
 from runsleuth.slates.logs import Logs
 from runsleuth.slates.policy import SlatePolicy
 

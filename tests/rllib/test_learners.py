@@ -10,10 +10,10 @@ from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from commands import DEBUGGER, built, config_of, toy, write_experiment
-from runsleuth.objectives import standardized
+from runsleuth.nn.objectives import standardized
 from runsleuth.rllib import AdjointClipMixin
 from runsleuth.rllib.learners import ArrayPPOLearner
-from runsleuth.rllib.state import weights_of
+from runsleuth.rllib.run_state import weights_of
 
 ENVS = [(DEBUGGER, {}), (toy("Shapes"), {"observations": "vector", "actions": "bounded"})]
 

@@ -4,8 +4,8 @@ import torch
 
 from commands import DEBUGGER, built, config_of, running, toy, write_experiment
 from runsleuth.errors import WorkError
+from runsleuth.rllib.run_state import optimizer_of, result_row, weights_of
 from runsleuth.rllib.runner_base import runner_seed
-from runsleuth.rllib.state import optimizer_of, result_row, weights_of
 from runsleuth.rllib.stock_runner import StockEnvRunner
 
 

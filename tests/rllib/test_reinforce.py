@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from commands import DEBUGGER, rows_in, running, toy, train, write_experiment
-from runsleuth.rllib.state import optimizer_of, result_row, weights_of
+from runsleuth.rllib.run_state import optimizer_of, result_row, weights_of
 
 
 def reinforcing(folder, env_id, config=None, envs=5, **training):

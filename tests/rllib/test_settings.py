@@ -16,9 +16,9 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from commands import built
 from rllib_routes import LEDGER_RETURN, ROUTES, config_for
 from runsleuth.rllib import RewardComponentCallback
+from runsleuth.rllib.run_state import weights_of
+from runsleuth.rllib.setting_checks import settings_of
 from runsleuth.rllib.setting_verdicts import CALLBACKS, SETTINGS
-from runsleuth.rllib.settings import settings_of
-from runsleuth.rllib.state import weights_of
 from toy_envs import Ledger
 
 pytestmark = pytest.mark.usefixtures("cluster")

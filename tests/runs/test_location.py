@@ -9,10 +9,10 @@ from flaky_s3 import LOST_ANSWER, RESET, serving
 from made_up_runs import checkpoint_of, row_of, write_run
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.opening import opened_run
+from runsleuth.launch.preparation import opened_run
 from runsleuth.runs.checkpoint import save_checkpoint
 from runsleuth.runs.folder import RunFolder
-from runsleuth.runs.location import Location, mirrored
+from runsleuth.runs.storage import Location, mirrored
 
 RUN = Location("s3://bucket/run")
 RELEASED_RUN = Path(__file__).parents[1] / "fixtures" / "run-format-1"
@@ -29,8 +29,8 @@ def server(monkeypatch, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("runsleuth.runs.location.ATTEMPTS", 1)
-    monkeypatch.setattr("runsleuth.runs.location.PAUSE_SECONDS", 0)
+    monkeypatch.setattr("runsleuth.runs.storage.ATTEMPTS", 1)
+    monkeypatch.setattr("runsleuth.runs.storage.PAUSE_SECONDS", 0)
 
 
 def files_of(folder, prefix="run"):

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from runsleuth.debugger.bank.slate_logs import log_slates
 from runsleuth.errors import InputError
 from runsleuth.slates import logs as logs_module
 from runsleuth.slates.estimates import off_policy_estimates
-from runsleuth.slates.from_bank import log_slates
 from runsleuth.slates.logs import Logs
 from slate_logs import sorting_logs
 

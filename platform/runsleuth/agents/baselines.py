@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from runsleuth.agents.envs import Env
-from runsleuth.agents.offer import Agent, keeps_offered_actions, offer_of
-from runsleuth.agents.spaces import MASK, is_masked
+from runsleuth.environments.offer import Agent, keeps_offered_actions, offer_of
+from runsleuth.environments.resolver import Env
+from runsleuth.environments.spaces import MASK, is_masked
 from runsleuth.errors import InputError, suggest
 
 RANDOM = "random"

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from runsleuth.agents.envs import SUCCESS_KEY, Env
-from runsleuth.agents.hangs import refusing_exit
-from runsleuth.agents.offer import Agent, EvaluationOffer, offer_of
-from runsleuth.agents.random_state import seed_global_streams
-from runsleuth.agents.steps import PlainSteps
+from runsleuth.environments.hangs import refusing_exit
+from runsleuth.environments.offer import Agent, EvaluationOffer, offer_of
+from runsleuth.environments.random_state import seed_global_streams
+from runsleuth.environments.resolver import SUCCESS_KEY, Env
+from runsleuth.environments.steps import PlainSteps
 from runsleuth.errors import WorkError
 
 Scores = dict[str, float]

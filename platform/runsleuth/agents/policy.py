@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from runsleuth.agents.adapter import SpaceAdapter, completed, describe_interface, first_difference
-from runsleuth.agents.envs import Env
-from runsleuth.agents.spaces import MASK, OBSERVATIONS
+from runsleuth.environments.adapter import SpaceAdapter, completed, describe_interface, first_difference
+from runsleuth.environments.resolver import Env
+from runsleuth.environments.spaces import MASK, OBSERVATIONS
 from runsleuth.errors import InputError
 
 Array = NDArray[Any]

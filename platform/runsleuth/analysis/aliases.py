@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from runsleuth.analysis.stored_runs import StoredRun
+from runsleuth.runs.fingerprints import is_path, split_source, without_job_folder
 from runsleuth.runs.folder import SWEEP_FILE, flattened
-from runsleuth.runs.sources import is_path, split_source, without_job_folder
 
 # A resume refuses another file under these keys, so a path that changed in one still names the same file.
 FIXED_ON_RESUME = ("env.", "logs", "evaluation.env.")

@@ -15,7 +15,7 @@ from runsleuth.analysis.stored_runs import StoredRun, stored_runs
 from runsleuth.errors import InputError
 from runsleuth.files import warn_of_damage
 from runsleuth.runs.folder import EPISODES_FILE, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder, flattened
-from runsleuth.runs.location import Location, mirrored
+from runsleuth.runs.storage import Location, mirrored
 
 # Runs that differ only in these are seeds of one setting.
 INCIDENTAL = ("seed", "name", "workers.", "checkpoint.", "runtime_env", "sweep", "stop.", "evaluation.every_iterations")

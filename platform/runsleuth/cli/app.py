@@ -8,7 +8,7 @@ import typer
 
 from runsleuth import __version__
 from runsleuth.cli import bank
-from runsleuth.cli.diagnosing import diagnose
+from runsleuth.cli.diagnose import diagnose
 from runsleuth.cli.evaluate import evaluate
 from runsleuth.cli.export import export
 from runsleuth.cli.report import report

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from runsleuth.catalog import SPLITS
 from runsleuth.cli.options import JsonFlag
 from runsleuth.cli.output import Result, console, print_table, run_command
+from runsleuth.debugger.catalog import SPLITS
 from runsleuth.files import user_path
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and describe banks of cases.")
@@ -49,11 +49,11 @@ def log_slates(
     """Write logs for seq2slate: slates of four fixes for a broken case, in random order."""
 
     def work() -> Result:
-        from runsleuth.env.bank import load_bank
-        from runsleuth.slates import from_bank
+        from runsleuth.debugger.bank import slate_logs
+        from runsleuth.debugger.bank.storage import load_bank
 
         path = user_path(out)
-        rows = from_bank.log_slates(load_bank(folder), path)
+        rows = slate_logs.log_slates(load_bank(folder), path)
         return {"logs": str(path), "rows": rows}
 
     def show(result: Result) -> None:
@@ -65,7 +65,7 @@ def log_slates(
 def _build_with_progress(folder: Path, cases: int, seed: int) -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
-    from runsleuth.cases.builder import BankBuild
+    from runsleuth.debugger.cases.builder import BankBuild
 
     bank_build = BankBuild(folder, cases, seed)
     output = console()
@@ -89,8 +89,8 @@ def _build_with_progress(folder: Path, cases: int, seed: int) -> None:
 
 
 def _summary(location: str | None) -> Result:
-    from runsleuth.env.bank import load_bank
-    from runsleuth.env.summary import summarize_bank
+    from runsleuth.debugger.bank.storage import load_bank
+    from runsleuth.debugger.bank.summary import summarize_bank
 
     return summarize_bank(load_bank(location))
 

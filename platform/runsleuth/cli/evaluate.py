@@ -21,8 +21,8 @@ def evaluate(
     """Play an agent on each case of a split. --set changes the env, as in --set inspections=2."""
 
     def work() -> Result:
-        from runsleuth.catalog import BASELINE_NAMES, ENV_ID
-        from runsleuth.experiment.contest import evaluate_named
+        from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
+        from runsleuth.launch.evaluation import evaluate_named
 
         changes = overrides or ()
         return evaluate_named(agent, split, episodes, seed, changes, default_env=ENV_ID, reserved_names=BASELINE_NAMES)

@@ -16,7 +16,7 @@ def export(
     """Write a run's policy as safetensors and JSON, for runsleuth.load_policy."""
 
     def work() -> Result:
-        from runsleuth.experiment.trained import export
+        from runsleuth.agents.trained import export
 
         return export(run, out)
 

@@ -40,7 +40,7 @@ def console() -> Console:
 
 def quoted(location: str) -> str:
     """Return a folder or an S3 prefix, fit to paste into a command."""
-    from runsleuth.runs.location import Location
+    from runsleuth.runs.storage import Location
 
     return shlex.quote(str(Location(location)))
 

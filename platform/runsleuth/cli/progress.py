@@ -7,7 +7,7 @@ from typing import Any
 from runsleuth.cli.output import console
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
-from runsleuth.runs.location import Location
+from runsleuth.runs.storage import Location
 
 SECONDS_BETWEEN_REPORTS = 20
 MOST_TRIALS_SHOWN = 6

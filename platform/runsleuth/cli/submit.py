@@ -25,14 +25,14 @@ def submit(
     """Run `train` or `sweep` as a Ray job, with the experiment's folder, and follow its log."""
 
     def work() -> Result:
-        from runsleuth.experiment.loading import load_experiment
-        from runsleuth.experiment.opening import checked_plan
-        from runsleuth.runs.location import Location
+        from runsleuth.experiment.loader import load_experiment
+        from runsleuth.launch.preparation import checked_plan
+        from runsleuth.runs.storage import Location
 
         experiment = load_experiment(file, overrides or ())
         trials = checked_plan(experiment)[1] if as_sweep else []
         location = None if out is None else Location.of(out).text
-        from runsleuth.experiment.submitting import Job
+        from runsleuth.launch.jobs.job import Job
 
         job = Job(address)
         arguments = ["--out", location] if location else []

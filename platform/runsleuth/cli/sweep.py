@@ -61,7 +61,7 @@ def sweep(
 
     def work() -> Result:
         from runsleuth.cli.progress import SweepReport
-        from runsleuth.experiment.sweep_entry import sweep
+        from runsleuth.launch.sweep.study import sweep
 
         return sweep(file, SweepReport(), out=out, overrides=overrides or (), resume=resume, address=address)
 

@@ -20,7 +20,7 @@ def train(
 
     def work() -> Result:
         from runsleuth.cli.progress import TrainingReport
-        from runsleuth.experiment.entry import train
+        from runsleuth.launch.run import train
 
         return train(file, TrainingReport(), out=out, overrides=overrides or (), resume=resume, address=address)
 

@@ -14,7 +14,7 @@ def build_config(experiment_file: str | os.PathLike[str]) -> "AlgorithmConfig":
     # Imported here, so that reading and checking a file does not wait for Ray and torch.
     import ray
 
-    from runsleuth.experiment.loading import load_experiment
+    from runsleuth.experiment.loader import load_experiment
     from runsleuth.experiment.preflight import preflight
     from runsleuth.experiment.rllib_config import algorithm_config
     from runsleuth.experiment.workers import available_resources, resolve_workers

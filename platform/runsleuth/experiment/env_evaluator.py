@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runsleuth.agents.adapter import Interface
 from runsleuth.agents.baselines import baselines_of
-from runsleuth.agents.envs import Env
 from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play
-from runsleuth.agents.hangs import close_broken, watching_env
-from runsleuth.agents.held_out import make_held_out_env
-from runsleuth.agents.random_state import keeping_random_state
+from runsleuth.environments.adapter import Interface
+from runsleuth.environments.hangs import close_broken, watching_env
+from runsleuth.environments.held_out import make_held_out_env
+from runsleuth.environments.random_state import keeping_random_state
+from runsleuth.environments.resolver import Env
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import AGENT, EvaluationBase
 from runsleuth.runs.episodes import Played, write_episodes

@@ -4,15 +4,15 @@ from typing import Any
 
 from gymnasium import spaces
 
-from runsleuth.agents.adapter import SpaceAdapter, describe_interface, first_difference
 from runsleuth.agents.baselines import RandomAgent
-from runsleuth.agents.envs import Env, blaming, make_env
 from runsleuth.agents.evaluation import COMMON_SCORES
-from runsleuth.agents.hangs import watching_env
-from runsleuth.agents.held_out import SPLIT, held_out_settings
-from runsleuth.agents.offer import offer_of
-from runsleuth.agents.spaces import MASK, is_masked, unmasked
-from runsleuth.agents.vector import native_vector_env, network_view
+from runsleuth.environments.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.environments.hangs import watching_env
+from runsleuth.environments.held_out import SPLIT, held_out_settings
+from runsleuth.environments.offer import offer_of
+from runsleuth.environments.resolver import Env, blaming, make_env
+from runsleuth.environments.spaces import MASK, is_masked, unmasked
+from runsleuth.environments.vector import native_vector_env, network_view
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
 from runsleuth.experiment.schema import Experiment

@@ -9,9 +9,9 @@ from pydantic_core import ErrorDetails
 
 from runsleuth.errors import suggest
 from runsleuth.experiment.algorithms import ALGORITHMS
-from runsleuth.experiment.document import Location
 from runsleuth.experiment.fields import Section
 from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.yaml_reader import Location
 
 SPACE = ("sweep", "space")
 

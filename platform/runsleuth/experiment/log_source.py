@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from runsleuth.agents.adapter import Interface
 from runsleuth.agents.evaluation import Scores
+from runsleuth.environments.adapter import Interface
 from runsleuth.errors import InputError
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment, LogExperiment

@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import torch
 
+from runsleuth.cluster.ray_private import autoscales
 from runsleuth.errors import InputError
 from runsleuth.experiment.memory_need import Need, Use, largest
 from runsleuth.experiment.schema import Workers
-from runsleuth.ray_private import autoscales
 
 WORKER_BYTES = 150 * 10**6  # a process that has imported torch and RLlib has more than this to itself
 LARGEST_MACHINE_BYTES = 32 * 2**40  # stands in for nodes that have yet to join

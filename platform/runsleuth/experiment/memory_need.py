@@ -9,8 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from runsleuth.agents.observations import flat_width
 from runsleuth.agents.policy import CONVOLUTION_STRIDE, FINAL_IMAGE_SIDE
+from runsleuth.environments.observations import flat_width
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
 

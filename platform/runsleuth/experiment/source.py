@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from runsleuth.agents.adapter import Interface
 from runsleuth.agents.evaluation import Scores
+from runsleuth.environments.adapter import Interface
 from runsleuth.errors import InputError
 from runsleuth.experiment.schema import Experiment
 

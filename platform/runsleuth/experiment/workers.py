@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import ray
 import torch
 
+from runsleuth.cluster.ray_private import local_cpus
 from runsleuth.errors import InputError
 from runsleuth.experiment import memory
 from runsleuth.experiment.algorithms import algorithm_of
@@ -13,7 +14,6 @@ from runsleuth.experiment.algorithms.description import Batch
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment, Workers
 from runsleuth.experiment.source import EnvFacts
-from runsleuth.ray_private import local_cpus
 
 LEARNER_CPUS = 4  # up to this many cores, the learner puts them to better use than a remote runner would
 Bundle = dict[str, float]  # what one process asks of Ray

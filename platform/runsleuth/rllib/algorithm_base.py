@@ -7,7 +7,7 @@ from typing import Any
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.tune.result import TRAINING_ITERATION
 
-from runsleuth.agents.random_state import keeping_random_state
+from runsleuth.environments.random_state import keeping_random_state
 from runsleuth.rllib.sampling import Resilient, starting_no_cluster
 
 OWN_STATE_KEY = "own_state"  # in RLlib's checkpoints

@@ -16,7 +16,7 @@ from ray.rllib.core.rl_module.apis import TARGET_NETWORK_ACTION_DIST_INPUTS, Tar
 from ray.rllib.utils.typing import NetworkType
 from torch import Tensor, nn
 
-from runsleuth.ray_private import WEIGHTS_AFTER_UPDATE
+from runsleuth.cluster.ray_private import WEIGHTS_AFTER_UPDATE
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import OwnLearner

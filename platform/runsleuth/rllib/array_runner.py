@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils import metrics as metric_names
 
-from runsleuth import objectives
 from runsleuth.agents.policy import VARIANCE_FLOOR
-from runsleuth.agents.spaces import MASK, OBSERVATIONS
-from runsleuth.agents.steps import empty_mask
-from runsleuth.agents.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env, native_vector_env
-from runsleuth.objectives import Moments
+from runsleuth.environments.spaces import MASK, OBSERVATIONS
+from runsleuth.environments.steps import empty_mask
+from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env, native_vector_env
+from runsleuth.nn import objectives
+from runsleuth.nn.objectives import Moments
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.callback_state import runner_state, send_totals
 from runsleuth.rllib.module import ActorCritic

@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from ray.rllib.core.columns import Columns
 
-from runsleuth import objectives
-from runsleuth.agents.envs import SUCCESS_KEY, Env
 from runsleuth.agents.evaluation import MAX_EPISODE_STEPS
-from runsleuth.agents.spaces import MASK
-from runsleuth.agents.vector import VectorEnv, looped_vector_env, native_vector_env
+from runsleuth.environments.resolver import SUCCESS_KEY, Env
+from runsleuth.environments.spaces import MASK
+from runsleuth.environments.vector import VectorEnv, looped_vector_env, native_vector_env
 from runsleuth.errors import WorkError
+from runsleuth.nn import objectives
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, ArrayRunnerConfig, Steps
 from runsleuth.rllib.callback_state import runner_state

@@ -13,7 +13,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 
-from runsleuth.agents.envs import COMPONENTS_KEY
+from runsleuth.environments.resolver import COMPONENTS_KEY
 from runsleuth.rllib.callback_state import announce_phase, driver_state, enter_phase, runner_state, send_totals
 from runsleuth.rllib.curriculum import FIRST_STATE, Curriculum
 from runsleuth.rllib.tally import EpisodeTally, Totals, pool

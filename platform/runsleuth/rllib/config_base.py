@@ -13,8 +13,8 @@ from ray.rllib.utils.from_config import NotProvided
 from runsleuth.errors import InputError
 from runsleuth.rllib.array_runner import ArrayEnvRunner
 from runsleuth.rllib.callbacks import is_runsleuth_callback
+from runsleuth.rllib.setting_checks import objections, settings_of
 from runsleuth.rllib.setting_verdicts import STOCK_RUNNER, Route
-from runsleuth.rllib.settings import objections, settings_of
 from runsleuth.rllib.stock_runner import StockEnvRunner
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
 from ray.rllib.utils.typing import LearningRateOrSchedule
 from torch import Tensor, nn
 
-from runsleuth.agents.spaces import MASK, OBSERVATIONS
+from runsleuth.environments.spaces import MASK, OBSERVATIONS
 from runsleuth.rllib.clip_mixin import AdjointClipMixin
 from runsleuth.rllib.nonfinite import FINITE_COLUMN
 

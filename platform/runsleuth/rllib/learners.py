@@ -16,7 +16,7 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 from ray.rllib.utils.typing import LearningRateOrSchedule
 from torch import Tensor
 
-from runsleuth.objectives import PPO_LOSS_NAMES, Moments, PPOCoefficients, ppo_losses
+from runsleuth.nn.objectives import PPO_LOSS_NAMES, Moments, PPOCoefficients, ppo_losses
 from runsleuth.rllib.learner_base import Batch, OwnLearner, module_inputs
 from runsleuth.rllib.module import ActorCritic, RunningMoments
 

@@ -9,7 +9,7 @@ from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module import RLModule
 
-from runsleuth.agents.adapter import SpaceAdapter
+from runsleuth.environments.adapter import SpaceAdapter
 
 
 def live_module(algorithm: Any) -> Any:

@@ -15,10 +15,10 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
 from runsleuth.agents.policy import CONVOLUTION_STRIDE, FINAL_IMAGE_SIDE, NORMALIZED_LIMIT, VARIANCE_FLOOR
-from runsleuth.agents.spaces import MASK, OBSERVATIONS, channel_axis, is_masked, unmasked
-from runsleuth.dense import Dense, initialized
-from runsleuth.objectives import Moments
-from runsleuth.ray_private import silence_notices
+from runsleuth.cluster.ray_private import silence_notices
+from runsleuth.environments.spaces import MASK, OBSERVATIONS, channel_axis, is_masked, unmasked
+from runsleuth.nn.dense import Dense, initialized
+from runsleuth.nn.objectives import Moments
 
 silence_notices()  # This is called here because every process that builds a module imports this file.
 

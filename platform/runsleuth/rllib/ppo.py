@@ -12,7 +12,7 @@ from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils.typing import LearningRateOrSchedule
 
-from runsleuth.objectives import Moments, standardized
+from runsleuth.nn.objectives import Moments, standardized
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Fragment
 from runsleuth.rllib.callback_state import announce_phase

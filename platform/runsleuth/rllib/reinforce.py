@@ -15,8 +15,8 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from runsleuth import objectives
 from runsleuth.adjoint import clip_adjoint
+from runsleuth.nn import objectives
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.attempt_runner import RETURNS, AttemptRunner, Attempts
 from runsleuth.rllib.config_base import CheckedConfig

@@ -9,11 +9,11 @@ import numpy as np
 import ray
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from runsleuth import watchdog
-from runsleuth.agents.hangs import EnvHungError, close_broken, watching_env
-from runsleuth.agents.spaces import Description
-from runsleuth.agents.vector import VectorEnv
-from runsleuth.ray_private import adopt_env
+from runsleuth.cluster.ray_private import adopt_env
+from runsleuth.environments import watchdog
+from runsleuth.environments.hangs import EnvHungError, close_broken, watching_env
+from runsleuth.environments.spaces import Description
+from runsleuth.environments.vector import VectorEnv
 
 Sample = TypeVar("Sample")
 HANGS_IN_A_ROW = 3  # with no sample between them, after which the env is given up

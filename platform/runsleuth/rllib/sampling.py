@@ -19,14 +19,14 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from runsleuth.agents.hangs import CLOSING_SECONDS, EnvHungError, watching_env
+from runsleuth.cluster.ray_private import NoLogFolder, kill_remote_runners, runner_arguments_by_value
+from runsleuth.environments.hangs import CLOSING_SECONDS, EnvHungError, watching_env
+from runsleuth.environments.watchdog import uninterrupted
 from runsleuth.errors import InputError, WorkError
-from runsleuth.ray_private import NoLogFolder, kill_remote_runners, runner_arguments_by_value
 from runsleuth.rllib.callback_state import driver_state, enter_phase, runner_state
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.curriculum import Phase
 from runsleuth.rllib.runner_base import runner_options, training_env_count
-from runsleuth.watchdog import uninterrupted
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm import Algorithm as _Algorithm

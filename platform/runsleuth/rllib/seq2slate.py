@@ -28,8 +28,8 @@ from ray.rllib.utils.metrics import (
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from torch import Tensor
 
-from runsleuth import objectives
 from runsleuth.adjoint import clip_sample_adjoints
+from runsleuth.nn import objectives
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import ArrayOnlyLearner, Batch

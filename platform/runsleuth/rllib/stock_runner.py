@@ -11,11 +11,11 @@ from gymnasium.vector import VectorWrapper
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
-from runsleuth.agents.envs import COMPONENTS_KEY, SUCCESS_KEY
-from runsleuth.agents.spaces import OBSERVATIONS
-from runsleuth.agents.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env
+from runsleuth.cluster.ray_private import has_learner_connector
+from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY
+from runsleuth.environments.spaces import OBSERVATIONS
+from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env
 from runsleuth.errors import InputError, WorkError
-from runsleuth.ray_private import has_learner_connector
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.runner_base import AdaptedRunner, runner_options
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.agents.envs import COMPONENTS_KEY, SUCCESS_KEY
+from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY
 
 UNATTRIBUTED = "unattributed"
 ROUNDING = 1e-6  # as a share of the returns: what float32 leaves unexplained is not the env's doing

@@ -7,7 +7,7 @@ from typing import Any
 
 from runsleuth.files import read_json, write_whole
 from runsleuth.runs.folder import EPISODES_FILE, strict_json
-from runsleuth.runs.shapes import EpisodesShape, check_shape
+from runsleuth.runs.schemas import EpisodesShape, check_shape
 
 FORMAT_VERSION = 1
 # One episode has its `episode_return`, and on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`.

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from runsleuth.errors import InputError, one_line
 from runsleuth.files import read_json, sync_folder, write_whole
-from runsleuth.runs.shapes import RunShape, check_shape
+from runsleuth.runs.schemas import RunShape, check_shape
 from runsleuth.runs.writers import this_writer, was_killed
 
 FORMAT_VERSION = 1

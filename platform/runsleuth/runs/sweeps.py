@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runsleuth.files import read_json, write_whole
+from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import SWEEP_FILE
-from runsleuth.runs.shapes import SweepShape, check_shape
-from runsleuth.runs.sources import fingerprints_of
+from runsleuth.runs.schemas import SweepShape, check_shape
 
 FORMAT_VERSION = 1
 WINNER_FILE = "best.yaml"

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from runsleuth.runs.shapes import Writer
+from runsleuth.runs.schemas import Writer
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 PID_NAMESPACE = Path("/proc/self/ns/pid")

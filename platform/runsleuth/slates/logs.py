@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from runsleuth.cluster.shipped import localized
 from runsleuth.errors import InputError, one_line, suggest
 from runsleuth.files import check_format, user_path
-from runsleuth.shipped import localized
 from runsleuth.slates import partitions
 from runsleuth.slates.rows import COLUMNS, Array, Slates, Widths, check_types, decode, joined
 

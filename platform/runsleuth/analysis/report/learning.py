@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from runsleuth.analysis.comparing import Group, groups_of, summarize
+from runsleuth.analysis.comparisons import Group, groups_of, summarize
 from runsleuth.analysis.estimates import FEWEST_SEEDS, bootstrap_interval, interquartile_mean
-from runsleuth.analysis.ranking import TRAINING_RETURN
+from runsleuth.analysis.leaderboard import TRAINING_RETURN
 from runsleuth.analysis.report import charts
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial
-from runsleuth.runs.claiming import folder_name
+from runsleuth.runs.lock import folder_name
 
 POINTS = 80  # at most, on one curve
 SHOWN_SETTINGS = 6  # as curves in one chart

@@ -9,15 +9,15 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from runsleuth.analysis.comparing import counted_rows, probability_of_improvement
+from runsleuth.analysis.comparisons import counted_rows, probability_of_improvement
 from runsleuth.analysis.frames import frame_of
-from runsleuth.analysis.ranking import leaderboard, metric_of, standing_name, with_clones_apart
+from runsleuth.analysis.leaderboard import leaderboard, metric_of, standing_name, with_clones_apart
 from runsleuth.analysis.report import diagnoses, learning
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial, by_env, opened
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage, write_whole
-from runsleuth.runs.claiming import folder_name
+from runsleuth.runs.lock import folder_name
 
 GENERATOR_TAG = b'<meta name="generator" content="runsleuth">'  # near the top of page.html
 LEADERBOARD_ROWS = 100

@@ -1,0 +1,83 @@
+"""Opens a trained agent from a run folder or an export, and exports one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from runsleuth.agents.exported import POLICY_FILE, read_policy, write_policy
+from runsleuth.agents.policy import Policy
+from runsleuth.environments.resolver import Env
+from runsleuth.errors import InputError
+from runsleuth.files import make_writable_folder, user_path, warn_of_damage
+from runsleuth.runs.checkpoint import Checkpoint, fallback_warning, load_checkpoint, newest_usable
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, DROPPED_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
+from runsleuth.runs.storage import S3, Location, Mirror, mirrored
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A trained agent as it is stored."""
+
+    description: dict[str, Any]
+    weights: dict[str, Any]
+    source: dict[str, Any]  # its `experiment` and `env_steps`, and in a sweep its `evaluation_base`
+
+    def agent(self, env: Env) -> Policy:
+        """Return its policy, once that is known to fit the env."""
+        policy = Policy(self.description, self.weights)
+        policy.check_fits(env)
+        return policy
+
+
+def _chosen_checkpoint(mirror: Mirror, name: str) -> Checkpoint:
+    folder = mirror.path / CHECKPOINTS_FOLDER / name
+    if not folder.is_dir():
+        raise InputError(f"the run {mirror.path} has no checkpoint {name}")
+    return load_checkpoint(folder)
+
+
+def _latest_checkpoint(mirror: Mirror) -> Checkpoint:
+    checkpoint, problems = newest_usable(RunFolder(mirror.path))
+    if checkpoint is None:
+        reasons = f" that is whole: {'; '.join(problems)}" if problems else ""
+        raise InputError(f"the run {mirror.path} has no checkpoint{reasons}")
+    for problem in problems:
+        warn_of_damage(f"{mirror.location}: {fallback_warning(problem, checkpoint)}")
+    return checkpoint
+
+
+def _is_needed(file: str) -> bool:
+    return not file.startswith((EVENTS_FOLDER, DROPPED_FOLDER))
+
+
+def open_trained(name: str) -> Trained:
+    """Open an exported policy, a run's latest whole checkpoint, or one of its checkpoints by its folder."""
+    location = Location.of(name)
+    run, inside, iteration = location.text.rpartition(f"/{CHECKPOINTS_FOLDER}/")
+    chosen = iteration if inside and iteration.isdigit() else None
+    with mirrored(Location(run) if chosen else location, _is_needed) as mirror:
+        if (mirror.path / POLICY_FILE).exists():
+            header, weights = read_policy(mirror.path)
+            return Trained(header["policy"], weights, header["source"])
+        if (mirror.path / SWEEP_FILE).exists():
+            raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
+        record = RunFolder(mirror.path).record()
+        checkpoint = _chosen_checkpoint(mirror, chosen) if chosen else _latest_checkpoint(mirror)
+    source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
+    return Trained(checkpoint.policy, checkpoint.weights, source | {"env_steps": checkpoint.progress["env_steps"]})
+
+
+def export(run: str, out: str) -> dict[str, Any]:
+    """Write a run's policy into a new folder, and return where it is and how long it had trained."""
+    trained = open_trained(run)
+    with mirrored(Location.of(out)) as mirror:
+        make_writable_folder(mirror.path)
+        if any(mirror.path.iterdir()):
+            raise InputError(f"{mirror.path} is not empty, and is never overwritten. Choose another --out.")
+        write_policy(mirror.path, trained.description, trained.weights, trained.source)
+        mirror.push()
+    return {"policy": mirror.location.text, "env_steps": trained.source["env_steps"]}
+
+
+def is_stored(name: str) -> bool:
+    """Say whether an agent's name is the place of a run or an export."""
+    return name.startswith(S3) or user_path(name).is_dir()

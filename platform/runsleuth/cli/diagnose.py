@@ -1,0 +1,168 @@
+"""The `diagnose` command runs a user's script, and prints what is wrong with it.
+
+The diagnosis itself is imported inside the functions, so that the other commands start without it.
+"""
+
+import os
+import signal
+import sys
+from dataclasses import asdict
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from runsleuth.cli.options import JsonFlag
+from runsleuth.cli.output import Result, console, run_command
+from runsleuth.errors import InputError, WorkError
+
+if TYPE_CHECKING:
+    from runsleuth.debugger.diagnose.diagnosis import Diagnosis
+    from runsleuth.debugger.diagnose.script_run import Run
+    from runsleuth.debugger.diagnose.session import SessionResult
+    from runsleuth.debugger.diagnose.verifier import Attempt
+
+EXIT_STATUSES = {"finished": 0, "step limit": 0, "crashed": 1, "blocked": 1, "timeout": 1, "interrupted": 130}
+MAYBE_BLOCKED = "If a write was denied there, that was runsleuth's weaker mode, and not the script's fault."
+
+
+def _python_arguments(words: list[str], module: str | None) -> list[str]:
+    """Return the arguments with which Python runs the script or the module, after checking that it exists."""
+    if module:
+        package = module.partition(".")[0]
+        exists = package.isidentifier() and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))
+        if not exists:
+            raise InputError(f'there is no module "{module}"')
+        return ["-m", module, *words]
+    if not words:
+        raise InputError("name a script, or a module with -m")
+    script = os.path.expanduser(words[0])
+    if not os.path.isfile(script):
+        raise InputError(f"there is no script {words[0]}")
+    if script.endswith(".ipynb"):
+        raise InputError(f"{script} is a notebook. Put its training inside `with runsleuth.watch()` instead.")
+    if script.startswith("-"):  # Python would take it for an option
+        script = os.path.join(".", script)
+    return [script, *words[1:]]
+
+
+def _describe_block(run: "Run") -> str:
+    """Say that the sandbox stopped the script, and what to do about it."""
+    advice = "Have the script save under its own folder by a relative path, or use runsleuth.watch()."
+    if run.isolation and run.isolation.mode == "kernel":
+        advice = "Have the script save to a new folder of your own, or use runsleuth.watch()."
+    return f"runsleuth's sandbox stopped the script: {run.blocked_by}. {advice}"
+
+
+def _notes(run: "Run", max_steps: int, timeout: float) -> list[str]:
+    """Return the lines that say how the run went, which come before the diagnosis."""
+    from runsleuth.debugger.diagnose.sandbox.isolation import name_some
+
+    endings = {
+        "step limit": f"Stopped at --max-steps {max_steps}. The rest of the script did not run.",
+        "crashed": "The script crashed, as shown above. This is what was learned before that.",
+        "blocked": f"{_describe_block(run)} This is what was learned before that.",
+        "timeout": f"Stopped after {timeout:g} seconds with no progress.",
+        "interrupted": "Interrupted. This is what was learned so far.",
+    }
+    if run.maybe_blocked:
+        endings["crashed"] = f"The script failed, as shown above. {MAYBE_BLOCKED} This is what was learned before that."
+    notes = [run.isolation.describe()] if run.isolation else []
+    if run.refused:
+        notes.append(f"runsleuth refused writes to {name_some(run.refused)}.")
+    if run.ending in endings:
+        notes.append(endings[run.ending])
+    if run.probe_failure:
+        notes.append(f"runsleuth's probe missed part of the run, so the diagnosis may be wrong: {run.probe_failure}")
+    if run.compiled:
+        notes.append("torch.compile was switched off: the model ran eagerly.")
+    return notes
+
+
+def _why_no_diagnosis(run: "Run", timeout: float) -> BaseException:
+    """Return the error for a run in which no training was seen."""
+    if run.ending == "interrupted":
+        return KeyboardInterrupt("It had not begun to train.")
+    if run.ending == "blocked":
+        return WorkError(_describe_block(run))
+    if run.probe_failure:
+        return WorkError(f"runsleuth's probe failed, and so saw no training: {run.probe_failure}")
+    if run.maybe_blocked:
+        return WorkError(f"the script failed before its first backward pass, as shown above. {MAYBE_BLOCKED}")
+    if run.ending == "crashed":
+        return WorkError("the script crashed before its first backward pass, as shown above")
+    if run.ending == "timeout":
+        return InputError(f"the script made no backward pass in {timeout:g} seconds. Raise --timeout.")
+    return InputError("the script ended without training: it made no backward pass in torch")
+
+
+def _verdicts(attempts: "list[Attempt]", diagnosis: "Diagnosis") -> list[str]:
+    """Return the lines that say what `--verify` found, which come after the diagnosis."""
+    lines = [""] if attempts else []
+    for attempt in attempts:
+        verdict = "Verified" if attempt.verified else "Not verified"
+        lines.append(
+            f"{verdict}: with {attempt.fix} the final training loss goes from {attempt.before:.3g} to "
+            f"{attempt.after:.3g}. An unchanged rerun differs by {attempt.noise:.2g}."
+        )
+    if diagnosis.advice and not diagnosis.advised_fixes:
+        lines.append("Not verified: hooks cannot make the change above.")
+    return lines
+
+
+def _present(session: "SessionResult", max_steps: int, timeout: float) -> tuple[str, Result]:
+    """Return the text to print and the object for `--json`. Raise if there is no diagnosis to present."""
+    from runsleuth.debugger.diagnose.plan import launched_as_first_rank
+
+    run = session.run
+    ending = "interrupted" if session.interrupted else run.ending
+    if not launched_as_first_rank():  # under torchrun, only rank 0 reports
+        sys.exit(EXIT_STATUSES[ending])
+    diagnosis = session.diagnosis
+    if diagnosis is None or run.isolation is None:
+        if run.isolation and run.isolation.mode == "python" and ending != "finished":
+            print(run.isolation.describe(), file=sys.stderr)
+        raise _why_no_diagnosis(run, timeout)
+
+    lines = [*_notes(run, max_steps, timeout), str(diagnosis)]
+    result = asdict(diagnosis) | {"ending": ending, "isolation": run.isolation.mode}
+    del result["curves"]
+    if session.attempts is not None:
+        lines += _verdicts(session.attempts, diagnosis)
+        advised = [attempt for attempt in session.attempts if attempt.fix in diagnosis.advised_fixes]
+        result["verified"] = any(attempt.verified for attempt in advised)
+        result["reruns"] = [asdict(attempt) for attempt in session.attempts]
+    return "\n".join(lines), result
+
+
+def diagnose(
+    words: Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [-- SCRIPT_ARGS]")] = None,
+    module: Annotated[str | None, typer.Option("-m", metavar="MODULE", help="Run a module, as python -m does.")] = None,
+    agent: Annotated[str | None, typer.Option(help="rules, or a trained agent. Default: the one that ships.")] = None,
+    max_steps: Annotated[int, typer.Option(min=1, help="Optimizer steps after which to stop the script.")] = 3000,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds with no progress after which to stop it.")] = 300,
+    verify: Annotated[bool, typer.Option("--verify", help="Rerun with fixes applied through hooks.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Really run a PyTorch training script under the probe, and say what is wrong with it."""
+    text = ""
+
+    def work() -> Result:
+        nonlocal text
+        arguments = _python_arguments(words or [], module)
+        from runsleuth.debugger.diagnose import diagnosis, session
+        from runsleuth.debugger.diagnose.consultant import consultant
+
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it too shows what was learned
+        chosen = consultant(agent) if agent else diagnosis.default_agent()
+        session_result = session.diagnose(
+            arguments, chosen, max_steps=max_steps, timeout=timeout, verify=verify, say=console().print
+        )
+        text, result = _present(session_result, max_steps, timeout)
+        return result
+
+    def show(_: Result) -> None:
+        console().print(f"\n{text}")
+
+    run_command(work, show, as_json, exit_status=lambda result: EXIT_STATUSES[result["ending"]])

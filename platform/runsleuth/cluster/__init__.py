@@ -1,0 +1,1 @@
+"""Starts or joins Ray, and finds a user's files on its nodes."""

@@ -1,0 +1,1 @@
+"""The debugger env's baselines."""

@@ -1,0 +1,1 @@
+"""The stored cases that the env plays."""

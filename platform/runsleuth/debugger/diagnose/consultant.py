@@ -1,0 +1,25 @@
+"""Finds the agent that `diagnose --agent` names."""
+
+from runsleuth.agents.policy_loader import ranks_slates
+from runsleuth.agents.trained import is_stored, open_trained
+from runsleuth.debugger.agents.rules import RulesAgent
+from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
+from runsleuth.environments.offer import Agent
+from runsleuth.environments.resolver import make_env
+from runsleuth.errors import InputError
+from runsleuth.launch.evaluation import untrained_agent
+
+
+def consultant(name: str) -> Agent:
+    """Return an agent for a run whose answer nobody knows."""
+    if name == "oracle":
+        raise InputError("the oracle reads a case's answer, and a script has none")
+    env = make_env(ENV_ID, {})
+    if name == "rules":  # The env's own baseline of that name would look at the env, and not at the script.
+        return RulesAgent(env.get_wrapper_attr("feature_names"), env.get_wrapper_attr("action_names"))
+    if name in BASELINE_NAMES or not is_stored(name):
+        return untrained_agent(name, env)
+    trained = open_trained(name)
+    if ranks_slates(trained.description):
+        raise InputError(f"{name} ranks slates, and cannot play the debugger env")
+    return trained.agent(env)

@@ -1,0 +1,77 @@
+"""The head is a supervised classifier of the evidence. Its probabilities are calibrated, which a policy's are not."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runsleuth.debugger.catalog import CODE_BUG, CODE_BUGS
+from runsleuth.files import read_json, write_whole
+from runsleuth.runs.checkpoint import pack_tensors, unpack_tensors
+
+Array = NDArray[np.floating]
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("pretrained")  # holds the head, and the agent's policy
+HEAD_FILE = "head.json"
+WEIGHTS_FILE = "head.safetensors"
+
+
+def cause_of(fault: str) -> str:
+    """Return a fault's cause. Each code bug is a fault whose cause is `code_bug`, and any other fault is a cause."""
+    return CODE_BUG if fault in CODE_BUGS else fault
+
+
+@dataclass(frozen=True)
+class Head:
+    """The head is an ensemble of networks with one hidden layer, whose logits are averaged.
+
+    Dividing the logits by a temperature calibrates them. See Guo, Pleiss, Sun and Weinberger (2017), "On Calibration
+    of Modern Neural Networks".
+    """
+
+    features: Sequence[str]  # the names of its inputs
+    faults: Sequence[str]  # the names of its classes
+    temperature: float
+    weights: dict[str, Array]  # the first axis of each runs over the ensemble's members
+
+    def probabilities(self, rows: Array) -> Array:
+        """Map [rows, features] to the probability of each fault, as [rows, faults]."""
+        hidden = np.maximum(rows @ self.weights["first"] + self.weights["first_bias"], 0)
+        member_logits = hidden @ self.weights["second"] + self.weights["second_bias"]
+        logits = member_logits.mean(axis=0) / self.temperature
+        odds = np.exp(logits - logits.max(axis=1, keepdims=True))  # shifted, so that it cannot overflow
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+
+    def by_fault(self, features: Mapping[str, float]) -> dict[str, float]:
+        """Return each fault's probability, for the features of one run."""
+        row = [features[name] for name in self.features]
+        probabilities = self.probabilities(np.array([row]))[0]
+        return dict(zip(self.faults, probabilities.tolist(), strict=True))
+
+    def save(self, folder: Path) -> None:
+        """Write the two files that `shipped_head` reads."""
+        content, digest = pack_tensors(self.weights)
+        header = {
+            "format_version": FORMAT_VERSION,
+            "tensors_sha256": digest,
+            "temperature": self.temperature,
+            "faults": self.faults,
+            "features": self.features,
+        }
+        write_whole(folder / WEIGHTS_FILE, content)
+        write_whole(folder / HEAD_FILE, json.dumps(header).encode())
+
+
+def shipped_head() -> Head:
+    """Load the head that ships with runsleuth."""
+    header = read_json(SHIPPED / HEAD_FILE, FORMAT_VERSION)
+    return Head(
+        features=header["features"],
+        faults=header["faults"],
+        temperature=header["temperature"],
+        weights=unpack_tensors(SHIPPED / WEIGHTS_FILE, header["tensors_sha256"]),
+    )

@@ -1,0 +1,1 @@
+"""The rules of the debugger env. `runsleuth.env` registers its id."""

@@ -1,0 +1,111 @@
+"""What the debugger env offers for its evaluation: its held-out split, its cases, scores, baselines and replays."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from runsleuth.debugger.agents.oracle import oracle_plan
+from runsleuth.debugger.agents.rules import RulesAgent
+from runsleuth.debugger.bank.case import Case
+from runsleuth.debugger.catalog import MAX_DIFFICULTY
+from runsleuth.debugger.env.grader import Grade, grade
+from runsleuth.debugger.env.log import Entry, answer, opening
+from runsleuth.debugger.env.sessions import Sessions
+from runsleuth.environments.offer import EvaluationOffer
+
+HELD_OUT = {"split": "validation", "max_difficulty": MAX_DIFFICULTY, "evidence_noise": 0}
+MOST_WRONG_REPLAYS = 12  # Beside them, one right episode is kept for each cause.
+
+
+class Debugging(Protocol):
+    """The parts of the single env that its evaluation reads."""
+
+    sessions: Sessions
+    log: list[Entry]
+    action_names: list[str]
+    feature_names: list[str]
+
+    def case(self) -> Case: ...
+    def observe(self) -> dict[str, Any]: ...
+
+
+class _Rules:
+    """Reads the env's own observation, since a wrapper may have changed the one that it is given."""
+
+    def __init__(self, env: Debugging) -> None:
+        self._env = env
+        self._agent = RulesAgent(env.feature_names, env.action_names)
+
+    def act(self, observation: object) -> int:
+        return self._agent.act(self._env.observe())
+
+
+class _Oracle:
+    def __init__(self, env: Debugging) -> None:
+        self._env = env
+
+    def act(self, observation: object) -> int:
+        settings = self._env.sessions.settings
+        budgets = {"inspections": settings.inspections, "restarts": settings.restarts, "max_steps": settings.max_steps}
+        plan = oracle_plan(self._env.case(), **budgets)
+        return self._env.action_names.index(plan[len(self._env.log)])
+
+
+class _Examiner:
+    """Describes the episode that has just ended, through one evaluation."""
+
+    def __init__(self, env: Debugging) -> None:
+        self._env = env
+        self._wrong_replays = 0
+        self._causes_replayed: set[str] = set()
+
+    def grade(self) -> Grade:
+        return grade(self._env.case(), self._env.log)
+
+    def facts(self) -> dict[str, Any]:
+        case = self._env.case()
+        graded = self.grade()
+        return {
+            "case": case["id"],
+            "cause": case["cause"],
+            "difficulty": case["difficulty"],
+            "diagnosis": graded.diagnosis,
+            "recovered": graded.recovered,
+        }
+
+    def _is_worth_replaying(self) -> bool:
+        if not self.grade().right:
+            self._wrong_replays += 1
+            return self._wrong_replays <= MOST_WRONG_REPLAYS
+        cause = self._env.case()["cause"]
+        is_first = cause not in self._causes_replayed
+        self._causes_replayed.add(cause)
+        return is_first
+
+    def replay(self, rewards: Sequence[float]) -> dict[str, Any] | None:
+        """Return what the agent was shown at first, and each action with its reward and what it revealed."""
+        # A wrapper that repeats actions takes several of the env's steps for each reward.
+        if len(rewards) != len(self._env.log) or not self._is_worth_replaying():
+            return None
+        case = self._env.case()
+        steps = [
+            {"action": entry.action, "reward": round(reward, 6), "shown": answer(case, entry)}
+            for entry, reward in zip(self._env.log, rewards, strict=True)
+        ]
+        return {"bug": case["bug"], "opening": opening(case), "steps": steps}
+
+
+def evaluation_offer(env: Debugging) -> EvaluationOffer:
+    """Offer each case that the env's present settings allow, graded apart from the reward."""
+    examiner = _Examiner(env)
+    return EvaluationOffer(
+        held_out=HELD_OUT,
+        cases=[{"case": position} for position in range(len(env.sessions.pool))],
+        scores={
+            "diagnosis_accuracy": lambda: examiner.grade().right,
+            "recovery_rate": lambda: examiner.grade().recovered,
+            "score": lambda: examiner.grade().score,
+        },
+        baselines={"rules": _Rules(env), "oracle": _Oracle(env)},
+        facts=examiner.facts,
+        replay=examiner.replay,
+    )

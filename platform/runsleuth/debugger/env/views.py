@@ -1,0 +1,152 @@
+"""This module decides what an agent sees and may do: the observation, the action mask and the budgets.
+
+It knows nothing of causes, cures or rewards, so it serves a user's run as well as a case of a bank.
+Many sessions are stepped at once. Each has a slot, which is its row in every array.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runsleuth.debugger.catalog import BUDGET_UNITS, CODE_FIX_PREFIX, INSPECTIONS, Names
+from runsleuth.debugger.env.layout import Kind, Layout
+from runsleuth.debugger.env.settings import Settings
+from runsleuth.debugger.evidence.features import ALWAYS_VISIBLE
+from runsleuth.debugger.evidence.scales import LIMIT
+
+Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+NO_FIX = -1
+NO_KIND = -1  # stands for the kind of an illegal action
+INSPECTED_SECTIONS = list(INSPECTIONS.values())
+CODE_SECTION = INSPECTED_SECTIONS.index("code")
+
+
+@dataclass(frozen=True)
+class Effects:
+    """This is what one step's actions did."""
+
+    # These have an entry for every slot.
+    legal: Flags
+    diagnosed: Flags
+    argument: Indices  # which inspection, fix or cause the action means
+    # These list the slots in which something happened.
+    inspecting_slots: Indices  # saw a section for the first time
+    fixing_slots: Indices  # chose a fix
+    restarting_slots: Indices
+    restarted_fixes: Indices  # the fix that each restarting slot tried
+
+
+class AgentViews:
+    """This holds the agent's view of each of `count` sessions.
+
+    Attributes:
+        mask: [slots, actions], the actions that were legal at the last `observe`.
+        inspected: [slots, inspections], the sections that have been revealed.
+        pending: the fix that each slot's next restart will try, or `NO_FIX`.
+        left: for each budget, how much of it each slot has left.
+    """
+
+    def __init__(self, names: Names, count: int) -> None:
+        self.layout = Layout(names)
+        self.mask = np.ones((count, len(self.layout.action_names)), bool)
+        self.inspected = np.zeros((count, len(INSPECTED_SECTIONS)), bool)
+        self.pending = np.full(count, NO_FIX)
+        self.left = {budget: np.zeros(count, np.int64) for budget in BUDGET_UNITS}
+
+        self._slots = np.arange(count)
+        self._is_code_fix = np.char.startswith(np.array(names.fixes), CODE_FIX_PREFIX)
+        self._evidence = np.zeros((count, len(names.feature_names)), np.float32)  # hidden until it is revealed
+        self._observations = np.zeros((count, len(self.layout.feature_names)), np.float32)
+        # These share their memory with the observations.
+        self._sections = {name: self._observations[:, span] for name, span in self.layout.sections.items()}
+
+    def reset(self, slots: Indices, evidence: NDArray[np.float32], settings: Settings) -> None:
+        """Start sessions with full budgets. `evidence` holds the features of a run for each of `slots`."""
+        self._evidence[slots] = evidence
+        self.inspected[slots] = False
+        self.pending[slots] = NO_FIX
+        self.left["inspections"][slots] = settings.inspections
+        self.left["restarts"][slots] = settings.restarts
+        self.left["steps"][slots] = settings.max_steps
+        self._observations[slots] = 0
+        for section in ALWAYS_VISIBLE:
+            self._reveal(section, slots)
+
+    def observe(self) -> dict[str, NDArray[Any]]:
+        """Return a copy of every slot's observation. Call it after each reset and step, as it updates the mask."""
+        has_inspection = (self.left["inspections"] > 0)[:, None]
+        has_restart = (self.left["restarts"] > 0)[:, None]
+        has_read_code = self.inspected[:, CODE_SECTION, None]
+        has_pending_fix = (self.pending != NO_FIX)[:, None]
+
+        actions = self.layout.actions
+        self.mask[:, actions[Kind.INSPECT]] = self.inspected | has_inspection
+        self.mask[:, actions[Kind.FIX]] = has_restart & (has_read_code | ~self._is_code_fix)
+        self.mask[:, actions[Kind.RESTART]] = has_pending_fix
+
+        self._sections["can_restart"][:] = has_pending_fix
+        for column, (budget, unit) in enumerate(BUDGET_UNITS.items()):
+            self._sections["left"][:, column] = np.minimum(self.left[budget] / unit, LIMIT)
+        return {"action_mask": self.mask.astype(np.int8), "observations": self._observations.copy()}
+
+    def step(self, actions: Indices, playing: Flags) -> Effects:
+        """Carry out an action in each slot that is `playing`. An illegal action only uses up a step.
+
+        Only the caller knows how a restart turns out, and gives that to `show_restart` afterwards.
+        """
+        legal = self.mask[self._slots, actions] & playing
+        kind = np.where(legal, self.layout.kind[actions], NO_KIND)
+        argument = self.layout.argument[actions]
+        self.left["steps"] -= playing
+
+        looking = np.flatnonzero(kind == Kind.INSPECT)
+        is_repeat = self.inspected[looking, argument[looking]]
+        inspecting = looking[~is_repeat]
+        self._inspect(inspecting, argument[inspecting])
+
+        fixing = np.flatnonzero(kind == Kind.FIX)
+        self._choose_fix(fixing, argument[fixing])
+
+        restarting = np.flatnonzero(kind == Kind.RESTART)
+        restarted_fixes = self.pending[restarting]
+        self._restart(restarting, restarted_fixes)
+
+        return Effects(
+            legal=legal,
+            diagnosed=kind == Kind.DIAGNOSE,
+            argument=argument,
+            inspecting_slots=inspecting,
+            fixing_slots=fixing,
+            restarting_slots=restarting,
+            restarted_fixes=restarted_fixes,
+        )
+
+    def show_restart(self, slots: Indices, restart_features: NDArray[np.float32]) -> None:
+        """Show each of `slots` the features of the restart that it has just made."""
+        self._sections["restart"][slots] = restart_features
+
+    def _reveal(self, section: str, slots: Indices) -> None:
+        self._sections[section][slots] = self._evidence[slots, self.layout.sections[section]]
+
+    def _inspect(self, slots: Indices, inspections: Indices) -> None:
+        self.inspected[slots, inspections] = True
+        self._sections["inspected"][slots, inspections] = 1
+        self.left["inspections"][slots] -= 1
+        for inspection in np.flatnonzero(np.bincount(inspections)):  # each one that occurs
+            self._reveal(INSPECTED_SECTIONS[inspection], slots[inspections == inspection])
+
+    def _choose_fix(self, slots: Indices, fixes: Indices) -> None:
+        self.pending[slots] = fixes
+        self._sections["pending"][slots] = 0
+        self._sections["pending"][slots, fixes] = 1
+
+    def _restart(self, slots: Indices, fixes: Indices) -> None:
+        self._sections["last_restart"][slots] = self._sections["pending"][slots]
+        self._sections["tried"][slots, fixes] = 1
+        self._sections["pending"][slots] = 0
+        self.pending[slots] = NO_FIX
+        self.left["restarts"][slots] -= 1

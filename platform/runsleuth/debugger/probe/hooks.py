@@ -1,0 +1,284 @@
+"""Patches torch so that a listener hears of its training calls. The patches change no number."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from runsleuth.debugger.probe.losses import LOSSES, LossCall
+from runsleuth.nn.torch_private import is_fake, is_in_function_transform, outside_dispatch_modes, script_as
+
+Function = Callable[..., Any]  # one of torch's, or the wrapper that takes its place
+Wrap = Callable[[Function], Function]  # takes the original, and returns its wrapper
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+NOT_INPUTS = re.compile("label|target|mask|type_ids|position|index|idx|length|num_items|^y$")
+COMPARISONS = [(Tensor, "__eq__"), (Tensor, "eq"), (torch, "eq")]
+# Each row is an owner, the name of its function, and the kind of call that `Listener.on_call` is told.
+LOOP_CALLS = [
+    (Optimizer, "zero_grad", "zero_grad"),
+    (nn.Module, "zero_grad", "zero_grad"),
+    (nn.utils, "clip_grad_norm_", "clip"),
+    (nn.utils, "clip_grad_value_", "clip"),
+    (lr_scheduler.LRScheduler, "step", "scheduler_step"),
+    (lr_scheduler.ReduceLROnPlateau, "step", "scheduler_step"),
+    (lr_scheduler.CosineAnnealingWarmRestarts, "step", "scheduler_step"),
+]
+
+
+class Listener:
+    """A listener hears of torch's training calls. It ignores each one whose method it does not override."""
+
+    hears_every_module = False  # whether `on_any_module` is called, which slows every layer
+
+    def before_forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        """Hear that an outermost module is about to run. `inputs` leaves out what is named like a label or a mask."""
+
+    def after_forward(self, module: nn.Module, output: object) -> None:
+        """Hear what an outermost module returned."""
+
+    def on_any_module(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        """Hear that a module at any depth is about to run."""
+
+    def on_loss(self, call: LossCall) -> None:
+        """Hear that one of torch's loss functions has returned."""
+
+    def on_comparison(self, first: object, second: object) -> None:
+        """Hear that a tensor was compared for equality, as predictions are with labels."""
+
+    def on_scaling(self, scaler: GradScaler) -> None:
+        """Hear that a loss was scaled for mixed precision."""
+
+    def before_backward(self, loss: Tensor) -> None:
+        """Hear that a backward pass is about to start."""
+
+    def on_nested_backward(self, outputs: list[Tensor]) -> None:
+        """Hear of a backward pass inside another, which reentrant activation checkpointing makes."""
+
+    def after_backward(self) -> None:
+        """Hear that a backward pass has ended."""
+
+    def on_optimizer(self, optimizer: Optimizer) -> None:
+        """Hear that an optimizer was made, or is about to step."""
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Hear that an optimizer has stepped."""
+
+    def on_call(self, kind: str, owner: object) -> None:
+        """Hear of one of `LOOP_CALLS`. `owner` is its first argument, which for a method is `self`."""
+
+    def on_error(self, error: Exception) -> None:
+        """Handle an error that one of the methods above raised. Raising it again ends the run."""
+        raise error
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensors in a value, which is a tensor or nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+def _inputs_in(value: object) -> list[Tensor]:
+    """Return the tensors in a value, without those named like a label or a mask. A collator may put those first."""
+    if isinstance(value, Mapping):
+        value = [item for name, item in value.items() if not NOT_INPUTS.search(str(name))]
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _inputs_in(item)]
+    return tensors_in(value)
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Yield the parameters of all of an optimizer's groups."""
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _holds_numbers(tensor: Tensor) -> bool:
+    """Return whether a tensor's values can be read. Those on the `meta` device, and fake ones, have only a shape."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def _trains_numbers(optimizer: Optimizer) -> bool:
+    return any(map(_holds_numbers, parameters_of(optimizer)))
+
+
+def _is_symbolic() -> bool:
+    """Return whether torch is tracing or transforming the script's code, when values cannot or must not be read."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch.jit.is_tracing() or is_in_function_transform()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def replaced(owner: object, name: str, wrap: Wrap) -> Iterator[None]:
+    """Put a wrapper in the place of a function, for the length of the block."""
+    original = getattr(owner, name)
+    wrapper = functools.wraps(original)(wrap(original))
+    if isinstance(owner, ModuleType):
+        wrapper.__qualname__ = name  # by which pickle finds it
+    script_as(wrapper, original)
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class _Relay:
+    """The relay makes the wrappers, which pass torch's calls on to a listener."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._in_module = False
+        self._in_backward = False
+
+    def patches(self) -> Iterator[tuple[object, str, Wrap]]:
+        """Yield the arguments of `replaced` for each function that is listened to."""
+        yield nn.Module, "__call__", self._wrap_module_call
+        yield torch.autograd, "backward", self._wrap_backward
+        yield Optimizer, "__init__", self._followed_by(self._report_optimizer)
+        yield GradScaler, "scale", self._followed_by(self._report_scaling)
+        for owner, name in COMPARISONS:
+            yield owner, name, self._followed_by(self._report_comparison)
+        for name in LOSSES:
+            yield nn.functional, name, self._followed_by(functools.partial(self._report_loss, name))
+        for caller, name, kind in LOOP_CALLS:
+            yield caller, name, self._followed_by(functools.partial(self._report_call, kind))
+
+    def step_hook(self, report: Callable[[Optimizer], None]) -> Callable[..., None]:
+        """Return an optimizer's hook that calls `report`."""
+
+        def report_if_real(optimizer: Optimizer) -> None:
+            if _trains_numbers(optimizer):
+                report(optimizer)
+
+        def hook(optimizer: Optimizer, *_: object) -> None:
+            if not _is_symbolic():
+                self._tell(report_if_real, optimizer)
+
+        return hook
+
+    def _tell(self, report: Callable[..., None], *arguments: object) -> None:
+        """Call the listener. If that raises, the listener decides whether the script sees the error."""
+        try:
+            with outside_dispatch_modes():
+                report(*arguments)
+        except Exception as error:
+            self._listener.on_error(error)
+
+    def _wrap_module_call(self, original: Function) -> Function:
+        """Report the outermost module's calls. A global forward hook would put every submodule on torch's slow path."""
+        listener = self._listener
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # A call during a backward pass is activation checkpointing, which repeats one that was reported.
+            if torch.compiler.is_compiling() or self._in_backward:
+                return original(module, *args, **kwargs)
+            if listener.hears_every_module and not _is_symbolic():
+                self._tell(self._report_any_module, module, args, kwargs)
+            if self._in_module or _is_symbolic():
+                return original(module, *args, **kwargs)
+            self._tell(self._report_forward, module, args, kwargs)
+            self._in_module = True
+            try:
+                output = original(module, *args, **kwargs)
+            finally:
+                self._in_module = False
+            self._tell(listener.after_forward, module, output)
+            return output
+
+        return call
+
+    def _wrap_backward(self, original: Function) -> Function:
+        """Report backward passes. Reentrant activation checkpointing makes one from within another."""
+
+        def backward(tensors: object, *args: Any, **kwargs: Any) -> None:
+            roots = [] if _is_symbolic() else list(filter(_holds_numbers, tensors_in(tensors)))
+            if roots and self._in_backward:
+                self._tell(self._listener.on_nested_backward, roots)
+            if self._in_backward or not roots:
+                original(tensors, *args, **kwargs)
+                return
+            self._tell(self._listener.before_backward, roots[0])
+            self._in_backward = True
+            try:
+                original(tensors, *args, **kwargs)
+            finally:
+                self._in_backward = False
+            self._tell(self._listener.after_backward)
+
+        return backward
+
+    def _followed_by(self, report: Callable[[object, Arguments, Keywords], None]) -> Wrap:
+        """Return a maker of wrappers that call the original, and then `report(result, args, kwargs)`."""
+
+        def wrap(original: Function) -> Function:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if not _is_symbolic():
+                    self._tell(report, result, args, kwargs)
+                return result
+
+            return call
+
+        return wrap
+
+    def _report_any_module(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
+        self._listener.on_any_module(module, tensors_in((args, kwargs)))
+
+    def _report_forward(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
+        inputs = [tensor for tensor in _inputs_in((args, kwargs)) if _holds_numbers(tensor)]
+        self._listener.before_forward(module, inputs)
+
+    def _report_loss(self, name: str, result: object, args: Arguments, kwargs: Keywords) -> None:
+        if isinstance(result, Tensor) and _holds_numbers(result):  # under torch.fx it is a proxy
+            call = LossCall(
+                name=name,
+                prediction=args[0] if args else kwargs["input"],
+                target=args[1] if len(args) > 1 else kwargs["target"],
+                value=result,
+                reduction=kwargs.get("reduction", "mean"),
+            )
+            self._listener.on_loss(call)
+
+    def _report_comparison(self, result: object, args: Arguments, kwargs: Keywords) -> None:
+        if len(args) == 2 and isinstance(result, Tensor) and _holds_numbers(result):
+            self._listener.on_comparison(*args)
+
+    def _report_scaling(self, result: object, args: Arguments, kwargs: Keywords) -> None:
+        self._listener.on_scaling(args[0])
+
+    def _report_optimizer(self, result: object, args: Arguments, kwargs: Keywords) -> None:
+        if _trains_numbers(args[0]):
+            self._listener.on_optimizer(args[0])
+
+    def _report_call(self, kind: str, result: object, args: Arguments, kwargs: Keywords) -> None:
+        owner = args[0] if args else None
+        if not isinstance(owner, Optimizer) or _trains_numbers(owner):
+            self._listener.on_call(kind, owner)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Report torch's training calls to `listener`, and remove every hook on exit."""
+    relay = _Relay(listener)
+    with ExitStack() as hooks:
+        for owner, name, wrap in relay.patches():
+            hooks.enter_context(replaced(owner, name, wrap))
+        hooks.enter_context(register_optimizer_step_pre_hook(relay.step_hook(listener.on_optimizer)))
+        hooks.enter_context(register_optimizer_step_post_hook(relay.step_hook(listener.after_step)))
+        yield

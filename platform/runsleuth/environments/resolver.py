@@ -1,0 +1,149 @@
+"""Finds and makes the env that an id names: a Gymnasium id, `module:Class` or `./file.py:Class`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from runsleuth.cluster.shipped import localized
+from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.files import user_path
+
+# Any env may put these two in `info`.
+COMPONENTS_KEY = "reward_components"
+SUCCESS_KEY = "is_success"
+GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
+OUR_ENVS = "runsleuth.env"  # the module that registers them
+ENV_INDEX = "env_index"  # a constructor that names this is given a number of its own
+GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
+Env = gymnasium.Env[Any, Any]
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Report a failure in the user's own code as bad input."""
+    try:
+        yield
+    except (InputError, WorkError) as error:
+        raise InputError(f"{subject}: {error}") from error
+    except SystemExit as error:
+        raise InputError(f"{subject}: it called sys.exit({error.code!r})") from error
+    except Exception as error:
+        raise InputError(f"{subject}: {one_line(error).partition(GYMNASIUMS_POSTSCRIPT)[0]}") from error
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def import_source(source: str) -> Any:
+    """Import a module by its name, or by the path of its file."""
+    with blaming(f'cannot import "{source}"'):
+        if not source.endswith(".py"):
+            here = str(Path.cwd())
+            if here not in sys.path:
+                sys.path.append(here)  # `python` would look here, but an installed command does not
+            return importlib.import_module(source)
+        path = localized(user_path(source)).resolve()
+        name = f"{path.stem}_{_short_hash(str(path))}"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec
+            assert spec.loader
+            sys.path.append(str(path.parent))  # for the file's own imports of its neighbours
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+
+
+def _unknown_env(env_id: str, name: str, module: object) -> InputError:
+    if name.startswith("TrainingDebugger"):
+        return InputError(f'unknown env "{env_id}". Did you mean "{OUR_ENVS}:TrainingDebugger-v0"?')
+    classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
+    nearest = get_close_matches(name, [*classes, *gymnasium.registry], n=1)
+    hint = f'Did you mean "{nearest[0]}"?' if nearest else "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
+    return InputError(f'unknown env "{env_id}". {hint}')
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """Return Gymnasium's spec for an id, after importing the module or file that the id names."""
+    source, _, name = env_id.rpartition(":")
+    module = import_source(source) if source else None
+    creator = getattr(module, name, None)
+    if callable(creator):
+        return EnvSpec(f"runsleuth/{name}", entry_point=creator)
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    raise _unknown_env(env_id, name, module)
+
+
+def env_class(env_id: str) -> Any:
+    """Return the class or function that makes the env."""
+    entry_point = find_spec(env_id).entry_point
+    with blaming(f'cannot load env "{env_id}"'):
+        return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def path_settings(env_id: str) -> tuple[str, ...]:
+    """Return the settings that the env's class declares to be paths."""
+    return tuple(getattr(env_class(env_id), "path_settings", ()))
+
+
+def with_local_paths(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings, with each path replaced by its shipped copy where this process has one."""
+    paths = [name for name in path_settings(env_id) if isinstance(settings.get(name), str)]
+    return {**settings, **{name: str(localized(user_path(settings[name]))) for name in paths}}
+
+
+def accepted_settings(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the settings that the env's constructor takes."""
+    if not settings:
+        return {}
+    parameters = inspect.signature(env_class(env_id)).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return dict(settings)
+    return {name: value for name, value in settings.items() if name in parameters or name in GYMNASIUMS_SETTINGS}
+
+
+def takes_env_index(env_id: str) -> bool:
+    """Say whether the env's constructor names `env_index`, itself or in a base class that gets its `**kwargs`."""
+    creator = env_class(env_id)
+    for constructor in getattr(creator, "__mro__", [creator]):
+        try:
+            parameters = inspect.signature(constructor).parameters
+        except (TypeError, ValueError):  # A constructor written in C has no signature.
+            return False
+        if ENV_INDEX in parameters:
+            return True
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return False
+    return False
+
+
+def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0) -> Env:
+    """Make one env. A constructor that names `env_index` gets it, unless the settings give their own."""
+    with blaming(f'cannot make env "{env_id}"'):
+        spec = find_spec(env_id)
+        creator = env_class(env_id)
+        if isinstance(getattr(creator, "metadata", None), property):
+            # A Wrapper's metadata is a property of its instances, and Gymnasium expects a dict on the class.
+            spec = replace(spec, entry_point=partial(creator))
+        arguments = with_local_paths(env_id, settings)
+        if takes_env_index(env_id):
+            arguments.setdefault(ENV_INDEX, env_index)
+        return gymnasium.make(spec, disable_env_checker=True, **arguments)

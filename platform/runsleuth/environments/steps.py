@@ -1,0 +1,83 @@
+"""Reads what an env's `step` returns, in whichever form the env gives it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from runsleuth.environments.hangs import note_answer
+from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY, Env
+from runsleuth.environments.spaces import MASK, is_masked
+from runsleuth.errors import WorkError
+
+
+def empty_mask(env_id: str) -> WorkError:
+    """With no legal action, whatever an agent chose would be illegal. Only an episode's last mask may be empty."""
+    return WorkError(f'env "{env_id}" gave an action mask with no legal action')
+
+
+def _number(value: Any, name: str) -> float:
+    """Take a Python or numpy number, or an array, list or tensor that holds exactly one."""
+    if isinstance(value, float | int):
+        return float(value)
+    try:
+        entry = value.item() if hasattr(value, "item") else np.asarray(value).item()
+        if not isinstance(entry, str | bytes):
+            return float(entry)
+    except (RuntimeError, TypeError, ValueError):
+        pass
+    raise WorkError(f"the env's {name} must be one number, not {value!r:.100}")
+
+
+def read_info(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return the entries of `info` that runsleuth reads, each in one fixed type.
+
+    A vector env gives an entry the type of the first env's, so a 0 there would turn another env's 0.5 into 0.
+    """
+    read: dict[str, Any] = {}
+    components = info.get(COMPONENTS_KEY)
+    if components is not None:
+        if not isinstance(components, Mapping):
+            raise WorkError(f'info["{COMPONENTS_KEY}"] must be a dict of floats, not {components!r:.100}')
+        read[COMPONENTS_KEY] = {
+            str(name): _number(value, f'info["{COMPONENTS_KEY}"]["{name}"]') for name, value in components.items()
+        }
+    if info.get(SUCCESS_KEY) is not None:
+        read[SUCCESS_KEY] = bool(_number(info[SUCCESS_KEY], f'info["{SUCCESS_KEY}"]'))
+    return read
+
+
+class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Gives a float reward, boolean flags, and only the entries of `info` that runsleuth reads.
+
+    The rest of `info` may hold anything, and stays in `whole_info`. An empty action mask is an error.
+    """
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._masked = is_masked(env.observation_space)
+        self.whole_info: Mapping[Any, Any] = {}
+
+    def _check_mask(self, observation: Any) -> None:
+        if self._masked and not np.any(observation[MASK]):
+            raise empty_mask(self.env.spec.name if self.env.spec else str(self.env))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        started = self.env.reset(seed=seed, options=options)
+        note_answer()
+        if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
+            raise WorkError("reset must return (observation, info)")
+        observation, self.whole_info = started
+        self._check_mask(observation)
+        return observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        stepped = self.env.step(action)
+        note_answer()
+        if len(stepped) != 5 or not isinstance(stepped[4], Mapping):
+            raise WorkError("step must return (observation, reward, terminated, truncated, info), with a dict as info")
+        observation, reward, terminated, truncated, self.whole_info = stepped
+        if not (terminated or truncated):
+            self._check_mask(observation)
+        return observation, _number(reward, "reward"), bool(terminated), bool(truncated), read_info(self.whole_info)

@@ -1,0 +1,258 @@
+"""Turns an experiment file and its `--set` overrides into a checked `Experiment`."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from runsleuth.cluster.shipped import localized
+from runsleuth.environments.resolver import accepted_settings, env_class, path_settings
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked, keys_for
+from runsleuth.experiment.explanations import SPACE, dotted, explain, known_keys
+from runsleuth.experiment.schema import Dimension, Experiment, Origin
+from runsleuth.experiment.yaml_reader import Document, Location, read_document
+from runsleuth.files import user_path
+from runsleuth.runs.folder import flattened
+
+QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+
+
+class Draft:
+    """An experiment before it is checked, which knows where each of its values came from."""
+
+    def __init__(self, document: Document, folder: Path) -> None:
+        if not isinstance(document.data, dict):
+            raise document.error(None, "an experiment is a mapping with at least the keys env and stop")
+        self._document = document
+        self._folder = folder
+        self._data = copy.deepcopy(document.data)
+        self._overrides: dict[Location, str] = {}
+
+    def _place(self, key: str, source: str) -> tuple[Any, Location]:
+        """Return the mapping or list in which a dotted key lies, made if need be, and the key's location."""
+        location: Location = ()
+        parent = self._data
+        for word in key.split("."):
+            if location:
+                if parent[location[-1]] is None:
+                    parent[location[-1]] = {}
+                parent = parent[location[-1]]
+            if location == SPACE:
+                return _place_in_space(parent, key.split(".", len(SPACE))[-1])
+            if isinstance(parent, list) and word.isdecimal() and int(word) < len(parent):
+                location += (int(word),)
+            elif isinstance(parent, dict):
+                location += (word,)
+                if word not in parent:
+                    parent[word] = None
+                    self._overrides[location] = source
+            else:
+                raise InputError(f'{source}: "{dotted(location)}" has no part "{word}"')
+        return parent, location
+
+    def override(self, assignment: str) -> None:
+        """Apply one `--set KEY=VALUE`."""
+        key, equals, text = assignment.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, as in training.lr=1e-3")
+        quoted = key if key.startswith("runtime_env") else assignment  # Its value may be a secret.
+        value = Document(f"--set {quoted}", numbered=False)
+        parent, location = self._place(key.strip(), value.source)
+        value.parse(text, root=location)
+        parent[location[-1]] = value.data
+        self._overrides[location] = value.source
+
+    def lay(self, key: str, value: Any) -> None:
+        """Give a dotted key a swept value. A mapping is laid over the block that is there."""
+        parent, location = self._place(key, self._document.source)
+        parent[location[-1]] = _laid_over(parent[location[-1]], copy.deepcopy(value))
+
+    def fit_to_algorithm(self, swept: set[str]) -> None:
+        """Drop the file's keys of `training` that the present algorithm does not have."""
+        known = {name for where, name in known_keys(keys_for(self._data)) if where == ("training",)}
+        _keep_only(self._data.get("training"), known | _names_under("training", swept))
+
+    def fit_to_env(self, swept: set[str]) -> None:
+        """Drop the file's keys of `env.config` that the present env does not take."""
+        env = self._data["env"]
+        if isinstance(env, dict) and isinstance(env.get("id"), str) and isinstance(env.get("config"), dict):
+            taken = accepted_settings(self._anchored_id(("env", "id"), env["id"]), env["config"])
+            _keep_only(env["config"], taken.keys() | _names_under("env.config", swept))
+
+    def _override_of(self, location: Location) -> str | None:
+        prefixes = (location[:length] for length in range(len(location), 0, -1))
+        return next((self._overrides[prefix] for prefix in prefixes if prefix in self._overrides), None)
+
+    def _error(self, location: Location, problem: str) -> InputError:
+        source = self._override_of(location)
+        if source:
+            return InputError(f"{source}: {problem}")
+        while location and location not in self._document.lines:
+            location = location[:-1]
+        return self._document.error(self._document.lines[location] if location else None, problem)
+
+    def _anchored(self, location: Location, path: str) -> Path:
+        """Paths in a file are relative to the file, and those on the command line to the current folder."""
+        return user_path((Path() if self._override_of(location) else self._folder) / os.path.expanduser(path))
+
+    def _validated(self) -> Experiment:
+        try:
+            return checked(self._data)
+        except ValidationError as error:
+            raise self._error(*explain(error, keys_for(self._data))) from error
+
+    def _anchored_id(self, location: Location, env_id: str) -> str:
+        source, _, name = env_id.rpartition(":")
+        file = self._anchored(location, source if source.endswith(".py") else f"{source}.py")
+        env_id = f"{file}:{name}" if source.endswith(".py") or (source and file.is_file()) else env_id
+        try:
+            env_class(env_id)
+        except InputError as error:
+            raise self._error(location, str(error)) from error
+        return env_id
+
+    def _option_places(self, key: str) -> Iterator[tuple[Any, Location, Any]]:
+        """Find a dotted key among the sweep's options, swept alone or inside a block.
+
+        Each place is the list or mapping that holds the value, the value's location, and the whole option.
+        """
+        space = (self._data.get("sweep") or {}).get("space") or {}
+        for swept_key, dimension in space.items():
+            if not f"{key}.".startswith(f"{swept_key}."):
+                continue
+            inner = key.split(".")[len(swept_key.split(".")) :]
+            for kind, options in dimension.items():
+                for index, option in enumerate(options or ()):
+                    parent = _parent_of(options, (index, *inner))
+                    if parent is not None:
+                        yield parent, (*SPACE, swept_key, kind, index, *inner), option
+
+    def _anchor(self, parent: Any, location: Location, anchored: Callable[[Location, str], object]) -> None:
+        if parent is not None and isinstance(parent[location[-1]], str):
+            parent[location[-1]] = str(anchored(location, parent[location[-1]]))
+
+    def _anchor_all(self, key: str, anchored: Callable[[Location, str], object]) -> None:
+        """Rewrite a dotted key's text wherever it is given: in its place, and among the sweep's options."""
+        location = tuple(key.split("."))
+        self._anchor(_parent_of(self._data, location), location, anchored)
+        for parent, option_location, _ in self._option_places(key):
+            self._anchor(parent, option_location, anchored)
+
+    def _anchor_path_settings(self) -> None:
+        """Anchor the settings that an env calls paths. An option that names its own env goes by that env."""
+        file_id = self._data["env"]["id"]
+        for setting in path_settings(file_id):
+            for place in (("env", "config", setting), ("evaluation", "env", setting)):
+                self._anchor(_parent_of(self._data, place), place, self._anchored)
+        swept_ids = [parent[location[-1]] for parent, location, _ in self._option_places("env.id")]
+        env_ids = {env_id for env_id in (file_id, *swept_ids) if isinstance(env_id, str)}
+        for env_id in env_ids:
+            for setting in path_settings(env_id):
+                for parent, location, option in self._option_places(f"env.config.{setting}"):
+                    is_env_block = location[len(SPACE)] == "env"
+                    if not is_env_block or option.get("id", env_id) == env_id:
+                        self._anchor(parent, location, self._anchored)
+
+    def _anchor_runtime_env(self) -> None:
+        runtime_env = self._data.get("runtime_env") or {}
+
+        def anchored(key: str, path: Any) -> Any:
+            local = isinstance(path, str) and "://" not in path
+            return str(self._anchored(("runtime_env", key), path)) if local else path
+
+        for key in runtime_env.keys() & {"working_dir", "pip", "uv"}:
+            runtime_env[key] = anchored(key, runtime_env[key])
+        if isinstance(runtime_env.get("py_modules"), list):
+            runtime_env["py_modules"] = [anchored("py_modules", path) for path in runtime_env["py_modules"]]
+
+    def finish(self, home: Path | None = None) -> Experiment:
+        """Check the experiment, and make its paths absolute. `home` is the folder of its file, if it has one."""
+        experiment = self._validated()
+        self._anchor_runtime_env()
+        for key in experiment.PATH_KEYS:
+            self._anchor_all(key, self._anchored)
+        if experiment.env:
+            self._anchor_all("env.id", self._anchored_id)
+            self._anchor_path_settings()
+        defaults = type(experiment.training).model_fields.keys() - (self._data.get("training") or {}).keys()
+        return self._validated().with_origin(Origin(home, frozenset(defaults)))
+
+
+def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, Location]:
+    """The keys of a sweep's space are dotted themselves. A last word such as `grid` starts that dimension afresh."""
+    swept_key, _, kind = key.rpartition(".")
+    if kind not in Dimension.model_fields:
+        return space, (*SPACE, key)
+    space[swept_key] = {}
+    return space[swept_key], (*SPACE, swept_key, kind)
+
+
+def _parent_of(data: Any, location: Location) -> Any:
+    """Return the mapping or list that holds the value at a location, or None if there is no such value."""
+    parent = None
+    for part in location:
+        if isinstance(part, str) and not (isinstance(data, dict) and part in data):
+            return None
+        parent = data
+        data = data[part]
+    return parent
+
+
+def _laid_over(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+
+
+def _names_under(block: str, keys: set[str]) -> set[str]:
+    return {key.removeprefix(f"{block}.").partition(".")[0] for key in keys if key.startswith(f"{block}.")}
+
+
+def _keep_only(block: Any, names: set[str]) -> None:
+    if isinstance(block, dict):
+        for name in block.keys() - names:
+            del block[name]
+
+
+def load_experiment(file: str | os.PathLike[str] | None, overrides: Sequence[str] = ()) -> Experiment:
+    """Read and check an experiment file, with `--set` applied. With no file, it is the quickstart."""
+    path = QUICKSTART if file is None else user_path(file)
+    document = read_document(localized(path), source=QUICKSTART.name if file is None else os.fspath(file))
+    if isinstance(document.data, dict):
+        document.data.setdefault("name", path.stem)
+    return revise(document, path.parent, overrides, home=None if file is None else path.parent)
+
+
+def revise(document: Document, folder: Path, overrides: Sequence[str], home: Path | None = None) -> Experiment:
+    """Apply `--set` to a document whose paths are relative to `folder`. `home` is where its file lies, if anywhere."""
+    draft = Draft(document, folder)
+    for assignment in overrides:
+        draft.override(assignment)
+    return draft.finish(home)
+
+
+def varied(experiment: Experiment, values: Mapping[str, Any]) -> Experiment:
+    """Return the experiment without its sweep, with swept values laid over it by dotted key, and checked again."""
+    home = experiment.origin.folder
+    draft = Draft(Document("sweep.space", experiment.as_written() | {"sweep": None}), home or Path.cwd())
+    for key in sorted(values, key=lambda key: key.count(".")):  # a block goes under the keys inside it
+        draft.lay(key, values[key])
+    swept = flattened(values, ".")
+    if swept.get("algorithm", experiment.algorithm) != experiment.algorithm:
+        draft.fit_to_algorithm(set(swept))
+    if experiment.env and swept.get("env.id", experiment.env.id) != experiment.env.id:
+        draft.fit_to_env(set(swept))
+    return draft.finish(home)
+
+
+def data_paths(experiment: Experiment) -> set[str]:
+    """Return the files and folders that the experiment reads, other than code."""
+    paths = [getattr(experiment, key) for key in experiment.PATH_KEYS]
+    if experiment.env:
+        for settings in (experiment.env.config, experiment.evaluation.env):
+            paths += [settings.get(name) for name in path_settings(experiment.env.id)]
+    return {path for path in paths if isinstance(path, str)}

@@ -1,0 +1,116 @@
+"""Finds the agent that a name stands for, and evaluates it."""
+
+import copy
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from runsleuth.agents.baselines import baselines_of
+from runsleuth.agents.evaluation import evaluate
+from runsleuth.agents.policy_loader import ranks_slates
+from runsleuth.agents.trained import Trained, is_stored, open_trained
+from runsleuth.environments.held_out import SPLIT, held_out_settings, hold_out
+from runsleuth.environments.offer import Agent, offer_of
+from runsleuth.environments.resolver import Env, blaming, import_source
+from runsleuth.errors import InputError, suggest
+from runsleuth.experiment.env_evaluator import make_evaluation_env
+from runsleuth.experiment.loader import revise
+from runsleuth.experiment.log_source import held_out_split, logs_path
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.yaml_reader import Document
+from runsleuth.slates.logs import Logs
+
+
+def _as_evaluation_key(assignment: str) -> str:
+    """`inspections=2` and `env.config.inspections=2` both mean the env that is evaluated on."""
+    if assignment.startswith(("env.id=", "env.config=", "env=", "evaluation.")):
+        return assignment
+    return "evaluation.env." + assignment.removeprefix("env.config.")
+
+
+def _imported_agent(name: str) -> Agent:
+    source, _, attribute = name.rpartition(":")
+    module = import_source(source)
+    if not hasattr(module, attribute):
+        raise InputError(f'{source} has no "{attribute}"')
+    with blaming(f'cannot make the agent "{name}"'):
+        agent: Agent = getattr(module, attribute)()
+    if not callable(getattr(agent, "act", None)):
+        raise InputError(f'the agent "{name}" has no act(observation)')
+    return agent
+
+
+def untrained_agent(name: str, env: Env, seed: int = 0) -> Agent:
+    """Return one of the env's baselines, or an agent of the user's that is named as `my_module:MyAgent`."""
+    baselines = baselines_of(env, seed)
+    if name in baselines:
+        return baselines[name]
+    if name.rpartition(":")[0]:
+        return _imported_agent(name)
+    hint = f"Name its class, as in {name}:MyAgent." if name.endswith(".py") else suggest(name, baselines)
+    raise InputError(f'"{name}" is not a run folder, an exported policy, a baseline or my_module:MyAgent. {hint}')
+
+
+def _experiment_of(name: str, trained: Trained, overrides: Sequence[str]) -> Experiment:
+    """Return the agent's experiment, with no limit on the episodes unless `overrides` sets one."""
+    data = copy.deepcopy(trained.source["experiment"])
+    data["evaluation"]["episodes"] = None
+    if data["env"]:
+        data["env"]["config"] = trained.source.get("evaluation_base", data["env"]["config"])
+    return revise(Document(name, data), Path.cwd(), overrides)
+
+
+def _value_on_logs(trained: Trained, experiment: Experiment, split: str | None, rows: int | None) -> dict[str, Any]:
+    from runsleuth.slates.policy import SlatePolicy  # It needs torch, as no other agent does.
+
+    split = split or held_out_split(experiment)
+    policy = SlatePolicy.from_weights(trained.description, trained.weights)
+    estimates = policy.evaluate(Logs(logs_path(experiment)), split, rows or experiment.evaluation.episodes)
+    return {"split": split, **estimates}
+
+
+def _choose_split(env: Env, experiment: Experiment, split: str | None) -> dict[str, str]:
+    """Put the env on the split that is asked for. Return the split by name, or nothing if the env has none."""
+    settings = held_out_settings(env, experiment.evaluation.env)
+    if SPLIT not in settings:
+        if split:
+            raise InputError(f'--split does not apply: env "{experiment.env.id}" has no splits')
+        return {}
+    if split:
+        settings[SPLIT] = split
+        hold_out(env, settings)
+    return {SPLIT: settings[SPLIT]}
+
+
+def evaluate_named(
+    name: str,
+    split: str | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    overrides: Sequence[str] = (),
+    *,
+    default_env: str | None = None,
+    reserved_names: Collection[str] = (),
+) -> dict[str, Any]:
+    """Evaluate a trained agent on its own evaluation env, and any other on `default_env`, unless `overrides` say else.
+
+    A name in `reserved_names` is a baseline's, even where a folder has that name too.
+    """
+    trained = open_trained(name) if name not in reserved_names and is_stored(name) else None
+    if trained and ranks_slates(trained.description):
+        return {"agent": name, **_value_on_logs(trained, _experiment_of(name, trained, overrides), split, episodes)}
+
+    overrides = [_as_evaluation_key(assignment) for assignment in overrides]
+    if trained:
+        experiment = _experiment_of(name, trained, overrides)
+    else:
+        data = {"name": name, "env": {"id": default_env}, "stop": {"iterations": 1}}
+        experiment = revise(Document(name, data), Path.cwd(), overrides)
+    episodes = episodes or experiment.evaluation.episodes
+    with make_evaluation_env(experiment) as env:
+        chosen_split = _choose_split(env, experiment, split)
+        agent = trained.agent(env) if trained else untrained_agent(name, env, seed)
+        # Where there are fixed cases to play, training's limit was only for speed.
+        if trained and episodes is None and offer_of(env).cases is None:
+            episodes = trained.source["experiment"]["evaluation"].get("episodes")
+        return {"agent": name, **chosen_split, **evaluate(agent, env, episodes, seed)}

@@ -1,0 +1,1 @@
+"""Ships an experiment to a cluster, and runs it as a Ray job."""

@@ -1,0 +1,38 @@
+"""Prepares the process of `train` or `sweep`, if it is the driver of a Ray job."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+from runsleuth.cluster import shipped
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.runs.lock import default_folder
+
+THREADS_VARIABLE = "OMP_NUM_THREADS"
+
+
+def claim_cores() -> None:
+    """Give the learner the node's cores. Call it before torch is imported.
+
+    A job's driver is a child of an actor, and Ray sets OMP_NUM_THREADS=1 in an actor that lacks it. `ray up` exports
+    the same on every node. So a 1 is the user's only if the job's `runtime_env` says it.
+    """
+    if os.environ.get(THREADS_VARIABLE) != "1":
+        return
+    from runsleuth.cluster.ray_private import local_cpus
+    from runsleuth.cluster.session import is_job, job_runtime_env  # Ray takes a second to import
+
+    if is_job() and THREADS_VARIABLE not in job_runtime_env().get("env_vars", {}):
+        allowed = local_cpus()  # A container may allow fewer than the node has.
+        physical = psutil.cpu_count(logical=False) or allowed
+        os.environ[THREADS_VARIABLE] = str(max(min(physical, allowed), 1))
+
+
+def settle_in(file: str | None, out: str | None, resume: bool) -> str | None:
+    """Take the cores, move among the files that `submit` has shipped, and return the `--out` to use from there."""
+    claim_cores()
+    is_submitted = shipped.enter()
+    if is_submitted and out is None:  # Ray deletes the shipped files after the job
+        return str(default_folder(Path.home() / "runs", load_experiment(file).name, resume))
+    return out

@@ -1,0 +1,93 @@
+"""Starts or joins Ray for one run, and trains it to its end."""
+
+from contextlib import ExitStack
+
+import torch
+
+from runsleuth.agents.evaluation import Scores
+from runsleuth.cluster.ray_private import loopback_only
+from runsleuth.cluster.session import joins_cluster, ray_session
+from runsleuth.experiment.algorithms import algorithm_of
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.experiment.workers import Resources, available_resources, resolve_workers, worker_bundles
+from runsleuth.launch.interrupts import StopRequest, terminating_as_interrupt
+from runsleuth.launch.readiness import await_resources, check_nodes, explaining_wait, joined_cluster
+from runsleuth.launch.run_record import record_start, recording_failure
+from runsleuth.launch.trainer import Row, Surroundings, Training
+from runsleuth.launch.watchers import RunWatcher
+from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.resume_point import resume_point
+from runsleuth.runs.storage import Location, Mirror
+
+
+def _train_to_the_end(
+    training: Training, stop: StopRequest, location: Location, watcher: RunWatcher
+) -> dict[str, Scores]:
+    """A first Ctrl-C or SIGTERM gives the work under way a few seconds, and saves. A second stops at once."""
+    with stop.listening():
+        try:
+            while training.share_done < 1 and not stop.is_made():
+                watcher.iterated(training.step(), training.share_done)
+            if training.share_done == 1:
+                return training.finish()
+        except KeyboardInterrupt:
+            if stop.was_repeated:  # It may have come in the middle of an update.
+                raise
+        training.save()
+        raise KeyboardInterrupt(f"Iteration {training.row['iteration']} is saved in {location}. --resume goes on.")
+
+
+def _needs_ray(experiment: Experiment) -> bool:
+    workers = experiment.workers
+    has_remote_workers = workers.env_runners or workers.learners
+    # RLlib asks Ray which GPU is its own, even in the driver.
+    return bool(has_remote_workers or workers.gpus_per_learner or algorithm_of(experiment).always_needs_ray)
+
+
+def _leave_cores_to_runners(experiment: Experiment, resources: Resources) -> None:
+    """The runners work while the learner does, and a thread that waits for a busy core stalls all the others."""
+    spare_cpus = int(resources.cpus) - experiment.workers.env_runners
+    torch.set_num_threads(max(min(spare_cpus, torch.get_num_threads()), 1))
+
+
+def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str | None, watcher: RunWatcher) -> Row:
+    """Train a checked experiment in a claimed folder, from its last checkpoint if it has one."""
+    run = RunFolder(mirror.path, mirror.push)
+    joins = joins_cluster(address)
+    checkpoint = resume_point(run, watcher.say)
+    with ExitStack() as stack:
+        stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
+        resources = available_resources(joins)
+        experiment = resolve_workers(experiment, facts, resources)
+        if _needs_ray(experiment):
+            stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
+        stack.enter_context(terminating_as_interrupt())
+        if joins:
+            await_resources(worker_bundles(experiment, resources), watcher.say)
+        if experiment.workers.env_runners and (joins or experiment.ray_runtime_env()):
+            check_nodes(experiment, None, watcher.say)
+        if experiment.overlaps and not joins:
+            _leave_cores_to_runners(experiment, resources)
+
+        stack.enter_context(recording_failure(run))
+        iteration = checkpoint.progress["iteration"] if checkpoint else 0
+        record_start(run, experiment, iteration, env=facts.provenance)
+        watcher.started(experiment, facts, mirror.location)
+        stop = StopRequest()
+        with explaining_wait("Waiting for the workers to start", watcher.say):
+            training = Training(experiment, facts, run, checkpoint, Surroundings(resources, watcher.say, stop.is_made))
+        stack.callback(training.close)
+        if checkpoint:
+            reached = ', which has reached "stop". Raise that to train on' if training.share_done == 1 else ""
+            watcher.say(f"Resuming after iteration {iteration}{reached}.")
+        scores = _train_to_the_end(training, stop, mirror.location, watcher)
+    return {
+        "run": mirror.location.text,
+        "iterations": training.row["iteration"],
+        "env_steps": training.row["env_steps"],
+        "seconds": training.row["seconds"],
+        "split": facts.split,
+        "phase": training.row.get("phase"),
+        "evaluation": scores,
+    }

@@ -1,0 +1,122 @@
+"""Checks an experiment and claims the folder for its run or sweep. It imports neither Ray nor torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
+from runsleuth.experiment.loader import load_experiment, revise
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.experiment.yaml_reader import Document
+from runsleuth.files import user_path
+from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
+from runsleuth.launch.sweep.plan import check_stored_trials, plan, trial_experiment
+from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
+from runsleuth.runs.lock import claimed, default_folder
+from runsleuth.runs.resume_point import resume_point
+from runsleuth.runs.schemas import damage_in
+from runsleuth.runs.storage import Location, Mirror, mirrored
+from runsleuth.runs.sweeps import PlannedTrial, read_sweep
+
+
+def _lasting(path: Path) -> Path:
+    """Ray deletes a job's working folder when the job ends, so what would go there goes under the home folder."""
+    unpacked = [folder for folder in path.parents if folder.name.startswith("_ray_pkg_")]
+    return Path.home() / path.relative_to(unpacked[0]) if unpacked else path
+
+
+def _location(out: str | None, name: str, resume: bool) -> Location:
+    if out is None:
+        return Location(str(default_folder(_lasting(user_path("runs")), name, resume)))
+    location = Location.of(out)
+    return location if location.remote else Location(str(_lasting(Path(location.text))))
+
+
+def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) -> Experiment:
+    return revise(Document(str(source), experiment), Path.cwd(), overrides)
+
+
+def _check_stored(source: Path, experiment: dict[str, Any]) -> None:
+    try:
+        checked(experiment)
+    except ValidationError as error:
+        raise damage_in(source, error) from error
+
+
+def _project_folders(file: str | None, mirror: Mirror) -> list[Path]:
+    """Return the folders that move when the project does."""
+    folders = [user_path(file).parent if file else Path.cwd()]
+    return folders if mirror.location.remote else [*folders, mirror.path]
+
+
+@contextmanager
+def opened_run(
+    file: str | None, overrides: Sequence[str], out: str | None, resume: bool
+) -> Iterator[tuple[Experiment, EnvFacts, Mirror]]:
+    """Yield a checked experiment, its facts, and its folder, which is locked for this process.
+
+    With `resume` and no file, the experiment is the folder's own. An empty folder is resumed by starting.
+    """
+    from_folder = resume and file is None and out is not None
+    experiment = None if from_folder else load_experiment(file, overrides)
+    facts = preflight(experiment) if experiment else None
+    with claimed(_location(out, experiment.name if experiment else "", resume), "run", resume) as mirror:
+        run = RunFolder(mirror.path)
+        if run.exists():
+            record = run.record()
+            _check_stored(run.path / RECORD_FILE, record["experiment"])
+            experiment = experiment or _stored(run.path / RECORD_FILE, record["experiment"], overrides)
+            facts = facts or preflight(experiment, record.get("evaluation_base"))
+            experiment = resumed(experiment, record, facts.provenance, _project_folders(file, mirror))
+            resume_point(run, warn=lambda _: None)  # refuses early. Whoever goes on from it gives the warnings.
+        elif experiment is None or facts is None:
+            raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
+        yield experiment, facts, mirror
+
+
+def checked_plan(experiment: Experiment) -> tuple[list[PlannedTrial], list[Experiment]]:
+    """Return a sweep's trials and the experiment of each. A value that the file could not hold is refused."""
+    trials = plan(experiment)
+    return trials, [trial_experiment(experiment, trial.seed, trial.values) for trial in trials]
+
+
+def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
+    """Refuse the sweep before it marks a trial that it cannot resume as failed, which would cost that its result."""
+    run = RunFolder(mirror.path / name)
+    if not run.exists() and not run.whole_lines():
+        return
+    try:
+        run.record()
+        needs_checkpoint = not is_over(run, experiment)
+    except InputError as error:
+        raise InputError(f"{error}. Restore it from a copy, or move {name} away to run that trial again.") from error
+    if needs_checkpoint:
+        needed = (RECORD_FILE, RESULTS_FILE, CHECKPOINTS_FOLDER)
+        with mirrored(mirror.location / name, lambda file: file.startswith(needed)) as trial:
+            resume_point(RunFolder(trial.path), warn=lambda _: None)
+
+
+@contextmanager
+def opened_sweep(
+    file: str, overrides: Sequence[str], out: str | None, resume: bool
+) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
+    """Yield a checked sweep, its trials, and its folder, which is locked for this process."""
+    experiment = load_experiment(file, overrides)
+    trials, experiments = checked_plan(experiment)
+    location = _location(out, experiment.name, resume)
+    wanted = (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
+    with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:
+        record = read_sweep(mirror.path)
+        if record:
+            _check_stored(mirror.path / SWEEP_FILE, record.experiment)
+            check_same_sweep(experiment, trials, record, _project_folders(file, mirror))
+            check_stored_trials(experiment, trials, mirror.path)
+            for trial, trial_settings in zip(trials, experiments, strict=True):
+                _check_trial(mirror, trial.name, trial_settings)
+        yield experiment, trials, mirror

@@ -1,0 +1,145 @@
+"""Decides whether a stored run or sweep has more to do, and which changes to its experiment it can honour."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
+from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.schema import Experiment
+from runsleuth.launch.moved_files import Moves
+from runsleuth.runs.fingerprints import is_path
+from runsleuth.runs.folder import RunFolder, flattened
+from runsleuth.runs.sweeps import PlannedTrial, SweepRecord
+
+# What a resumed run may not change, with the reason: whole dotted keys, and then all keys that start in a given way.
+FIXED_KEYS = {
+    "algorithm": "the checkpoint is another algorithm's",
+    "seed": "the run has already begun from its seed",
+    "training.baseline": "the checkpoint has the old networks",
+    "logs": "the results and the best checkpoint were judged on the old logs",
+}
+FIXED_PREFIXES = {
+    "model.": "the stored weights belong to the old network",
+    "training.normalize_": "the stored weights were learned on the old scale",
+    "env.": "the results and the best checkpoint were judged on the old env",
+    "evaluation.env": "the best checkpoint was judged the old way",
+    "evaluation.episodes": "the best checkpoint was judged the old way",
+}
+FREE_IN_A_SWEEP = ("stop.", "workers.", "checkpoint.", "runtime_env", "sweep.seeds", "sweep.samples")
+
+
+class Change(NamedTuple):
+    """The two values of a key that differs between two experiments."""
+
+    old: Any
+    new: Any
+
+
+def share_done(experiment: Experiment, row: Mapping[str, Any]) -> float:
+    """Return how far towards the experiment's `stop` a row of results is. From 1 up, the run is complete."""
+    return experiment.stop.share_done(row["env_steps"], row["iteration"], row["seconds"])
+
+
+def is_over(trial: RunFolder, experiment: Experiment) -> bool:
+    """Tell whether a resumed sweep leaves this trial as it is.
+
+    A failed trial gets another try, and a finished one goes on if `stop` has been raised.
+    """
+    if not trial.exists():
+        return False
+    status: str = trial.record()["status"]
+    if status != "finished":
+        return status == "stopped"
+    rows = trial.unbroken_results()
+    return bool(rows) and share_done(experiment, rows[-1]) >= 1
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Change]:
+    """Return each dotted key that differs, with its old and its new value. A key that is absent counts as None."""
+    old = flattened(before, ".")
+    new = flattened(after, ".")
+    return {key: Change(old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "unset"
+    if is_path(value):  # Two paths may differ only near their ends.
+        return repr(value)
+    return f"{value!r:.80}"
+
+
+def _refusal(key: str, change: Change, reason: str) -> InputError:
+    message = f'cannot resume with "{key}" changed from {_shown(change.old)} to {_shown(change.new)}: {reason}'
+    if is_path(change.old) and is_path(change.new):
+        message += ". If it is the same file, leave a symbolic link to it in the old place."
+    return InputError(message)
+
+
+def _real_changes(stored: Mapping[str, Any], asked: Experiment, moves: Moves) -> dict[str, Change]:
+    """Return the keys that differ by more than the move of a file."""
+    # The stored experiment is validated again, so that a key which a later release added has its default on both sides.
+    changes = changed_keys(checked(stored).model_dump(), asked.stored())
+    return {key: change for key, change in changes.items() if not moves.is_same(key, change.old, change.new)}
+
+
+def check_same_sweep(
+    experiment: Experiment, trials: Sequence[PlannedTrial], record: SweepRecord, project_folders: Sequence[Path]
+) -> None:
+    """Refuse to resume a sweep with changes that would make its earlier trials incomparable with the rest."""
+    moves = Moves(project_folders, record.fingerprints)
+    for key, change in _real_changes(record.experiment, experiment, moves).items():
+        if not key.startswith(FREE_IN_A_SWEEP):
+            raise _refusal(key, change, "the trials so far could not be compared with the rest")
+    planned = {trial.name: trial.values for trial in trials}
+    for trial in record.trials:
+        if not moves.is_same(trial.name, trial.values, planned.get(trial.name)):
+            raise InputError(
+                f"cannot resume without the trial {trial.name}: sweep.seeds and sweep.samples may only grow"
+            )
+
+
+def _why_fixed(key: str) -> str | None:
+    """Return the reason for which a dotted key may not change, or None if it may."""
+    for prefix, reason in FIXED_PREFIXES.items():
+        if key.startswith(prefix):
+            return reason
+    return FIXED_KEYS.get(key)
+
+
+def _phase_names(experiment: Mapping[str, Any]) -> list[str]:
+    curriculum = experiment.get("curriculum") or {}
+    return [phase["name"] for phase in curriculum.get("phases", [])]
+
+
+def _check_phases(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+    old = _phase_names(stored)
+    new = _phase_names(asked)
+    gains_a_curriculum = bool(new) and not old
+    if gains_a_curriculum or new[: len(old)] != old:
+        raise _refusal("curriculum.phases", Change(old, new), "phases can only be added at the end")
+
+
+def resumed(
+    experiment: Experiment, record: Mapping[str, Any], provenance: Mapping[str, Any], project_folders: Sequence[Path]
+) -> Experiment:
+    """Return the experiment to go on with, in which `auto` keeps the value that it was given when the run began.
+
+    Raise `InputError` for a change that the run cannot honour. `provenance` identifies the data that the env has now.
+    """
+    stored = record["experiment"]
+    asked = experiment.model_dump()
+    moves = Moves(project_folders, fingerprints=record.get("fingerprints", {}), provenance=record.get("env", {}))
+    for key, change in _real_changes(stored, experiment, moves).items():
+        reason = _why_fixed(key)
+        if reason:
+            raise _refusal(key, change, reason)
+    for key, change in changed_keys(record.get("env", provenance), provenance).items():
+        raise _refusal(key, change, "the data is not what the run began on")
+    _check_phases(stored, asked)
+
+    kept = {key: stored["workers"][key] for key, value in asked["workers"].items() if value == AUTO}
+    kept.pop("gpus_per_learner", None)  # A GPU may have come or gone, and changes nothing but the speed.
+    return experiment.model_copy(update={"workers": experiment.workers.model_copy(update=kept)})

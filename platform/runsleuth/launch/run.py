@@ -1,0 +1,30 @@
+"""Trains an experiment, from its file to a finished run folder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runsleuth.launch.jobs.driver import settle_in
+from runsleuth.launch.preparation import opened_run
+from runsleuth.launch.watchers import RunWatcher
+
+
+def train(
+    file: str | None,
+    watcher: RunWatcher,
+    *,
+    out: str | None = None,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+    address: str | None = None,
+) -> dict[str, Any]:
+    """Train an experiment, and return the run's folder, its last counts and its final scores.
+
+    With no file, it is the quickstart, or on resuming the folder's own experiment.
+    """
+    out = settle_in(file, out, resume)
+    with opened_run(file, overrides, out, resume) as (experiment, facts, mirror):
+        from runsleuth.launch.launcher import (
+            launch,  # Ray and torch take seconds to import, so the checks come first.
+        )
+
+        return launch(experiment, facts, mirror, address, watcher)

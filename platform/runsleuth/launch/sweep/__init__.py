@@ -1,0 +1,1 @@
+"""Runs many settings and seeds on Ray Tune, and ranks them."""

@@ -1,0 +1,90 @@
+"""Sums up a sweep: its leaderboard, its failures, and the winner as an experiment file."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from runsleuth.analysis.frames import frame_of
+from runsleuth.analysis.leaderboard import leaderboard
+from runsleuth.analysis.trials import Trial, by_env, opened
+from runsleuth.errors import WorkError
+from runsleuth.experiment.loader import varied
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.yaml_reader import dump
+from runsleuth.files import write_whole
+from runsleuth.launch.run_record import without_none
+from runsleuth.launch.sweep.plan import plan
+from runsleuth.runs.storage import Mirror
+from runsleuth.runs.sweeps import WINNER_FILE
+
+CLONE_NOTE = "# These are the last values of a PBT clone, which trained under others before.\n"
+ENV_NOTE = "# This is the best setting on one of the sweep's {count} envs or logs, whose scores do not compare.\n"
+
+
+def _ranked(trials: Sequence[Trial], metric: str) -> list[tuple[dict[str, Any], Trial]]:
+    """Return the leaderboard of one env, each row with one of its trials."""
+    by_name = {trial.name: trial for trial in trials}
+    frame = frame_of(trials)
+    if metric not in frame:  # none of them got as far as an evaluation
+        frame[metric] = math.nan
+    board = leaderboard(trials, frame, metric)
+    rows: list[dict[Any, Any]] = board.drop(columns="example").to_dict("records")
+    examples = [by_name[name] for name in board["example"]]
+    return [
+        ({**row, "env": trial.env, "values": trial.record["values"]}, trial)
+        for row, trial in zip(rows, examples, strict=True)
+    ]
+
+
+def _winner_text(experiment: Experiment, best: Trial, env_count: int) -> str:
+    """Return an experiment file that trains the best trial's setting."""
+    notes = ENV_NOTE.format(count=env_count) if env_count > 1 else ""
+    values = best.record["values"]
+    if best.cloned_from:
+        notes += CLONE_NOTE
+    else:
+        # The plan has the paths as they are now, and the project may have moved since the trial ran.
+        planned = {trial.name: trial.values for trial in plan(experiment)}
+        values = planned.get(best.name, values)
+    winner = varied(experiment, values | {"sweep": None})
+    return notes + dump(without_none(winner.stored()))
+
+
+def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
+    """Rank the settings and write the winner. Each env or file of logs is ranked apart, and has its own winner."""
+    with opened([mirror.location.text]) as found:
+        trials = [trial for trial in found if "values" in trial.record]  # and not some other run that was put there
+    failures = {trial.name: trial.record.get("error") for trial in trials if trial.status == "failed"}
+    statuses = Counter(trial.status for trial in trials)
+    if not statuses["finished"]:
+        message = "no trial finished."
+        if failures:
+            first_failed = next(iter(failures))
+            message += f" {first_failed}: {failures[first_failed]}"
+        raise WorkError(message)
+
+    groups = by_env(trials)
+    scored = [env for env, group in groups.items() if any(trial.status == "finished" for trial in group)]
+    unscored = [env for env in groups if env not in scored]
+    rows = []
+    winners: dict[str, str] = {}
+    for env in scored + unscored:
+        ranked = _ranked(groups[env], experiment.metric)
+        rows += [row for row, _ in ranked]
+        if env in scored:
+            name = f"best-{len(winners) + 1}.yaml" if winners else WINNER_FILE
+            _, best = ranked[0]
+            text = _winner_text(experiment, best, env_count=len(groups))
+            write_whole(mirror.path / name, text.encode())
+            winners[env] = (mirror.location / name).text
+    mirror.push()
+    return {
+        "sweep": mirror.location.text,
+        "metric": experiment.metric,
+        "trials": dict(statuses),
+        "leaderboard": rows,
+        "failures": failures,
+        "winner": (mirror.location / WINNER_FILE).text,
+        "winners": winners,
+    }

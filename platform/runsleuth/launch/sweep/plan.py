@@ -1,0 +1,155 @@
+"""Turns a sweep's space into trials. Every setting is drawn once, and then repeated over the seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import combinations, product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import checked
+from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.loader import varied
+from runsleuth.experiment.schema import Dimension, Experiment, Sweep
+from runsleuth.launch.resume_rules import changed_keys
+from runsleuth.runs.folder import RunFolder, flattened
+from runsleuth.runs.sweeps import PlannedTrial
+
+MOST_TRIALS = 10_000
+# The blocks that a sweep may not vary, with the reason.
+UNSWEPT = {
+    "seed": "list seeds under sweep.seeds",
+    "sweep": "it is the sweep itself",
+    "evaluation": "every trial must be judged the same way",
+    "runtime_env": "all trials share one",
+}
+FREE_BLOCKS = ("stop", "workers", "checkpoint")  # A resumed sweep may change these in any case.
+# These keys may be unset in the file, so that only the bounds of a range can say whether they take whole numbers.
+MAYBE_UNSET = ("env.config.", "curriculum.phases.", "stop.")
+
+
+def sweep_of(experiment: Experiment) -> Sweep:
+    """Return the experiment's `sweep`, and raise `InputError` if it has none."""
+    if experiment.sweep is None:
+        raise InputError('the experiment has no "sweep". Add one, such as sweep: {seeds: [0, 1, 2]}')
+    return experiment.sweep
+
+
+def keys_set_by(key: str, dimension: Dimension) -> set[str]:
+    """Return the dotted keys that a swept key sets: itself, or those inside its blocks."""
+    if dimension.bounds:
+        return {key}
+    return {inner for option in dimension.options for inner in flattened({key: option}, ".")}
+
+
+def takes_whole_numbers(experiment: Experiment, key: str) -> bool:
+    """Tell whether the sweep's range over this key must give whole numbers."""
+    bounds = sweep_of(experiment).space[key].bounds or []
+    if not all(isinstance(bound, int) for bound in bounds):
+        return False
+    in_the_file = flattened(experiment.model_dump(), ".").get(key)
+    if in_the_file is None:
+        return key.startswith(MAYBE_UNSET)
+    return isinstance(in_the_file, int) or in_the_file == AUTO
+
+
+def rounded_into(bounds: Sequence[float], value: float) -> float:
+    """Round a value to three significant digits, and clip it to `[low, high]`."""
+    low, high = bounds
+    rounded = float(f"{value:.3g}")
+    return min(max(rounded, low), high)
+
+
+def _check_space(experiment: Experiment, space: Mapping[str, Dimension]) -> None:
+    for key, dimension in space.items():
+        block = key.partition(".")[0]
+        if block in UNSWEPT:
+            raise InputError(f'sweep.space cannot vary "{key}": {UNSWEPT[block]}')
+        for bound in dimension.bounds or ():
+            varied(experiment, {key: bound})  # If this refuses an end of the range, it could refuse a draw.
+
+    # If two swept keys set one value, a trial would be ranked under a value that it never had.
+    keys = {key: keys_set_by(key, dimension) for key, dimension in space.items()}
+    for first, second in combinations(keys, 2):
+        shared = keys[first] & keys[second]
+        if shared:
+            raise InputError(f'sweep.space sets "{min(shared)}" twice, under "{first}" and "{second}". Keep one.')
+
+
+def _draw(dimension: Dimension, rng: np.random.Generator, *, whole: bool) -> Any:
+    """Draw one value of a `choice`, a `uniform` or a `loguniform`."""
+    if not dimension.bounds:
+        return dimension.options[rng.integers(len(dimension.options))]
+    low, high = dimension.bounds
+    value = rng.uniform(low, high) if dimension.uniform else math.exp(rng.uniform(math.log(low), math.log(high)))
+    return round(value) if whole else rounded_into(dimension.bounds, value)
+
+
+def _settings(experiment: Experiment, grids: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    """Return the distinct settings. Each sample draws the random keys once, for every point of the grid."""
+    sweep = sweep_of(experiment)
+    rng = np.random.default_rng(experiment.seed)
+    is_whole = {key: takes_whole_numbers(experiment, key) for key in sweep.space if key not in grids}
+    settings: list[dict[str, Any]] = []
+    for _ in range(sweep.samples):
+        drawn = {key: _draw(sweep.space[key], rng, whole=whole) for key, whole in is_whole.items()}
+        for point in product(*grids.values()):
+            values = drawn | dict(zip(grids, point, strict=True))
+            setting = {key: values[key] for key in sweep.space}  # in the file's order
+            if setting not in settings:  # A repeat would pass for another seed.
+                settings.append(setting)
+    return settings
+
+
+def plan(experiment: Experiment) -> list[PlannedTrial]:
+    """Return a sweep's trials. More samples or seeds only add trials, so a resumed sweep keeps those that it has."""
+    sweep = sweep_of(experiment)
+    _check_space(experiment, sweep.space)
+    seeds = sweep.seeds or [experiment.seed]
+    grids = {key: dimension.grid for key, dimension in sweep.space.items() if dimension.grid is not None}
+    grid_points = math.prod(len(options) for options in grids.values())
+    count = grid_points * sweep.samples * len(seeds)
+    if count > MOST_TRIALS:
+        raise InputError(f"the sweep would have {count:,} trials, and the most is {MOST_TRIALS:,}")
+    settings = _settings(experiment, grids)
+    return [
+        PlannedTrial(f"setting-{number}-seed-{seed}", seed, setting)
+        for seed in seeds
+        for number, setting in enumerate(settings, start=1)
+    ]
+
+
+def trial_experiment(experiment: Experiment, seed: int, values: Mapping[str, Any]) -> Experiment:
+    """Return one trial's experiment. Of the sweep it keeps only the metric, by which its best checkpoint is chosen."""
+    return varied(experiment, {**values, "seed": seed, "sweep": {"metric": experiment.metric}})
+
+
+def _is_absolute_path(value: object) -> bool:
+    return isinstance(value, str) and Path(value).is_absolute()
+
+
+def check_stored_trials(experiment: Experiment, trials: Sequence[PlannedTrial], folder: Path) -> None:
+    """Refuse to resume a sweep whose trials began with other settings than their values give today.
+
+    An earlier release let a swept block reset the block's other keys.
+    """
+    for trial in trials:
+        try:
+            record = RunFolder(folder / trial.name).record()
+        except InputError:
+            continue  # It has not begun, or is damaged, which the sweep itself reports.
+        values = record["values"] if record.get("clones") else trial.values  # The plan follows a moved project.
+        blocks = {key.partition(".")[0] for key, value in values.items() if isinstance(value, dict)}
+        # `training` is always compared, because the default of minibatch_size follows the batch.
+        compared = {"training", *blocks} - set(FREE_BLOCKS)
+        before = checked(record["experiment"]).model_dump(include=compared)
+        now = trial_experiment(experiment, trial.seed, values).model_dump(include=compared)
+        for key, (old, new) in changed_keys(before, now).items():
+            has_moved = _is_absolute_path(old) and _is_absolute_path(new)
+            if not has_moved:
+                raise InputError(
+                    f'cannot resume: {trial.name} began with "{key}" at {old}, and its swept values laid over the '
+                    f"file give {new}. Its results could not be compared with the rest, so choose another --out."
+                )

@@ -1,0 +1,28 @@
+"""Runs a sweep, from its file to its leaderboard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from runsleuth.launch.jobs.driver import settle_in
+from runsleuth.launch.preparation import opened_sweep
+from runsleuth.launch.watchers import SweepWatcher
+
+
+def sweep(
+    file: str,
+    watcher: SweepWatcher,
+    *,
+    out: str | None = None,
+    overrides: Sequence[str] = (),
+    resume: bool = False,
+    address: str | None = None,
+) -> dict[str, Any]:
+    """Train every setting at every seed, and return the sweep's folder, its leaderboard and its winner."""
+    out = settle_in(file, out, resume)
+    with opened_sweep(file, overrides, out, resume) as (experiment, trials, mirror):
+        # Ray and torch take seconds to import, so the checks come first.
+        from runsleuth.launch.sweep.leaderboard import conclude
+        from runsleuth.launch.sweep.tuner import sweep as run_trials
+
+        run_trials(experiment, trials, mirror, address, watcher)
+        return conclude(experiment, mirror)

@@ -1,0 +1,229 @@
+"""Runs one trial of a sweep for Tune.
+
+A trial's state is in its own run folder, so a trial that is retried or resumed goes on from there.
+"""
+
+import json
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from runsleuth.cluster.ray_private import SharedFlag
+from runsleuth.environments.resolver import accepted_settings
+from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.experiment.workers import Resources, resolve_workers
+from runsleuth.launch.run_record import record_start, recording_failure
+from runsleuth.launch.sweep.plan import sweep_of, trial_experiment
+from runsleuth.launch.trainer import Surroundings, Training
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
+from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.lock import claimed
+from runsleuth.runs.resume_point import resume_point
+from runsleuth.runs.storage import Location
+
+MILESTONES = 5  # A scheduler compares trials after each fifth of their run.
+REPORT_SECONDS = 2  # between results for Tune, so that progress shows and an interruption is heard
+OWNER_FILE = "owner.json"  # names the trial that wrote one of Tune's checkpoints
+
+# The keys of the result that a trial gives Tune.
+PERCENT = "percent"  # the last milestone passed, which is the schedulers' measure of time
+SCORE = "score"  # the sweep's metric. Only a result at a milestone has it.
+SHARE_DONE = "share_done"
+ERROR = "error"
+DONE = "done"
+
+
+@dataclass(frozen=True)
+class SweepContext:
+    """What every trial knows of its sweep."""
+
+    experiment: Experiment
+    location: Location
+    resources: Resources
+    seeds: dict[str, int]  # by trial
+    first_env_indices: dict[str, int] = field(default_factory=dict)  # by trial
+    stopping: SharedFlag = field(default_factory=SharedFlag)  # set at Ctrl-C, for the trials that are stuck in a step
+
+
+@dataclass(frozen=True)
+class _Donation:
+    """Another trial's checkpoint, from which PBT wants this trial to go on as a clone."""
+
+    donor: str
+    checkpoint: Checkpoint
+
+    def entry(self) -> dict[str, Any]:
+        """Return how the `clones` of a run's record name this donation."""
+        return {"of": self.donor, "of_iteration": self.checkpoint.progress["iteration"]}
+
+    def is_used(self, clones: list[dict[str, Any]], iteration: int) -> bool:
+        """Tell whether the trial has already trained on from it. After a crash, Tune offers the same one again."""
+        return any(self.entry().items() <= clone.items() and clone["after"] < iteration for clone in clones)
+
+    def in_place_of(self, checkpoint: Checkpoint | None) -> Checkpoint:
+        """Return the donor's weights, optimizer and phase with the trial's counts, so that its rows stay in order."""
+        counts = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
+        return replace(self.checkpoint, progress=self.checkpoint.progress | counts)
+
+
+def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]:
+    """Return the settings on which a trial is judged: the file's, whatever the sweep changes in the trial's env.
+
+    A trial of another env has its own, except where that env takes a setting of the file's.
+    """
+    if not experiment.env:
+        return {}
+    if trial.env.id == experiment.env.id:
+        return experiment.env.config
+    return trial.env.config | accepted_settings(trial.env.id, experiment.env.config)
+
+
+def resolved_trial(context: SweepContext, trial: Experiment, first_env_index: int = 0) -> tuple[Experiment, EnvFacts]:
+    """Try a trial's env in this process. Return its experiment with no `auto` left, and what was learned of the env."""
+    facts = preflight(trial, evaluation_base(context.experiment, trial), first_env_index)
+    return resolve_workers(trial, facts, context.resources), facts
+
+
+class Trial(tune.Trainable):
+    """Trains one trial, a few seconds at a time.
+
+    `config["plan"]["values"]` are its swept settings. PBT replaces a config whole, so the trial's name comes from Tune.
+    """
+
+    def setup(self, config: dict[str, Any], context: SweepContext | None = None) -> None:
+        """Take the sweep's context. Training begins in the first `step`, once Tune has offered any checkpoint."""
+        assert context  # Tune always passes it. The default keeps the signature of the base class.
+        self._context = context
+        self._stack = ExitStack()
+        self._training: Training | None = None
+        self._donation: _Donation | None = None
+
+    def _say(self, text: str) -> None:
+        print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)  # Ray passes this on to the driver.
+
+    def _begin(self, run: RunFolder) -> Training:
+        """Start training from a donation, from the trial's last checkpoint, or from nothing."""
+        context = self._context
+        checkpoint = resume_point(run, self._say)
+        iteration = checkpoint.progress["iteration"] if checkpoint else 0
+        clones = run.record().get("clones", [])
+        values = self.config["plan"]["values"]
+        first_env_index = context.first_env_indices[self.trial_name]
+        unresolved = trial_experiment(context.experiment, context.seeds[self.trial_name], values)
+        experiment, facts = resolved_trial(context, unresolved, first_env_index)
+
+        if self._donation and not self._donation.is_used(clones, iteration):
+            checkpoint = self._donation.in_place_of(checkpoint)
+            clones.append(self._donation.entry() | {"after": iteration})
+        record_start(
+            run,
+            experiment,
+            iteration,
+            env=facts.provenance,
+            values=values,
+            clones=clones,
+            evaluation_base=evaluation_base(context.experiment, experiment),
+        )
+        surroundings = Surroundings(
+            resources=context.resources,
+            say=self._say,
+            stop_requested=context.stopping.is_set,
+            first_env_index=first_env_index,
+        )
+        return Training(experiment, facts, run, checkpoint, surroundings)
+
+    def _score(self, training: Training) -> float:
+        """Return the sweep's metric from the evaluation that has just ended."""
+        metric = self._context.experiment.metric
+        if not training.evaluator.scores():
+            raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
+        if metric not in training.row:
+            offered = ", ".join(name for name in training.row if name.startswith("eval/"))
+            raise InputError(f'the evaluation gives no "{metric}", only {offered}')
+        score: float = training.row[metric]
+        return score
+
+    def _advance(self, training: Training) -> dict[str, Any]:
+        """Train until the next milestone, the end, or the time to report."""
+        milestones = 1 if sweep_of(self._context.experiment).scheduler == "none" else MILESTONES
+        deadline = time.monotonic() + REPORT_SECONDS
+        passed_before = int(training.share_done * milestones)
+        passed = passed_before
+        while training.share_done < 1 and passed == passed_before and time.monotonic() < deadline:
+            training.step(milestones)
+            passed = int(training.share_done * milestones)
+
+        is_done = training.share_done == 1
+        result = {SHARE_DONE: training.share_done, PERCENT: 100 * passed // milestones, DONE: is_done}
+        if passed > passed_before:
+            result[SCORE] = self._score(training)
+        if is_done:
+            training.finish()
+        return result
+
+    def step(self) -> dict[str, Any]:
+        """Train on, and return a result for Tune.
+
+        A failure ends this trial alone. It comes back as a result, since Tune would print a traceback and retry.
+        """
+        try:
+            if self._training is None:
+                folder = self._context.location / self.trial_name
+                mirror = self._stack.enter_context(claimed(folder, "run", resume=True))
+                self._run = RunFolder(mirror.path, mirror.push)
+            with recording_failure(self._run):
+                if self._training is None:
+                    self._training = self._begin(self._run)
+                    self._stack.callback(self._training.close)
+                return self._advance(self._training)
+        except (InputError, WorkError) as error:
+            self._release()
+            return {ERROR: str(error), PERCENT: 0, DONE: True}
+        except KeyboardInterrupt:
+            if not self._context.stopping.is_set():
+                raise
+            self.cleanup()
+            return {PERCENT: 0}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        """Give Tune a checkpoint. Only PBT asks for one, to pause a trial or to hand its state to another."""
+        if self._training:
+            self._training.save()
+            save_checkpoint(Path(checkpoint_dir), self._training.checkpoint())
+        Path(checkpoint_dir, OWNER_FILE).write_text(json.dumps(self.trial_name))
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        """Keep another trial's checkpoint as a donation. This trial's own is not needed, since its folder has it."""
+        folder = Path(checkpoint)
+        owner = json.loads((folder / OWNER_FILE).read_text())
+        stored = checkpoints_in(folder)
+        if stored and owner != self.trial_name:
+            self._donation = _Donation(owner, load_checkpoint(stored[-1]))
+        else:
+            self._donation = None
+
+    def _release(self) -> None:
+        self._stack.close()
+        self._training = None
+        self._donation = None
+
+    def cleanup(self) -> None:
+        """Save the trial, stop its workers and give up its folder."""
+        try:
+            if self._training:
+                self._training.save()
+        finally:
+            self._release()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Let the next trial have this process, which has already imported Ray and torch."""
+        self.cleanup()
+        return True

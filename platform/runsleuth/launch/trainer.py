@@ -1,0 +1,248 @@
+"""One run in progress: a live algorithm, and the folder that must outlive it."""
+
+import math
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from runsleuth.agents.evaluation import Scores
+from runsleuth.environments import watchdog
+from runsleuth.environments.adapter import completed
+from runsleuth.environments.hangs import EnvHungError
+from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.algorithms import algorithm_of
+from runsleuth.experiment.rllib_config import algorithm_config
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import AGENT, EnvFacts
+from runsleuth.experiment.workers import Resources
+from runsleuth.launch.deadline import Deadline, OutOfTimeError
+from runsleuth.launch.resume_rules import share_done
+from runsleuth.launch.run_record import recording_failure
+from runsleuth.launch.tensorboard_events import EventFile
+from runsleuth.rllib import run_state
+from runsleuth.rllib.live_agent import live_module
+from runsleuth.rllib.runner_base import derived_seed, runner_options, training_env_count
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, save_checkpoint
+from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
+
+Row = dict[str, Any]
+PUBLISH_SECONDS = 30  # between uploads of the results to S3, where no checkpoint comes sooner
+PAUSE_AFTER_FAILED_UPLOAD_SECONDS = 180  # Its retries hold training up for about a minute.
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a run is told by whoever runs it: a command, or a sweep."""
+
+    resources: Resources
+    say: Callable[[str], None]
+    stop_requested: Callable[[], bool]
+    first_env_index: int = 0
+
+
+def env_index_count(experiment: Experiment) -> int:
+    """Count the env indices that a run may use. The last is its evaluation's."""
+    return training_env_count(experiment.workers.env_runners, experiment.workers.envs_per_runner) + 1
+
+
+class Training:
+    """Starts from `checkpoint`, or from nothing. Rows that came after the checkpoint are set aside, and run again."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        facts: EnvFacts,
+        run: RunFolder,
+        checkpoint: Checkpoint | None,
+        surroundings: Surroundings,
+    ) -> None:
+        self._experiment = experiment
+        self._run = run
+        self._say = surroundings.say
+        self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"})
+        if checkpoint and experiment.env:
+            self._description["action"] = completed(checkpoint.policy, facts.interface)["action"]
+        start = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
+        rows = run.keep_results_until(start["iteration"])
+        self.row: Row = rows[-1] if rows else start
+        self._saved = start["iteration"] if checkpoint else None
+        self._evaluated: int | None = None
+        self._takes_turns = False  # whether the evaluation env can be open only while the training envs are closed
+        self._cut_off = False
+        self._no_upload_before = 0.0
+        stored = {int(folder.name) for folder in checkpoints_in(run.path)}
+        with_checkpoint = [row for row in reversed(rows) if row["iteration"] in stored]
+        self._best: Row = max(with_checkpoint, key=self._merit, default={})
+
+        evaluation_index = surroundings.first_env_index + env_index_count(experiment) - 1
+        self.evaluator = algorithm_of(experiment).source.evaluator(
+            experiment, run.record().get("evaluation_base"), evaluation_index
+        )
+        with ExitStack() as stack:
+            stack.callback(self.evaluator.close)
+            self.algorithm = self._built(facts, surroundings)
+            stack.callback(self.algorithm.stop)
+            if checkpoint:
+                run_state.restore(self.algorithm, checkpoint)
+            self._events = EventFile(run.path / EVENTS_FOLDER, start["env_steps"])
+            stack.callback(self._events.close)
+            self.close = stack.pop_all().close
+        self._deadline = Deadline(experiment.stop.seconds, start["seconds"], surroundings.stop_requested, self._say)
+        self._published = time.monotonic()
+
+    def _built(self, facts: EnvFacts, surroundings: Surroundings) -> Any:
+        config = algorithm_config(self._experiment, facts, surroundings.resources)
+        options = runner_options(config)
+        options["first_env_index"] = surroundings.first_env_index
+        options["actions"] = self._description.get("action")
+        if self.row["iteration"]:  # The run's own seed would replay its first episodes.
+            config.debugging(seed=derived_seed(self._experiment.seed, self.row["iteration"]))
+        return config.build_algo()
+
+    def _merit(self, row: Row) -> float:
+        score = row.get(self._experiment.metric)
+        return score if score is not None and math.isfinite(score) else -math.inf
+
+    @property
+    def share_done(self) -> float:
+        """How far the run has come, from 0 to 1."""
+        return min(share_done(self._experiment, self.row), 1)
+
+    def step(self, milestones: int = 1) -> Row:
+        """Train one iteration and store it. It is evaluated if it ends one of `milestones` equal parts of the run."""
+        milestones_before = int(self.share_done * milestones)
+        iteration = self.row["iteration"] + 1
+        self.row = self._train(iteration) | {"iteration": iteration, "seconds": self._deadline.seconds}
+        self._run.append(self.row)
+        at_milestone = int(self.share_done * milestones) > milestones_before
+        if at_milestone or iteration % self._experiment.evaluation.every_iterations == 0:
+            self._evaluate()
+        elif iteration % self._experiment.checkpoint.every_iterations == 0:
+            self.save()
+        elif time.monotonic() > self._published + PUBLISH_SECONDS:
+            self._publish()
+        self._events.add(self.row)
+        return self.row
+
+    def _train(self, iteration: int) -> Row:
+        """Return an iteration's figures. One that `stop.seconds` cuts off has no new steps."""
+        try:
+            with self._deadline.limiting(f"iteration {iteration}", self._abort):
+                return run_state.result_row(self.algorithm.train())
+        except EnvHungError:
+            self.save()
+            raise
+        except OutOfTimeError as error:
+            if iteration == 1:
+                self.save()
+                raise WorkError(f"{error}, so nothing was trained. Raise it, or see why the env is so slow.") from error
+            self._say(f"{error}.")
+            self._cut_off = True
+            return {name: self.row[name] for name in ("env_steps", "phase") if name in self.row} | {"episodes": 0}
+
+    def _evaluate(self) -> None:
+        """Add the policy's scores to the last row. Its weights are saved first, since the env may crash."""
+        self.save()
+        is_last = self.share_done == 1
+        if is_last or self._takes_turns:
+            self.algorithm.close_envs(may_hang=self._cut_off)
+        try:
+            with self._deadline.limiting("the evaluation", self._abort):
+                self._open_evaluator()
+                self.evaluator.play_agent(live_module(self.algorithm), self._description)
+        except OutOfTimeError as error:
+            ended = self.evaluator.scores().get(AGENT, {}).get("episodes", 0)
+            self._say(f"{error}. Only the {ended} episodes that had ended count.")
+            self._cut_off = True
+            self.row["seconds"] = self._deadline.seconds
+        except EnvHungError as error:
+            self.evaluator.close()
+            self.evaluator.forget()
+            if is_last:
+                raise WorkError(f"in the last evaluation, {error}. The weights are saved.") from error
+            self._say(f"In the evaluation, {error}. Training goes on without these scores.")
+            return
+        if self._takes_turns and not is_last:
+            self.evaluator.close()
+        self.row |= {f"eval/{name}": value for name, value in self.evaluator.scores().get(AGENT, {}).items()}
+        self._run.replace_last(self.row)
+        self._evaluated = self.row["iteration"]
+        if self._merit(self.row) >= self._merit(self._best):
+            self._best = self.row
+        self._publish()
+
+    def _open_evaluator(self) -> None:
+        """An env that holds a port or a device may refuse to open a second time."""
+        try:
+            self.evaluator.open()
+        except InputError as refusal:
+            if self._takes_turns or self.share_done == 1:
+                raise
+            self.algorithm.close_envs()
+            self.evaluator.open()
+            self._takes_turns = True
+            self._say(
+                f"The env does not open twice at once ({refusal}). So training's envs are closed for each "
+                "evaluation, which cuts their episodes short. A constructor that takes env_index can avoid that."
+            )
+
+    def checkpoint(self) -> Checkpoint:
+        """Return the algorithm's present state, with the counts of the last row."""
+        captured = run_state.capture(self.algorithm, self._description)
+        return replace(captured, progress=captured.progress | {name: self.row[name] for name in COUNTS})
+
+    def save(self) -> None:
+        """Store a checkpoint of the last row, unless there is one."""
+        if self._saved == self.row["iteration"]:
+            return
+        self._run.sync_results()  # A checkpoint must never be ahead of the rows.
+        best = self._best["iteration"] if self._merit(self._best) > -math.inf else None
+        save_checkpoint(self._run.path, self.checkpoint(), also_keep=best)
+        self._saved = self.row["iteration"]
+        self._publish()
+
+    def _publish(self) -> None:
+        """An upload that fails does not end the run: the next one sends whatever is missing."""
+        if time.monotonic() < self._no_upload_before:
+            return
+        try:
+            self._run.publish()
+        except WorkError as error:
+            self._say(f"{error}. Training goes on, and the upload is tried again later.")
+            self._no_upload_before = time.monotonic() + PAUSE_AFTER_FAILED_UPLOAD_SECONDS
+        self._published = time.monotonic()
+
+    def finish(self) -> dict[str, Scores]:
+        """Play the baselines, and mark the run as finished. Return the last scores, by agent."""
+        if self._evaluated != self.row["iteration"]:  # It was resumed at its end.
+            self._evaluate()
+        if self.evaluator.scores():
+            try:
+                with self._deadline.limiting("the baselines' evaluation", self._abort):
+                    self.evaluator.play_baselines()
+            except (EnvHungError, OutOfTimeError) as error:
+                self._say(f"Not all baselines were scored: {error}.")
+        self.evaluator.store(self._run.path)
+        self._run.update(status="finished")
+        return self.evaluator.scores()
+
+    def _abort(self, reason: BaseException) -> NoReturn:
+        """Save and end the process, from the watchdog's thread, since the main one is stuck in native code."""
+        interrupted = isinstance(reason, KeyboardInterrupt)
+        advice = (
+            f"The env is stuck in code that cannot be interrupted. Iteration {self.row['iteration']} is saved, and "
+            "--resume goes on. With workers.env_runners above 0, such a runner is restarted instead."
+        )
+        try:
+            print(
+                f"Interrupted. {advice}" if interrupted else f"error: {reason}. {advice}", file=sys.stderr, flush=True
+            )
+            with recording_failure(self._run):
+                self.save()
+                raise reason if interrupted else WorkError(f"{reason}. {advice}")
+        finally:
+            sys.stdout.flush()
+            watchdog.exit_with_children(130 if interrupted else 1)

@@ -1,0 +1,36 @@
+"""Whoever is told how a run or a sweep is going. The commands print it."""
+
+from typing import Any, Protocol
+
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.runs.storage import Location
+
+
+class RunWatcher(Protocol):
+    """Follows one run."""
+
+    def say(self, text: str) -> None:
+        """Pass on a sentence, such as what the run is waiting for."""
+
+    def started(self, experiment: Experiment, facts: EnvFacts, folder: Location) -> None:
+        """Note that the run begins, with no `auto` left in its experiment."""
+
+    def iterated(self, row: dict[str, Any], share_done: float) -> None:
+        """Take an iteration's results."""
+
+
+class SweepWatcher(Protocol):
+    """Follows a sweep."""
+
+    def say(self, text: str) -> None:
+        """Pass on a sentence, such as what the sweep is waiting for."""
+
+    def started(self, experiment: Experiment, trials: int, over: int, folder: Location) -> None:
+        """Note that the sweep begins. `over` counts the trials that had ended before it was resumed."""
+
+    def advanced(self, trial: str, share_done: float, score: float | None) -> None:
+        """Take a trial's progress, with a score if it has just been evaluated."""
+
+    def ended(self, trial: str, status: str, error: str | None) -> None:
+        """Take a trial's fate."""

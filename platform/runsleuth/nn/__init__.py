@@ -1,0 +1,1 @@
+"""Objectives, distributions and layers, in plain torch."""

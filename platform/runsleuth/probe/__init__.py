@@ -1,5 +1,0 @@
-"""The probe hooks into torch, and turns a live training run into evidence."""
-
-from runsleuth.probe.recorder import CurveProbe, NoTrainingError, Probe
-
-__all__ = ["CurveProbe", "NoTrainingError", "Probe"]

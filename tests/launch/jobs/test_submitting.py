@@ -1,0 +1,149 @@
+"""Jobs on a real head node, on loopback. tests/chaos has a cluster of several machines."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from commands import ROOT, runsleuth, toy, write_experiment
+from ray_nodes import BIN, TOKEN, environment, free_ports, node
+from runsleuth.analysis import load
+from runsleuth.cluster import ray_private
+from runsleuth.cluster.ray_private import JOB_CONFIG_VARIABLE, local_cpus
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.launch.jobs.driver import claim_cores
+from shipped_projects import env_source, write_files
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    port, dashboard, agent = free_ports(3)
+    env = environment(HOME=home, OMP_NUM_THREADS=None, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    ports = [f"--port={port}", f"--dashboard-port={dashboard}"]
+    ports += [f"--dashboard-agent-listen-port={agent}", "--min-worker-port=0", "--max-worker-port=0"]
+    with (
+        tempfile.TemporaryDirectory() as short,
+        node(home / "log", env, "--head", "--num-cpus=2", f"--temp-dir={short}", *ports),
+    ):
+        yield SimpleNamespace(url=f"http://127.0.0.1:{dashboard}", address=f"127.0.0.1:{port}", home=home)
+
+
+def test_a_job_brings_its_env_its_data_and_its_runtime_env_and_shows_no_secret(head, tmp_path):
+    project = tmp_path / "my project"
+    project.mkdir()
+    shutil.copy(ROOT / "tests" / "toy_envs.py", project)
+    (project / "wage.txt").write_text("2")
+    (project / "shop.py").write_text(
+        "import os, pathlib\nfrom toy_envs import Ledger\n"
+        "def Shop():\n    wage = float(pathlib.Path(__file__).with_name('wage.txt').read_text())\n"
+        "    return Ledger(wage=wage * ('runsleuth_shipped' in __file__), length=int(os.environ['LENGTH']))\n"
+    )
+    runtime_env = {"env_vars": {"LENGTH": "3", "MY_TOKEN": TOKEN}}
+    path = write_experiment(project, "shop:Shop", workers={"env_runners": 1}, runtime_env=runtime_env)
+    done = runsleuth("submit", path, "--address", head.url, "--json", env=environment(HOME=tmp_path))
+    assert (done.returncode, json.loads(done.stdout)["status"]) == (0, "SUCCEEDED"), done.stderr
+    assert "an episode: wage +6.00" in done.stderr
+    assert load(head.home / "runs" / "trial")["reward_components/wage"].tolist() == [6, 6]
+    stored = b"".join(file.read_bytes() for file in (head.home / "runs").rglob("*") if file.is_file())
+    assert TOKEN not in done.stdout + done.stderr + stored.decode(errors="replace")
+
+
+def shop(machine, **keys):
+    """Write a project and a folder to run it from. Its env pays 21 + 30 + 400, from files found in many ways."""
+    pay = "number('table.txt') * __import__('helper').FACTOR + sum(map(number, HERE.glob('*.csv')))"
+    pay += " + __import__('prices.list').list.PAY"
+    files = {"shop.py": env_source(pay), "helper.py": "FACTOR = 3", "prices/list.py": "PAY = 400", "table.txt": "0"}
+    write_files(machine / "project", files | {"jan.csv": "10", "feb.csv": "20", ".gitignore": "feb.csv"})
+    write_files(machine / "desk", {"table.txt": "7"})
+    return write_experiment(machine / "project", "./shop.py:Shop", stop={"iterations": 1}, **keys)
+
+
+def returns_in(folder):
+    frame = load(folder)
+    return {*frame["episode_return"], *frame["eval/episode_return"]}
+
+
+def test_a_job_reads_what_train_would_while_the_original_files_are_gone(head, tmp_path):
+    path = shop(tmp_path / "machine", workers={"env_runners": 1})
+    options = {"cwd": tmp_path / "machine" / "desk", "env": environment()}
+    arguments = ["--address", head.url, "--out", tmp_path / "run", "--no-wait", "--json"]
+    done = runsleuth("submit", path, *arguments, **options)
+    (tmp_path / "machine").rename(tmp_path / "gone")
+    assert "Shipping runsleuth and 8 files" in done.stderr
+    follow = [BIN / "ray", "job", "logs", "--follow", "--address", head.url, json.loads(done.stdout)["job"]]
+    log = subprocess.run(follow, env=environment(), capture_output=True, text=True, timeout=600).stdout
+    assert "succeeded" in log, log
+    assert returns_in(tmp_path / "run") == {451}
+    (tmp_path / "gone").rename(tmp_path / "machine")
+    assert load_experiment(tmp_path / "run" / "experiment.yaml").env == load_experiment(path).env
+
+
+def test_a_sweep_at_an_address_reads_what_train_would_and_runs_the_users_hook(head, tmp_path):
+    path = shop(tmp_path, sweep={}, runtime_env={"py_modules": ["../hook.py"], "worker_process_setup_hook": "hook.run"})
+    write_files(tmp_path, {"hook.py": f"def run(): open('{tmp_path}/hooked', 'w').close()"})
+    arguments = ["--address", head.address, "--out", tmp_path / "sweep"]
+    done = runsleuth("sweep", path, *arguments, cwd=tmp_path / "desk", env=environment())
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert returns_in(tmp_path / "sweep") == {451}
+    assert (tmp_path / "hooked").exists()
+
+
+@pytest.mark.parametrize(
+    ("job", "inherited", "expected"),
+    [({}, "1", "3"), ({}, "2", "2"), ({"env_vars": {"OMP_NUM_THREADS": "1"}}, "1", "1"), (None, "1", "1")],
+)
+def test_a_driver_takes_its_nodes_cores_unless_the_user_has_set_the_threads(monkeypatch, job, inherited, expected):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
+    monkeypatch.setattr(ray_private, "local_cpus", lambda: 3)
+    monkeypatch.setenv("OMP_NUM_THREADS", inherited)
+    if job is not None:
+        monkeypatch.setenv(JOB_CONFIG_VARIABLE, json.dumps({"runtime_env": job}))
+    claim_cores()
+    assert os.environ["OMP_NUM_THREADS"] == expected
+
+
+def test_a_plain_ray_job_works_and_its_results_outlive_its_working_folder(head, tmp_path):
+    write_files(tmp_path, {"shop.py": env_source("__import__('torch').get_num_threads()")})
+    write_experiment(tmp_path, "./shop.py:Shop", workers={"env_runners": 1})
+    job = ["job", "submit", "--address", head.url, "--working-dir", ".", "--", "runsleuth", "train", "trial.yaml"]
+    done = subprocess.run(
+        [BIN / "ray", *job, "--out", "plain"], cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    frame = load(head.home / "plain")
+    assert frame["episode_return"].tolist() == [1, 1]  # the runner's threads
+    assert frame["eval/episode_return"].iloc[-1] == min(psutil.cpu_count(logical=False), local_cpus())  # the driver's
+
+
+@pytest.mark.parametrize("token", [None, "another-token"])
+def test_a_submission_without_the_token_is_refused(head, tmp_path, token):
+    env = environment(HOME=tmp_path, RAY_AUTH_TOKEN=token)
+    done = runsleuth("submit", write_experiment(tmp_path, toy("Ledger")), "--address", head.url, env=env)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert "RAY_AUTH_TOKEN" in done.stderr
+
+
+def test_resources_that_the_cluster_can_never_supply_fail_the_job_with_the_cause(head, tmp_path):
+    path = write_experiment(tmp_path, toy("Ledger"), workers={"env_runners": 3})
+    done = runsleuth("submit", path, "--address", head.url, env=environment())
+    assert done.returncode == 2
+    assert "need 3 CPU and 0 GPU at once, and the cluster has 2 CPU and 0 GPU and does not autoscale" in done.stdout
+
+
+def test_an_env_that_does_not_import_on_a_worker_is_refused_before_launch(head, tmp_path):
+    (tmp_path / "only_here").mkdir()
+    (tmp_path / "only_here" / "simulator.py").write_text("from gymnasium.envs.classic_control import CartPoleEnv\n")
+    (tmp_path / "mine.py").write_text("from simulator import CartPoleEnv\n")
+    path = write_experiment(tmp_path, "./mine.py:CartPoleEnv", workers={"env_runners": 1})
+    env = environment(PYTHONPATH=tmp_path / "only_here")
+    done = runsleuth("train", path, "--address", head.address, "--out", tmp_path / "run", env=env)
+    assert done.returncode == 2, done.stderr
+    assert "cannot run this experiment" in done.stderr
+    assert "No module named 'simulator'" in done.stderr
+    assert not (tmp_path / "run").exists()

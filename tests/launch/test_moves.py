@@ -1,0 +1,240 @@
+"""Which changes of path a resume takes for a move. The folders are opened as for training, and nothing is trained."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from made_up_runs import checkpoint_of, contents, row_of
+from runsleuth.analysis import load, summarize
+from runsleuth.errors import InputError
+from runsleuth.launch.preparation import checked_plan, opened_run, opened_sweep
+from runsleuth.launch.run_record import record_start
+from runsleuth.launch.sweep.leaderboard import conclude
+from runsleuth.runs.checkpoint import save_checkpoint
+from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.sweeps import SweepRecord, write_sweep
+
+ENV = """
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Market(CartPoleEnv):
+    path_settings = ("prices", "folder")
+
+    def __init__(self, **settings):
+        super().__init__()
+"""
+METRIC = "eval/episode_return"
+ENVS = ["./2023/env.py:Market", "./2024/env.py:Market"]
+SWEEP = {"space": {"env.id": {"grid": ENVS}, "training.lr": {"grid": [0.1, 0.2]}}}
+
+
+def write_file(project, **keys):
+    config = {"prices": "2023/prices.csv", "folder": "2023/tables", "plain": str(project / "2023/prices.csv")}
+    config["several"] = [{"file": config["plain"]}]
+    experiment = {"env": {"id": "./2023/env.py:Market", "config": config}, "stop": {"iterations": 1}}
+    (project / "e.yaml").write_text(yaml.safe_dump(experiment | keys, sort_keys=False))
+
+
+def make_project(project):
+    for year in ("2023", "2024"):
+        (project / year / "tables").mkdir(parents=True)
+        (project / year / "env.py").write_text(ENV)
+        (project / year / "prices.csv").write_text(year)
+        (project / year / "tables/a.csv").write_text(year)
+    write_file(project)
+    return project
+
+
+def forget_fingerprints(folder):
+    for file in [*folder.rglob("run.json"), *folder.rglob("sweep.json")]:
+        record = json.loads(file.read_text())
+        del record["fingerprints"]
+        file.write_text(json.dumps(record))
+
+
+def store(run, experiment, score=0, **facts):
+    run.path.mkdir(exist_ok=True)
+    record_start(run, experiment, **facts)
+    run.append(row_of(1) | {METRIC: score})
+    save_checkpoint(run.path, checkpoint_of(1))
+    run.update(status="finished")
+
+
+def begin(project, out, *overrides, released=False, score=0):
+    with opened_run(str(project / "e.yaml"), overrides, str(out), False) as (experiment, _, mirror):
+        store(RunFolder(mirror.path), experiment, score)
+    if released:
+        forget_fingerprints(out)
+
+
+def resume(project, out, *overrides):
+    with opened_run(str(project / "e.yaml"), overrides, str(out), True) as (experiment, _, _):
+        return experiment
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return make_project(tmp_path / "project")
+
+
+@pytest.fixture(params=[False, True], ids=["stored now", "stored by 0.1.0"])
+def released(request):
+    return request.param
+
+
+@pytest.mark.parametrize("old_is_gone", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "env.id={}/env.py:Market",
+        "env.config.prices={}/prices.csv",
+        "env.config.folder={}/tables",
+        "env.config.plain={}/prices.csv",
+        "env.config.several=[{{file: {}/prices.csv}}]",
+    ],
+)
+def test_another_file_of_the_same_name_is_refused(project, change, old_is_gone, released):
+    shutil.copytree(project / "2023", project / "2022")
+    (project / "2022/env.py").write_text(ENV + "# of 2022")
+    begin(project, project / "run", change.format(project / "2022"), released=released)
+    if old_is_gone:
+        shutil.rmtree(project / "2022")
+    (project / "run/.lock").unlink()
+    before = contents(project / "run")
+    with pytest.raises(InputError, match=f'cannot resume with "{change.partition("=")[0]}" changed'):
+        resume(project, project / "run", change.format(project / "2024"))
+    assert contents(project / "run") == before
+
+
+def test_equal_code_in_another_folder_of_the_project_is_another_env(project, released):
+    begin(project, project / "run", released=released)
+    with pytest.raises(InputError, match=r"2023/env\.py:Market' to .*2024/env\.py:Market'"):
+        resume(project, project / "run", "env.id=project/2024/env.py:Market")
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("place", ["renamed", "far/away/project"])
+def test_a_moved_renamed_or_copied_project_resumes(project, tmp_path, move, place, released):
+    begin(project, tmp_path / "run", released=released)
+    move(project, tmp_path / place)
+    write_file(tmp_path / place)
+    assert resume(tmp_path / place, tmp_path / "run").env.config["prices"] == f"{tmp_path}/{place}/2023/prices.csv"
+
+
+def test_a_project_may_move_and_have_its_code_edited_but_not_its_data_replaced(project, tmp_path):
+    begin(project, tmp_path / "run")
+    moved = project.rename(tmp_path / "moved")
+    write_file(moved)
+    (moved / "2023/env.py").write_text(ENV + "# mended")
+    assert resume(moved, tmp_path / "run").env.id == f"{moved}/2023/env.py:Market"
+    (moved / "2023/prices.csv").write_text("other")
+    with pytest.raises(InputError, match=r"prices\.csv"):
+        resume(moved, tmp_path / "run")
+
+
+def test_another_project_of_the_same_layout_is_refused(project, tmp_path, released):
+    begin(project, tmp_path / "run", released=released)
+    other = make_project(tmp_path / "other")
+    (other / "2023/prices.csv").write_text("other")
+    with pytest.raises(InputError, match=r"prices\.csv"):
+        resume(other, tmp_path / "run")
+
+
+def test_data_that_has_moved_alone_is_known_by_its_content_or_by_a_link(project, tmp_path, released):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "disk/prices.csv").write_text("2023")
+    begin(project, project / "run", "env.config.prices=disk/prices.csv", released=released)
+    (tmp_path / "disk").rename(tmp_path / "larger")
+    if released:
+        with pytest.raises(InputError, match="symbolic link"):
+            resume(project, project / "run", "env.config.prices=larger/prices.csv")
+        (tmp_path / "disk").symlink_to("larger")
+    assert "larger" in resume(project, project / "run", "env.config.prices=larger/prices.csv").env.config["prices"]
+
+
+def test_a_ray_jobs_folder_may_change_but_not_the_place_in_it(project, tmp_path, released):
+    first = make_project(tmp_path / "session_1/working_dir_files/_ray_pkg_0a1b")
+    second = make_project(tmp_path / "session_2/working_dir_files/_ray_pkg_2c3d")
+    (second / "2023/env.py").write_text(ENV + "# mended")
+    begin(first, tmp_path / "run", released=released)
+    assert resume(second, tmp_path / "run").env.id.startswith(str(second))
+    with pytest.raises(InputError, match=r"2024/prices\.csv"):
+        resume(second, tmp_path / "run", f"env.config.prices={second}/2024/prices.csv")
+
+
+def test_analysis_takes_a_moved_project_for_one_env_and_another_folder_for_another(project, tmp_path, released):
+    begin(project, project / "runs/before", released=released, score=1)
+    moved = project.rename(tmp_path / "moved")
+    write_file(moved)
+    begin(moved, moved / "runs/after", "seed=1", released=released, score=3)
+    begin(moved, moved / "runs/other", "seed=2", "env.id=moved/2024/env.py:Market", released=released, score=50)
+    summary = summarize(load(moved / "runs"), "config/name", METRIC)
+    assert summary[["env", "iqm", "seeds"]].to_numpy().tolist() == [
+        [f"{moved}/2023/env.py:Market", 2, 2],
+        [f"{moved}/2024/env.py:Market", 50, 1],
+    ]
+    assert load(moved / "runs").groupby("setting").trial.agg(list).tolist() == [["after", "before"], ["other"]]
+
+
+def begin_sweep(project, scores=(1, 2, 90, 80)):
+    write_file(project, sweep=SWEEP)
+    with opened_sweep(str(project / "e.yaml"), [], str(project / "sweep"), False) as (experiment, trials, mirror):
+        write_sweep(mirror.path, SweepRecord(experiment.stored(), trials))
+        for trial, settings, score in zip(trials, checked_plan(experiment)[1], scores, strict=True):
+            store(RunFolder(mirror.path / trial.name), settings, score, values=trial.values)
+    return experiment, mirror
+
+
+def resume_sweep(project, *overrides):
+    with opened_sweep(str(project / "e.yaml"), overrides, str(project / "sweep"), True) as (experiment, _, mirror):
+        return conclude(experiment, mirror)
+
+
+def test_a_sweep_over_envs_has_a_winner_on_each_and_still_after_a_move(project, tmp_path, released):
+    begin_sweep(project)
+    if released:
+        forget_fingerprints(project)
+    moved = project.rename(tmp_path / "moved")
+    write_file(moved, sweep=SWEEP)
+    result = resume_sweep(moved)
+    assert [row["iqm"] for row in result["leaderboard"]] == [2, 1, 90, 80]
+    winners = [yaml.safe_load((moved / "sweep" / name).read_text()) for name in ("best.yaml", "best-2.yaml")]
+    assert [(winner["env"]["id"], winner["training"]["lr"]) for winner in winners] == [
+        (f"{moved}/2023/env.py:Market", 0.2),
+        (f"{moved}/2024/env.py:Market", 0.1),
+    ]
+    with pytest.raises(InputError, match=r'"env\.config\.prices" changed'):
+        resume_sweep(moved, "env.config.prices=moved/2024/prices.csv")
+
+
+def test_a_sweep_is_refused_untouched_only_if_a_trial_that_must_go_on_cannot(project):
+    begin_sweep(project)
+    shutil.rmtree(project / "sweep/setting-2-seed-0/checkpoints")
+    (project / "sweep/.lock").unlink()
+    before = contents(project / "sweep")
+    with pytest.raises(InputError, match="setting-2-seed-0, which has no checkpoint"):
+        resume_sweep(project, "stop.iterations=2")
+    assert contents(project / "sweep") == before
+    assert resume_sweep(project)["trials"] == {"finished": 4}
+
+
+def test_a_sweeps_conclusion_survives_a_damaged_trial_and_an_env_on_which_all_failed(project):
+    experiment, mirror = begin_sweep(project)
+    for name in ("setting-1-seed-0", "setting-2-seed-0"):
+        (mirror.path / name / "results.jsonl").unlink()
+        RunFolder(mirror.path / name).update(status="failed", error="no prices")
+    (mirror.path / "setting-3-seed-0/run.json").write_text("{")
+    with pytest.warns(UserWarning, match="Skipping setting-3-seed-0"):
+        result = conclude(experiment, mirror)
+    assert result["leaderboard"][0]["iqm"] == 80
+    assert result["winners"] == {f"{project}/2024/env.py:Market": result["winner"]}
+    assert len(result["failures"]) == 2
+
+
+def test_a_resume_of_nothing_leaves_no_folder(tmp_path):
+    with pytest.raises(InputError, match="no run to resume"), opened_run(None, [], str(tmp_path / "a/b"), True):
+        pass
+    assert contents(tmp_path) == {}

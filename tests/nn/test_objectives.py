@@ -1,0 +1,129 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
+
+from runsleuth.nn import objectives
+
+
+def advantages_by_definition(rewards, values, terminated, ended, gamma, lambda_):
+    expected = torch.zeros_like(rewards)
+    for env in range(rewards.shape[1]):
+        for start in range(len(rewards)):
+            for step in range(start, len(rewards)):
+                following = 0 if terminated[step, env] else values[step + 1, env]
+                error = rewards[step, env] + gamma * following - values[step, env]
+                expected[start, env] += (gamma * lambda_) ** (step - start) * error
+                if ended[step, env]:
+                    break
+    return expected
+
+
+@given(st.integers(1, 19), st.integers(0, 1000), st.floats(0, 1), st.floats(0, 1))
+def test_advantages_match_their_definition(steps, seed, gamma, lambda_):
+    torch.manual_seed(seed)
+    rewards = torch.randn(steps, 3).double()
+    values = torch.randn(steps + 1, 3).double()
+    ended = torch.rand(steps, 3) < 0.2
+    arguments = (rewards, values, ended & (torch.rand(steps, 3) < 0.5), ended, gamma, lambda_)
+    torch.testing.assert_close(objectives.generalized_advantages(*arguments), advantages_by_definition(*arguments))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_reward_costs_its_own_row_and_no_other(bad):
+    never = torch.zeros(4, 1, dtype=torch.bool)
+    rewards = torch.tensor([[1.0], [1.0], [bad], [1.0]])
+    advantages = objectives.generalized_advantages(rewards, torch.zeros(5, 1), never, never, 1.0, 1.0)
+    torch.testing.assert_close(advantages[:, 0], torch.tensor([2, 1, math.nan, 1]), equal_nan=True)
+
+
+def test_distributions_agree_with_torchs():
+    torch.manual_seed(0)
+    inputs = torch.randn(6, 4)
+    choices = torch.randint(4, (6,))
+    actions = torch.randn(6, 2)
+    categorical = Categorical(logits=inputs)
+    normal = Normal(inputs[:, :2], inputs[:, 2:].exp())
+    torch.testing.assert_close(
+        objectives.categorical(inputs, choices), (categorical.log_prob(choices), categorical.entropy())
+    )
+    torch.testing.assert_close(
+        objectives.gaussian(inputs, actions), (normal.log_prob(actions).sum(1), normal.entropy().sum(1))
+    )
+
+
+def test_a_huge_value_target_leaves_a_finite_gradient():
+    values = torch.zeros(2, requires_grad=True)
+    objectives.value_loss(values, torch.tensor([3e38, 2.0]), 100.0).sum().backward()
+    assert values.grad.tolist() == [0, -4]
+
+
+def test_standardizing_survives_huge_and_equal_values():
+    assert objectives.standardized(torch.tensor([3e38, -3e38])).tolist() == [1, -1]
+    assert objectives.standardized(torch.full((3,), 7.0)).tolist() == [0, 0, 0]
+
+
+@given(st.integers(1, 9))
+def test_merged_moments_are_those_of_all_the_values(cut):
+    values = torch.randn(10, 3, generator=torch.Generator().manual_seed(cut)) * 5 + 100
+    merged = objectives.Moments.of(values[:cut]).merged(objectives.Moments.of(values[cut:]))
+    torch.testing.assert_close(vars(merged), vars(objectives.Moments.of(values)))
+
+
+def test_the_log_barrier_pulls_as_hard_on_a_dead_action_and_ignores_illegal_ones():
+    logits = torch.tensor([[30.0, 0.0, -1e9]], requires_grad=True)
+    barrier = objectives.log_barrier(logits, torch.tensor([[True, True, False]]))
+    assert barrier.item() == pytest.approx(15)
+    assert torch.autograd.grad(barrier, logits)[0][0].tolist() == pytest.approx([0.5, -0.5, 0])
+    assert objectives.log_barrier(torch.zeros(1, 4), None).item() == pytest.approx(math.log(4))
+
+
+def test_reinforces_loss_is_the_one_worked_out_by_hand():
+    returns = objectives.discounted_returns(torch.tensor([[0.0, 3.0], [2.0, 0.0]]), gamma=0.5)
+    assert returns.tolist() == [[1, 3], [2, 0]]
+    scaled = objectives.standardized(torch.tensor([1.0, 2.0, 3.0]))  # -r, 0 and r, where r is the root of 1.5
+    loss = objectives.reinforce_loss(torch.tensor([0.5, 0.1, 0.125]).log(), scaled)
+    assert loss.item() == pytest.approx(math.sqrt(1.5) * math.log(4))
+
+
+@pytest.mark.parametrize("returns", [[7.0], [0.1] * 3, [1e30] * 7])
+def test_one_return_or_equal_returns_standardise_to_zeros(returns):
+    assert objectives.standardized(torch.tensor(returns)).abs().max() < 1e-6
+
+
+def test_the_terminal_reward_is_the_one_worked_out_by_hand():
+    rewards = objectives.search_reward(torch.tensor([True, False]), torch.tensor([1024, 5]), torch.tensor([9, 2]))
+    assert rewards.tolist() == pytest.approx([1 + 0.5 + 0.03, -0.01])
+
+
+@pytest.mark.parametrize(("mode", "second"), [("none", 8), ("universal", 3), ("aggressive", 0)])
+def test_seq2slates_loss_is_the_one_worked_out_by_hand(mode, second):
+    chosen = torch.tensor([0.5, 0.8]).log().requires_grad_()
+    baseline = torch.tensor([0.5, 1.0], requires_grad=True)
+    loss, figures = objectives.ips_loss(
+        chosen, torch.tensor([0.25, 0.1]).log(), torch.tensor([1.0, 3.0]), baseline, mode, 3
+    )
+    loss.backward()
+    assert {name: value.item() for name, value in figures.items()} == pytest.approx(
+        {
+            "policy_loss": -(2 * 0.5 + second * 2) / 2,
+            "ips_loss": -(2 * 1 + 8 * 3) / 2,
+            "clamped_ips_loss": -(2 * 1 + second * 3) / 2,
+            "mean_weight": 5,
+            "max_weight": 8,
+            "effective_sample_size": 100 / 68,
+            "mean_advantage": 1.25,
+            "logged_slate_probability": 0.65,
+        }
+    )
+    assert (chosen.grad.tolist(), baseline.grad) == (pytest.approx([-0.5, -8 if mode == "none" else 0]), None)
+
+
+@pytest.mark.parametrize("mode", ["universal", "aggressive"])
+def test_a_weight_that_would_overflow_gives_a_finite_gradient(mode):
+    log_weights = torch.tensor([200.0, 0.0], requires_grad=True)
+    objectives.clamp_weights(log_weights, 3, mode).sum().backward()
+    assert log_weights.grad.tolist() == [0, 1]
