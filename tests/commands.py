@@ -14,7 +14,7 @@ from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import Resources, resolve_workers
-from runsleuth.launch import run as entry
+from runsleuth.launch import run as single_run
 from runsleuth.launch.sweep import study
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 from runsleuth.runs.folder import RunFolder
@@ -94,7 +94,7 @@ class Listener:
 def train(path, out, *overrides, resume=False, address=None):
     """`runsleuth train`, in this process."""
     options = {"out": str(out), "overrides": overrides, "resume": resume, "address": address}
-    return entry.train(path and str(path), Listener(), **options)
+    return single_run.train(path and str(path), Listener(), **options)
 
 
 def sweep(path, out, *overrides, resume=False):

@@ -25,7 +25,7 @@ def test_every_experiment_runs_for_one_iteration_with_the_clip_on(path, tmp_path
     changes = ["stop={iterations: 1}", "evaluation.episodes=3", *SMALLER.get(path.name, [])]
     experiment = load_experiment(path)
     if experiment.algorithm == "seq2slate":
-        log_slates(bank, tmp_path / "logs.parquet", slates_a_case=1)
+        log_slates(bank, tmp_path / "logs.parquet", slates_per_case=1)
         changes.append(f"logs={tmp_path / 'logs.parquet'}")
     if experiment.sweep:
         assert checked_plan(experiment)[0]

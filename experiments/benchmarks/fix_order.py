@@ -15,7 +15,7 @@ import pandas as pd
 
 from measuring import print_table, run_command, spread
 from runsleuth.agents.trained import open_trained
-from runsleuth.debugger.bank.slate_logs import SLATE, SLATES_A_CASE, log_slates, reciprocal_ranks
+from runsleuth.debugger.bank.slate_logs import SLATE_SIZE, SLATES_PER_CASE, log_slates, reciprocal_ranks
 from runsleuth.debugger.bank.storage import load_bank
 from runsleuth.slates.estimates import off_policy_estimates
 from runsleuth.slates.logs import Logs
@@ -23,14 +23,14 @@ from runsleuth.slates.policy import SlatePolicy
 from runsleuth.slates.rows import joined
 from training import EXPERIMENTS
 
-SEEDS, ORDERS = range(3), np.array(list(permutations(range(SLATE))))
+SEEDS, ORDERS = range(3), np.array(list(permutations(range(SLATE_SIZE))))
 bank = load_bank()
 
 
 def best_fixed_order() -> np.ndarray:
     """Each fix's place. Fixes are swapped for as long as that raises the true reward on random `train` slates."""
     rng, recovered = np.random.default_rng(0), bank.recovered[bank.split == "train"].repeat(40, axis=0)
-    fixes = rng.random(recovered.shape).argsort(axis=1)[:, :SLATE]
+    fixes = rng.random(recovered.shape).argsort(axis=1)[:, :SLATE_SIZE]
     cures = np.take_along_axis(recovered, fixes, axis=1)
     fixes, cures = fixes[cures.any(axis=1)], cures[cures.any(axis=1)]
 
@@ -86,7 +86,7 @@ def train(logs: Path, out: Path, *changes: str) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         usual, large = Path(scratch, "usual.parquet"), Path(scratch, "large.parquet")
-        sizes = log_slates(bank, usual), log_slates(bank, large, 10 * SLATES_A_CASE)
+        sizes = log_slates(bank, usual), log_slates(bank, large, 10 * SLATES_PER_CASE)
         runs = [Path(scratch, f"seed-{seed}") for seed in SEEDS]
         peaks = [train(usual, run, f"seed={seed}") for seed, run in enumerate(runs)]
         compare(usual, runs)

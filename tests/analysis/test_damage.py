@@ -7,7 +7,7 @@ import pytest
 from commands import runsleuth
 from made_up_runs import contents, write_run
 from runsleuth.analysis import load
-from runsleuth.analysis.trials import opened
+from runsleuth.analysis.trials import open_trials
 from runsleuth.errors import InputError
 
 SWEEP = Path(__file__).parents[1] / "fixtures" / "sweep-format-1"
@@ -72,12 +72,12 @@ def test_a_damaged_run_is_skipped_below_a_folder_and_is_an_error_when_named(runs
     else:
         file.unlink()
     said = []
-    with opened([runs], episodes=True, warn=said.append) as trials:
+    with open_trials([runs], episodes=True, warn=said.append) as trials:
         assert [len(trial.rows) for trial in trials] == [8, 8, 8]
     [warning] = said
     assert name in warning
     assert warning.endswith(f"Skipping {VICTIM}.")
-    with pytest.raises(InputError, match=name), opened([file.parent], episodes=True):
+    with pytest.raises(InputError, match=name), open_trials([file.parent], episodes=True):
         pass
 
 

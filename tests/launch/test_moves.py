@@ -9,7 +9,7 @@ import yaml
 from made_up_runs import checkpoint_of, contents, row_of
 from runsleuth.analysis import load, summarize
 from runsleuth.errors import InputError
-from runsleuth.launch.preparation import checked_plan, opened_run, opened_sweep
+from runsleuth.launch.preparation import checked_plan, open_run, open_sweep
 from runsleuth.launch.run_record import record_start
 from runsleuth.launch.sweep.leaderboard import conclude
 from runsleuth.runs.checkpoint import save_checkpoint
@@ -63,14 +63,14 @@ def store(run, experiment, score=0, **facts):
 
 
 def begin(project, out, *overrides, released=False, score=0):
-    with opened_run(str(project / "e.yaml"), overrides, str(out), False) as (experiment, _, mirror):
+    with open_run(str(project / "e.yaml"), overrides, str(out), False) as (experiment, _, mirror):
         store(RunFolder(mirror.path), experiment, score)
     if released:
         forget_fingerprints(out)
 
 
 def resume(project, out, *overrides):
-    with opened_run(str(project / "e.yaml"), overrides, str(out), True) as (experiment, _, _):
+    with open_run(str(project / "e.yaml"), overrides, str(out), True) as (experiment, _, _):
         return experiment
 
 
@@ -181,7 +181,7 @@ def test_analysis_takes_a_moved_project_for_one_env_and_another_folder_for_anoth
 
 def begin_sweep(project, scores=(1, 2, 90, 80)):
     write_file(project, sweep=SWEEP)
-    with opened_sweep(str(project / "e.yaml"), [], str(project / "sweep"), False) as (experiment, trials, mirror):
+    with open_sweep(str(project / "e.yaml"), [], str(project / "sweep"), False) as (experiment, trials, mirror):
         write_sweep(mirror.path, SweepRecord(experiment.stored(), trials))
         for trial, settings, score in zip(trials, checked_plan(experiment)[1], scores, strict=True):
             store(RunFolder(mirror.path / trial.name), settings, score, values=trial.values)
@@ -189,7 +189,7 @@ def begin_sweep(project, scores=(1, 2, 90, 80)):
 
 
 def resume_sweep(project, *overrides):
-    with opened_sweep(str(project / "e.yaml"), overrides, str(project / "sweep"), True) as (experiment, _, mirror):
+    with open_sweep(str(project / "e.yaml"), overrides, str(project / "sweep"), True) as (experiment, _, mirror):
         return conclude(experiment, mirror)
 
 
@@ -235,6 +235,6 @@ def test_a_sweeps_conclusion_survives_a_damaged_trial_and_an_env_on_which_all_fa
 
 
 def test_a_resume_of_nothing_leaves_no_folder(tmp_path):
-    with pytest.raises(InputError, match="no run to resume"), opened_run(None, [], str(tmp_path / "a/b"), True):
+    with pytest.raises(InputError, match="no run to resume"), open_run(None, [], str(tmp_path / "a/b"), True):
         pass
     assert contents(tmp_path) == {}

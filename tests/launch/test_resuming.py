@@ -12,7 +12,7 @@ from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.launch.evaluation import evaluate_named
-from runsleuth.launch.preparation import opened_run
+from runsleuth.launch.preparation import open_run
 from runsleuth.launch.trainer import Surroundings, Training
 from runsleuth.runs.checkpoint import checkpoints_in
 from runsleuth.runs.folder import RunFolder
@@ -37,7 +37,7 @@ def test_a_restored_algorithm_has_every_part_of_the_checkpoint(path, tmp_path):
     run, resources = RunFolder(tmp_path / "run"), Resources(1, 0, False)
     stored = latest_checkpoint(run)
     assert stored.progress["curriculum"] == {"phase": 1, "recent": [[18, pytest.approx(18 * 7 * 2.25, rel=0.1)]]}
-    with opened_run(str(path), [], str(run.path), resume=True) as (experiment, facts, _):
+    with open_run(str(path), [], str(run.path), resume=True) as (experiment, facts, _):
         surroundings = Surroundings(resources, say=pytest.fail, stop_requested=lambda: False)
         training = Training(resolve_workers(experiment, facts, resources), facts, run, stored, surroundings)
         np.testing.assert_equal(vars(training.checkpoint()), vars(stored))
@@ -131,7 +131,7 @@ def test_a_run_without_its_checkpoints_is_refused_and_keeps_every_byte(path, tmp
 
 def test_two_processes_cannot_write_to_one_run(path, tmp_path, monkeypatch):
     monkeypatch.setattr("runsleuth.runs.lock.LOCK_SECONDS", 0)
-    with opened_run(str(path), [], str(tmp_path / "run"), False), pytest.raises(InputError, match="another process"):
+    with open_run(str(path), [], str(tmp_path / "run"), False), pytest.raises(InputError, match="another process"):
         train(path, tmp_path / "run", resume=True)
 
 

@@ -9,7 +9,7 @@ from flaky_s3 import LOST_ANSWER, RESET, serving
 from made_up_runs import checkpoint_of, row_of, write_run
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
-from runsleuth.launch.preparation import opened_run
+from runsleuth.launch.preparation import open_run
 from runsleuth.runs.checkpoint import save_checkpoint
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.storage import Location, mirrored
@@ -115,7 +115,7 @@ def test_dropped_rows_go_up_before_the_results_that_held_them_are_replaced(serve
 
 def test_a_refused_resume_writes_nothing_and_names_the_bucket(server):
     server.objects |= {key: content for key, content in files_of(RELEASED_RUN).items() if "checkpoints" not in key}
-    with pytest.raises(InputError, match="cannot resume s3://bucket/run,"), opened_run(None, [], RUN.text, True):
+    with pytest.raises(InputError, match="cannot resume s3://bucket/run,"), open_run(None, [], RUN.text, True):
         pass
     assert {method for method, _ in server.requests} == {"GET", "HEAD"}
 

@@ -81,7 +81,7 @@ def test_a_folder_of_files_and_other_number_types_read_alike(tmp_path):
 
 
 def test_a_banks_logs_pay_the_reciprocal_rank_of_the_first_cure_and_keep_its_splits(tmp_path, bank):
-    log_slates(bank, tmp_path / "logs.parquet", slates_a_case=1)
+    log_slates(bank, tmp_path / "logs.parquet", slates_per_case=1)
     frame = pd.read_parquet(tmp_path / "logs.parquet")
     assert (len(frame), set(frame.probability), frame.order.map(tuple).nunique()) == (
         len(bank) * 10 // 11,

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from runsleuth.analysis.results import ROW_COLUMNS, TRIAL_COLUMNS, parsed
-from runsleuth.analysis.trials import Trial, opened
+from runsleuth.analysis.trials import Trial, open_trials
 
 ITERATION_ZERO = b'{"iteration": 0, "env_steps": 0, "seconds": 0, "episodes": 0}\n'
 
@@ -78,5 +78,5 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> pd.Data
     A run may still be going. A trial that failed before its first iteration has one row, at iteration 0. A damaged
     run below a folder is left out, with a warning.
     """
-    with opened([path, *more]) as trials:
+    with open_trials([path, *more]) as trials:
         return frame_of(trials)

@@ -129,7 +129,7 @@ def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
 
 
 @contextmanager
-def opened(
+def open_trials(
     paths: Sequence[str | os.PathLike[str]], *, episodes: bool = False, warn: Callable[[str], None] = warn_of_damage
 ) -> Iterator[list[Trial]]:
     """Give the sound runs in and below the paths, and warn of each damaged one below them.

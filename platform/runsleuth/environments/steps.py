@@ -64,6 +64,7 @@ class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise empty_mask(self.env.spec.name if self.env.spec else str(self.env))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """Reset the env, and keep its `info` aside."""
         started = self.env.reset(seed=seed, options=options)
         note_answer()
         if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
@@ -73,6 +74,7 @@ class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """Step the env, and return its answer in plain types."""
         stepped = self.env.step(action)
         note_answer()
         if len(stepped) != 5 or not isinstance(stepped[4], Mapping):

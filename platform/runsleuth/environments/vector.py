@@ -40,6 +40,7 @@ class AdaptedVectorEnv(VectorWrapper):
         self.action_space = batch_space(self._actions.space, envs.num_envs)
 
     def step(self, actions: Any) -> Any:
+        """Step every env with the network's action, mapped into the env's own space."""
         stepped = self.env.step(self._actions.for_envs(actions))
         note_answer()
         return stepped

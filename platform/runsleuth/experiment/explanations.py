@@ -11,12 +11,12 @@ from runsleuth.errors import suggest
 from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.fields import Section
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.yaml_reader import Location
+from runsleuth.experiment.yaml_reader import KeyPath
 
 SPACE = ("sweep", "space")
 
 
-def dotted(location: Location) -> str:
+def dotted(location: KeyPath) -> str:
     """Write a key's place as `--set` does."""
     return ".".join(map(str, location))
 
@@ -27,7 +27,7 @@ def _sections(annotation: Any) -> list[type[Section]]:
     return [section for argument in typing.get_args(annotation) for section in _sections(argument)]
 
 
-def known_keys(section: type[Section], location: Location = ()) -> list[tuple[Location, str]]:
+def known_keys(section: type[Section], location: KeyPath = ()) -> list[tuple[KeyPath, str]]:
     """Return every key in and below a section, each with the place of its parent."""
     keys = [(location, name) for name in section.model_fields]
     for name, field in section.model_fields.items():
@@ -36,7 +36,7 @@ def known_keys(section: type[Section], location: Location = ()) -> list[tuple[Lo
     return keys
 
 
-def _hint_for_unknown_key(location: Location, schema: type[Experiment]) -> str:
+def _hint_for_unknown_key(location: KeyPath, schema: type[Experiment]) -> str:
     key = str(location[-1])
     parent = tuple(part for part in location[:-1] if isinstance(part, str))
     if parent[: len(SPACE)] == SPACE:
@@ -79,7 +79,7 @@ def _urgency(details: ErrorDetails) -> int:
     return 1 if details["type"] == "extra_forbidden" else 0
 
 
-def explain(error: ValidationError, schema: type[Experiment]) -> tuple[Location, str]:
+def explain(error: ValidationError, schema: type[Experiment]) -> tuple[KeyPath, str]:
     """Return the place of the objection that is best reported first, and a sentence about it."""
     details = max(error.errors(), key=_urgency)
     location = details["loc"]

@@ -14,7 +14,7 @@ from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked, keys_for
 from runsleuth.experiment.explanations import SPACE, dotted, explain, known_keys
 from runsleuth.experiment.schema import Dimension, Experiment, Origin
-from runsleuth.experiment.yaml_reader import Document, Location, read_document
+from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
 from runsleuth.runs.folder import flattened
 
@@ -30,11 +30,11 @@ class Draft:
         self._document = document
         self._folder = folder
         self._data = copy.deepcopy(document.data)
-        self._overrides: dict[Location, str] = {}
+        self._overrides: dict[KeyPath, str] = {}
 
-    def _place(self, key: str, source: str) -> tuple[Any, Location]:
+    def _place(self, key: str, source: str) -> tuple[Any, KeyPath]:
         """Return the mapping or list in which a dotted key lies, made if need be, and the key's location."""
-        location: Location = ()
+        location: KeyPath = ()
         parent = self._data
         for word in key.split("."):
             if location:
@@ -83,11 +83,11 @@ class Draft:
             taken = accepted_settings(self._anchored_id(("env", "id"), env["id"]), env["config"])
             _keep_only(env["config"], taken.keys() | _names_under("env.config", swept))
 
-    def _override_of(self, location: Location) -> str | None:
+    def _override_of(self, location: KeyPath) -> str | None:
         prefixes = (location[:length] for length in range(len(location), 0, -1))
         return next((self._overrides[prefix] for prefix in prefixes if prefix in self._overrides), None)
 
-    def _error(self, location: Location, problem: str) -> InputError:
+    def _error(self, location: KeyPath, problem: str) -> InputError:
         source = self._override_of(location)
         if source:
             return InputError(f"{source}: {problem}")
@@ -95,7 +95,7 @@ class Draft:
             location = location[:-1]
         return self._document.error(self._document.lines[location] if location else None, problem)
 
-    def _anchored(self, location: Location, path: str) -> Path:
+    def _anchored(self, location: KeyPath, path: str) -> Path:
         """Paths in a file are relative to the file, and those on the command line to the current folder."""
         return user_path((Path() if self._override_of(location) else self._folder) / os.path.expanduser(path))
 
@@ -105,7 +105,7 @@ class Draft:
         except ValidationError as error:
             raise self._error(*explain(error, keys_for(self._data))) from error
 
-    def _anchored_id(self, location: Location, env_id: str) -> str:
+    def _anchored_id(self, location: KeyPath, env_id: str) -> str:
         source, _, name = env_id.rpartition(":")
         file = self._anchored(location, source if source.endswith(".py") else f"{source}.py")
         env_id = f"{file}:{name}" if source.endswith(".py") or (source and file.is_file()) else env_id
@@ -115,7 +115,7 @@ class Draft:
             raise self._error(location, str(error)) from error
         return env_id
 
-    def _option_places(self, key: str) -> Iterator[tuple[Any, Location, Any]]:
+    def _option_places(self, key: str) -> Iterator[tuple[Any, KeyPath, Any]]:
         """Find a dotted key among the sweep's options, swept alone or inside a block.
 
         Each place is the list or mapping that holds the value, the value's location, and the whole option.
@@ -131,11 +131,11 @@ class Draft:
                     if parent is not None:
                         yield parent, (*SPACE, swept_key, kind, index, *inner), option
 
-    def _anchor(self, parent: Any, location: Location, anchored: Callable[[Location, str], object]) -> None:
+    def _anchor(self, parent: Any, location: KeyPath, anchored: Callable[[KeyPath, str], object]) -> None:
         if parent is not None and isinstance(parent[location[-1]], str):
             parent[location[-1]] = str(anchored(location, parent[location[-1]]))
 
-    def _anchor_all(self, key: str, anchored: Callable[[Location, str], object]) -> None:
+    def _anchor_all(self, key: str, anchored: Callable[[KeyPath, str], object]) -> None:
         """Rewrite a dotted key's text wherever it is given: in its place, and among the sweep's options."""
         location = tuple(key.split("."))
         self._anchor(_parent_of(self._data, location), location, anchored)
@@ -182,7 +182,7 @@ class Draft:
         return self._validated().with_origin(Origin(home, frozenset(defaults)))
 
 
-def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, Location]:
+def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, KeyPath]:
     """The keys of a sweep's space are dotted themselves. A last word such as `grid` starts that dimension afresh."""
     swept_key, _, kind = key.rpartition(".")
     if kind not in Dimension.model_fields:
@@ -191,7 +191,7 @@ def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, Location]:
     return space[swept_key], (*SPACE, swept_key, kind)
 
 
-def _parent_of(data: Any, location: Location) -> Any:
+def _parent_of(data: Any, location: KeyPath) -> Any:
     """Return the mapping or list that holds the value at a location, or None if there is no such value."""
     parent = None
     for part in location:

@@ -109,7 +109,7 @@ def _in_workers(role: Footprint, count: int, key: str) -> Footprint:
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemoryLayout:
     """Where an experiment's memory goes."""
 
     driver: Footprint
@@ -118,7 +118,7 @@ class Layout:
     gpu: list[Use]  # what a learner has on its GPU
 
 
-def lay_out(need: Need, workers: Workers) -> Layout:
+def lay_out(need: Need, workers: Workers) -> MemoryLayout:
     """Share the need among processes. The driver plays each role that has no remote worker."""
     runner = Footprint([need.weights, need.envs], peak=need.sampling)
     # The gradients are as large as the weights, and grow while the activations are freed.
@@ -140,10 +140,10 @@ def lay_out(need: Need, workers: Workers) -> Layout:
             all_workers.append(_in_workers(role, count, key))
         else:
             driver = _together(driver, role)
-    return Layout(driver, workers=single_workers, all_workers=all_workers, gpu=gpu)
+    return MemoryLayout(driver, workers=single_workers, all_workers=all_workers, gpu=gpu)
 
 
-def check_this_machine(layout: Layout) -> None:
+def check_this_machine(layout: MemoryLayout) -> None:
     """Raise `InputError` unless the processes could all fit on this machine."""
     _require(_together(layout.driver, *layout.all_workers).uses(), _machine_limit())
     for limit in _process_limits():
@@ -154,12 +154,12 @@ def check_this_machine(layout: Layout) -> None:
         _require(layout.gpu, Limit(max(sizes), "this machine's GPU has"))
 
 
-def check_cluster(layout: Layout, node_memory: Sequence[float], *, driver_is_here: bool) -> None:
+def check_cluster(layout: MemoryLayout, node_memory: Sequence[float], *, driver_is_here: bool) -> None:
     """Raise `InputError` unless the processes could all fit on the nodes of a joined cluster."""
     processes = layout.workers
     groups = layout.all_workers
     if driver_is_here:
-        check_this_machine(Layout(layout.driver, workers=[], all_workers=[], gpu=[]))
+        check_this_machine(MemoryLayout(layout.driver, workers=[], all_workers=[], gpu=[]))
     else:
         processes = [layout.driver, *processes]
         groups = [layout.driver, *groups]

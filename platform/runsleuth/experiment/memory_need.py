@@ -41,7 +41,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkSize:
     """The sizes of a network, as counts of floats."""
 
     parameters: int
@@ -70,14 +70,14 @@ def _encoder_widths(facts: EnvFacts) -> list[int]:
     return widths
 
 
-def actor_critic(experiment: Experiment, facts: EnvFacts, *, critic: bool = True) -> Network:
+def actor_critic(experiment: Experiment, facts: EnvFacts, *, critic: bool = True) -> NetworkSize:
     """Return the sizes of the built-in network."""
     encoder = _encoder_widths(facts)
     hidden = experiment.model.hidden
     heads = [flat_width(facts.interface["action"])]
     if critic:
         heads.append(1)  # the critic, which has hidden layers of its own
-    return Network(
+    return NetworkSize(
         parameters=sum(dense_parameters([encoder[-1], *hidden, outputs]) for outputs in heads),
         activations=sum(encoder) + len(heads) * sum(hidden) + sum(heads),
         widest=max(encoder + hidden),
@@ -101,7 +101,7 @@ def largest(*uses: Use) -> Use:
     return max(uses, key=lambda use: use.size)
 
 
-def with_env(experiment: Experiment, facts: EnvFacts, network: Network, rows: int, batch_key: str) -> Need:
+def with_env(experiment: Experiment, facts: EnvFacts, network: NetworkSize, rows: int, batch_key: str) -> Need:
     """Return the need of an algorithm that samples `rows` steps, and learns from them in one pass.
 
     `batch_key` is the key that sets their number. The experiment's `workers` must have no `auto` left.

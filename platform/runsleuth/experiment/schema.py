@@ -45,7 +45,7 @@ class Workers(Section):
     hang_seconds: Positive = 300.0
 
 
-class Phase(Section):
+class PhaseKeys(Section):
     """One phase of a curriculum."""
 
     name: str
@@ -53,11 +53,11 @@ class Phase(Section):
     promote_at: Annotated[float, Field(allow_inf_nan=False)] | None = None
 
 
-class Curriculum(Section):
+class CurriculumKeys(Section):
     """The phases, and how many episodes a promotion is judged on."""
 
     window: Count = 50
-    phases: Annotated[list[Phase], Field(min_length=1)]
+    phases: Annotated[list[PhaseKeys], Field(min_length=1)]
 
     @model_validator(mode="after")
     def _phases_connect(self) -> Self:
@@ -192,7 +192,7 @@ class Experiment(Section):
     training: Any
     adjoint_clip: Annotated[float, Field(ge=0)] = DEFAULT_ADJOINT_CLIP
     workers: Workers = Workers()
-    curriculum: Curriculum | None = None
+    curriculum: CurriculumKeys | None = None
     evaluation: Evaluation = Evaluation()
     runtime_env: Settings = {}
     checkpoint: Checkpoints = Checkpoints()

@@ -21,7 +21,7 @@ from ruamel.yaml.tag import Tag
 
 from runsleuth.errors import InputError
 
-Location = tuple[str | int, ...]  # the keys and list indices that lead to a value
+KeyPath = tuple[str | int, ...]  # the keys and list indices that lead to a value
 
 MAX_BYTES = 1_000_000  # of the file, and of what its aliases expand to
 MAX_DEPTH = 40
@@ -128,7 +128,7 @@ def _plain_value(text: str) -> str | float | None:
     return WORDS.get(text.lower(), text)
 
 
-def _is_name(location: Location) -> bool:
+def _is_name(location: KeyPath) -> bool:
     """Tell whether this is the name of the experiment or of a phase, which is text even when it is `no` or `007`."""
     match location:
         case ("name",) | ("curriculum", _, _, "name"):
@@ -147,7 +147,7 @@ class Document:
 
     source: str  # how messages name it
     data: Any = None
-    lines: dict[Location, int] = field(default_factory=dict)
+    lines: dict[KeyPath, int] = field(default_factory=dict)
     numbered: bool = True  # whether messages give a line. A `--set` has none.
     _expanded_size: int = 0
 
@@ -157,7 +157,7 @@ class Document:
             return InputError(f"{self.source}, line {line}: {problem}")
         return InputError(f"{self.source}: {problem}")
 
-    def parse(self, text: str, root: Location = ()) -> None:
+    def parse(self, text: str, root: KeyPath = ()) -> None:
         """Fill `data` and `lines` from the text. `root` is where in an experiment the text belongs."""
         text = text.translate(str.maketrans(LOOKALIKES))
         try:
@@ -177,7 +177,7 @@ class Document:
             return self.error(line, "YAML does not allow a tab here. Use spaces.")
         return self.error(line, " ".join(part for part in (error.context, error.problem) if part))
 
-    def _value(self, node: Node, location: Location, depth: int) -> Any:
+    def _value(self, node: Node, location: KeyPath, depth: int) -> Any:
         """Build a node's value. An alias is built afresh each time, so that `--set` changes only one place."""
         line = _line_of(node)
         self._expanded_size += 2  # for the punctuation around it
@@ -197,7 +197,7 @@ class Document:
             return self._mapping(node, location, depth)
         return [self._value(item, (*location, index), depth + 1) for index, item in enumerate(node.value)]
 
-    def _scalar(self, node: ScalarNode, location: Location) -> str | float | None:
+    def _scalar(self, node: ScalarNode, location: KeyPath) -> str | float | None:
         text: str = node.value
         if node.style:  # in quotes, or a block of text
             return text
@@ -207,7 +207,7 @@ class Document:
             return text
         return _plain_value(text)
 
-    def _mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
+    def _mapping(self, node: MappingNode, location: KeyPath, depth: int) -> dict[str, Any]:
         """Build a mapping, whose keys are always text. Written keys win over merged ones, and earlier merges win."""
         written: dict[str, Any] = {}
         merged: dict[str, Any] = {}

@@ -35,6 +35,7 @@ class StopRequest:
 
     @property
     def was_repeated(self) -> bool:
+        """Whether a second signal has come."""
         return self._count > 1
 
     def is_made(self) -> bool:
@@ -55,6 +56,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Take Ctrl-C and SIGTERM over for the length of a block."""
         with ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 self._wakeups, sender = socket.socketpair()

@@ -56,7 +56,7 @@ def _project_folders(file: str | None, mirror: Mirror) -> list[Path]:
 
 
 @contextmanager
-def opened_run(
+def open_run(
     file: str | None, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, EnvFacts, Mirror]]:
     """Yield a checked experiment, its facts, and its folder, which is locked for this process.
@@ -103,7 +103,7 @@ def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
 
 
 @contextmanager
-def opened_sweep(
+def open_sweep(
     file: str, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
     """Yield a checked sweep, its trials, and its folder, which is locked for this process."""

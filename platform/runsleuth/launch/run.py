@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runsleuth.launch.jobs.driver import settle_in
-from runsleuth.launch.preparation import opened_run
+from runsleuth.launch.jobs.driver import prepare_driver
+from runsleuth.launch.preparation import open_run
 from runsleuth.launch.watchers import RunWatcher
 
 
@@ -21,8 +21,8 @@ def train(
 
     With no file, it is the quickstart, or on resuming the folder's own experiment.
     """
-    out = settle_in(file, out, resume)
-    with opened_run(file, overrides, out, resume) as (experiment, facts, mirror):
+    out = prepare_driver(file, out, resume)
+    with open_run(file, overrides, out, resume) as (experiment, facts, mirror):
         from runsleuth.launch.launcher import (
             launch,  # Ray and torch take seconds to import, so the checks come first.
         )

@@ -110,7 +110,7 @@ def gaussian(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     return log_density, entropy
 
 
-def action_terms(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+def log_probability_and_entropy(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's log-probability and entropy: Gaussian for float actions, and categorical for integers."""
     if actions.is_floating_point():
         return gaussian(inputs, actions)
@@ -179,7 +179,7 @@ def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coef
 
     `inputs` are the action distribution's, and `batch` has RLlib's columns.
     """
-    log_probabilities, entropy = action_terms(inputs, batch["actions"])
+    log_probabilities, entropy = log_probability_and_entropy(inputs, batch["actions"])
     policy = surrogate_loss(
         log_probabilities,
         old_log_probabilities=batch["action_logp"],

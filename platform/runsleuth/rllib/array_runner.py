@@ -199,7 +199,7 @@ class ArrayEnvRunner(AdaptedRunner):
         )
         value_targets = (advantages + values[:-1]).flatten().numpy()
         actions = torch.cat(steps.actions)
-        log_probabilities, _ = objectives.action_terms(torch.cat(steps.distribution_inputs), actions)
+        log_probabilities, _ = objectives.log_probability_and_entropy(torch.cat(steps.distribution_inputs), actions)
         columns = {
             Columns.OBS: observations,
             Columns.ACTIONS: actions.numpy(),

@@ -40,7 +40,7 @@ class ReinforceLearner(ArrayOnlyLearner):
         outputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))
         # The loss is a sum and not a mean, so a row's adjoint is already that of one sample's loss.
         inputs = clip_adjoint(outputs[Columns.ACTION_DIST_INPUTS], self.adjoint_limit, self.adjoint_stats)
-        log_probabilities, entropy = objectives.action_terms(inputs, batch[Columns.ACTIONS])
+        log_probabilities, entropy = objectives.log_probability_and_entropy(inputs, batch[Columns.ACTIONS])
         loss = objectives.reinforce_loss(log_probabilities, batch[RETURNS])
         optimizer = self.get_optimizer()
         optimizer.zero_grad()

@@ -14,7 +14,7 @@ from runsleuth.analysis.frames import frame_of
 from runsleuth.analysis.leaderboard import leaderboard, metric_of, standing_name, with_clones_apart
 from runsleuth.analysis.report import diagnoses, learning
 from runsleuth.analysis.report.charts import Chart
-from runsleuth.analysis.trials import Trial, by_env, opened
+from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage, write_whole
 from runsleuth.runs.lock import folder_name
@@ -139,7 +139,7 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
     figure_folder = None if figures is None else user_path(figures)
     _check_target(page)
     damage: list[str] = []
-    with opened(folders, episodes=True, warn=damage.append) as trials:
+    with open_trials(folders, episodes=True, warn=damage.append) as trials:
         for warning in damage:
             warn_of_damage(warning)
         studies = _studies(trials)

@@ -18,11 +18,11 @@ from runsleuth.files import make_writable_folder, replacing
 from runsleuth.slates.logs import CASE, FORMAT_VERSION, SPLIT, VERSION_KEY
 from runsleuth.slates.rows import Array
 
-SLATE = 4  # fixes in a slate
-SLATES_A_CASE = 32
+SLATE_SIZE = 4  # fixes in a slate
+SLATES_PER_CASE = 32
 
 
-def log_slates(bank: Bank, out: Path, slates_a_case: int = SLATES_A_CASE) -> int:
+def log_slates(bank: Bank, out: Path, slates_per_case: int = SLATES_PER_CASE) -> int:
     """Write the logs to a new Parquet file, and return the number of rows. A bank always gives the same logs."""
     if out.exists():
         raise InputError(f"{out} exists, and is never overwritten. Choose another --out.")
@@ -36,9 +36,9 @@ def log_slates(bank: Bank, out: Path, slates_a_case: int = SLATES_A_CASE) -> int
     first = _draw_slates(bank, broken_cases, rng)
     with replacing(out) as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
         writer.write_table(first)
-        for _ in range(slates_a_case - 1):
+        for _ in range(slates_per_case - 1):
             writer.write_table(_draw_slates(bank, broken_cases, rng))
-    return len(broken_cases) * slates_a_case
+    return len(broken_cases) * slates_per_case
 
 
 def reciprocal_ranks(cures: Array) -> Array:
@@ -52,14 +52,14 @@ def reciprocal_ranks(cures: Array) -> Array:
 
 def _draw_slates(bank: Bank, cases: Array, rng: np.random.Generator) -> pa.Table:
     """Draw one slate and its order for each case. Sorting uniform draws gives each row a random permutation."""
-    fixes = rng.random((len(cases), len(bank.fixes))).argsort(axis=1)[:, :SLATE]
-    order = rng.random((len(cases), SLATE)).argsort(axis=1)
+    fixes = rng.random((len(cases), len(bank.fixes))).argsort(axis=1)[:, :SLATE_SIZE]
+    order = rng.random((len(cases), SLATE_SIZE)).argsort(axis=1)
     fixes_in_order = np.take_along_axis(fixes, order, axis=1)
     columns: dict[str, Array] = {
         "state": bank.features[cases],
         "candidates": np.eye(len(bank.fixes), dtype=np.float32)[fixes],  # one-hot
         "order": order,
-        "probability": np.full(len(cases), 1 / math.factorial(SLATE)),
+        "probability": np.full(len(cases), 1 / math.factorial(SLATE_SIZE)),
         "reward": reciprocal_ranks(bank.recovered[cases[:, None], fixes_in_order]),
         CASE: cases,
         SPLIT: bank.split[cases],

@@ -24,8 +24,11 @@ class Debugging(Protocol):
     action_names: list[str]
     feature_names: list[str]
 
-    def case(self) -> Case: ...
-    def observe(self) -> dict[str, Any]: ...
+    def case(self) -> Case:
+        """Return the case being played, with its answers."""
+
+    def observe(self) -> dict[str, Any]:
+        """Return what the agent sees now."""
 
 
 class _Rules:

@@ -29,7 +29,7 @@ def claim_cores() -> None:
         os.environ[THREADS_VARIABLE] = str(max(min(physical, allowed), 1))
 
 
-def settle_in(file: str | None, out: str | None, resume: bool) -> str | None:
+def prepare_driver(file: str | None, out: str | None, resume: bool) -> str | None:
     """Take the cores, move among the files that `submit` has shipped, and return the `--out` to use from there."""
     claim_cores()
     is_submitted = shipped.enter()

@@ -7,7 +7,7 @@ from typing import Any
 
 from runsleuth.analysis.frames import frame_of
 from runsleuth.analysis.leaderboard import leaderboard
-from runsleuth.analysis.trials import Trial, by_env, opened
+from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import WorkError
 from runsleuth.experiment.loader import varied
 from runsleuth.experiment.schema import Experiment
@@ -53,7 +53,7 @@ def _winner_text(experiment: Experiment, best: Trial, env_count: int) -> str:
 
 def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
     """Rank the settings and write the winner. Each env or file of logs is ranked apart, and has its own winner."""
-    with opened([mirror.location.text]) as found:
+    with open_trials([mirror.location.text]) as found:
         trials = [trial for trial in found if "values" in trial.record]  # and not some other run that was put there
     failures = {trial.name: trial.record.get("error") for trial in trials if trial.status == "failed"}
     statuses = Counter(trial.status for trial in trials)

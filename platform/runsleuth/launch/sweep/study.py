@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from runsleuth.launch.jobs.driver import settle_in
-from runsleuth.launch.preparation import opened_sweep
+from runsleuth.launch.jobs.driver import prepare_driver
+from runsleuth.launch.preparation import open_sweep
 from runsleuth.launch.watchers import SweepWatcher
 
 
@@ -18,8 +18,8 @@ def sweep(
     address: str | None = None,
 ) -> dict[str, Any]:
     """Train every setting at every seed, and return the sweep's folder, its leaderboard and its winner."""
-    out = settle_in(file, out, resume)
-    with opened_sweep(file, overrides, out, resume) as (experiment, trials, mirror):
+    out = prepare_driver(file, out, resume)
+    with open_sweep(file, overrides, out, resume) as (experiment, trials, mirror):
         # Ray and torch take seconds to import, so the checks come first.
         from runsleuth.launch.sweep.leaderboard import conclude
         from runsleuth.launch.sweep.tuner import sweep as run_trials

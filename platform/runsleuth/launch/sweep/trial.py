@@ -92,7 +92,7 @@ def resolved_trial(context: SweepContext, trial: Experiment, first_env_index: in
     return resolve_workers(trial, facts, context.resources), facts
 
 
-class Trial(tune.Trainable):
+class TrialTrainable(tune.Trainable):
     """Trains one trial, a few seconds at a time.
 
     `config["plan"]["values"]` are its swept settings. PBT replaces a config whole, so the trial's name comes from Tune.

@@ -29,7 +29,7 @@ from runsleuth.launch.resume_rules import is_over
 from runsleuth.launch.run_record import record_start
 from runsleuth.launch.sweep.plan import trial_experiment
 from runsleuth.launch.sweep.schedulers import make_scheduler
-from runsleuth.launch.sweep.trial import ERROR, SCORE, SHARE_DONE, SweepContext, Trial, resolved_trial
+from runsleuth.launch.sweep.trial import ERROR, SCORE, SHARE_DONE, SweepContext, TrialTrainable, resolved_trial
 from runsleuth.launch.trainer import env_index_count
 from runsleuth.launch.watchers import SweepWatcher
 from runsleuth.runs.folder import RECORD_FILE, RunFolder
@@ -207,7 +207,7 @@ def _run_tune(
     """Run the trials until all are over, or until Ctrl-C. `bundles` are the resources of each."""
     plans = [{"name": trial.name, "values": trial.values} for trial in trials]
     trainable = tune.with_resources(
-        tune.with_parameters(Trial, context=context),
+        tune.with_parameters(TrialTrainable, context=context),
         lambda config: tune.PlacementGroupFactory(bundles[config["plan"]["name"]]),
     )
     storage = PurePosixPath((context.location / TUNE_FOLDER).path)
