@@ -54,7 +54,11 @@ def _described(trials: Sequence[Trial], row_counts: Sequence[int], results: pd.D
             description_of_row[rows_before] = len(descriptions)
             descriptions.append(_description(trial, config))
         start += count
-    return pd.DataFrame(descriptions).astype(TRIAL_COLUMNS).take(description_of_row).reset_index(drop=True)
+    described = pd.DataFrame(descriptions).astype(TRIAL_COLUMNS)
+    for name in described.columns[described.dtypes == "object"]:
+        if pd.api.types.infer_dtype(described[name]) == "string":  # pandas 3 has given these a type by itself
+            described[name] = described[name].astype("string")
+    return described.take(description_of_row).reset_index(drop=True)
 
 
 def frame_of(trials: Sequence[Trial]) -> pd.DataFrame:

@@ -47,6 +47,7 @@ def test_a_recipe_repeats_exactly_so_an_idle_fix_needs_no_retraining():
 @pytest.mark.parametrize("cause", ["lr_too_low", "label_mismatch", "data_leakage"])
 def test_the_shipped_banks_numbers_come_back_when_a_case_is_trained_again(bank, cause):
     cases = (bank.case(index) for index in range(len(bank)))
+    cases = (case for case in cases if not case["recipe"]["dropout"])  # Its masks differ between versions of torch.
     case = next(c for c in cases if (c["cause"], c["architecture"], c["oddity"]) == (cause, "mlp", None))
     cure, outcome = next((name, outcome) for name, outcome in case["outcomes"].items() if outcome["recovered"])
     with Probe() as probe:

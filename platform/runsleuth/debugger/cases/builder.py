@@ -82,5 +82,6 @@ def _measure_in_worker(index: int, seed: int) -> Case:
     torch.set_num_threads(1)  # the models are tiny, and sums must not depend on the machine's core count
     torch.set_flush_denormal(True)  # vanishing gradients are otherwise many times slower to compute
     gc.freeze()  # or every full collection walks all of torch's and Ray's objects again
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # its set-up outweighs such small kernels
-        return measure_case(index, seed)
+    # The set-up of oneDNN outweighs such small kernels.
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    return measure_case(index, seed)
