@@ -59,7 +59,9 @@ class _Amounts:
         high = np.array(description.get("high"), np.float64).ravel()
         self._low = np.fmax(low, -largest)
         self._high = np.fmin(high, largest)
-        self._centre = np.zeros(size)
+        # An entry is origin + (chosen + shift) * radius.
+        self._origin = np.zeros(size)
+        self._shift = np.zeros(size, np.float32)
         self._radius = np.ones(size)
         if description.get(STRETCH, True):
             self._stretch(low, high)
@@ -71,11 +73,12 @@ class _Amounts:
         both = np.isfinite(low + high)
         # Half a unit more at each end gives the lowest and the highest integer as wide a share as the others.
         margin = 0.5 if self._whole else 0.0
-        self._centre = np.where(both, (low + high) / 2, np.fmin(np.fmax(0, low + 1), high - 1))
+        self._origin = np.where(both, low - margin, np.fmin(np.fmax(0, low + 1), high - 1))
+        self._shift = both.astype(np.float32)
         self._radius = np.where(both, (high - low) / 2 + margin, 1)
 
     def for_env(self, chosen: Array) -> Array:
-        values = self._centre + self._radius * chosen
+        values = self._origin + (chosen + self._shift) * self._radius
         if self._whole:
             values = values.round()
         return np.asarray(values.clip(self._low, self._high), self._dtype).reshape(-1, *self._shape)
