@@ -10,6 +10,7 @@ from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage
 from runsleuth.runs.checkpoint import Checkpoint, fallback_warning, load_checkpoint, newest_usable
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, DROPPED_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
+from runsleuth.runs.relocation import relocated
 from runsleuth.runs.storage import S3, Location, Mirror, mirrored
 
 
@@ -60,7 +61,7 @@ def open_trained(name: str) -> Trained:
             return Trained(header["policy"], weights, header["source"])
         if (mirror.path / SWEEP_FILE).exists():
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
-        record = RunFolder(mirror.path).record()
+        record = relocated(RunFolder(mirror.path).record(), mirror.path)
         checkpoint = _chosen_checkpoint(mirror, chosen) if chosen else _latest_checkpoint(mirror)
     source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
     return Trained(checkpoint.policy, checkpoint.weights, source | {"env_steps": checkpoint.progress["env_steps"]})

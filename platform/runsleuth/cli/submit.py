@@ -29,9 +29,9 @@ def submit(
         from runsleuth.launch.preparation import checked_plan
         from runsleuth.runs.storage import Location
 
+        location = None if out is None else Location.of(out).text
         experiment = load_experiment(file, overrides or ())
         trials = checked_plan(experiment)[1] if as_sweep else []
-        location = None if out is None else Location.of(out).text
         from runsleuth.launch.jobs.job import Job
 
         job = Job(address)

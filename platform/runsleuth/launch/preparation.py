@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.yaml_reader import Document
-from runsleuth.files import user_path
+from runsleuth.files import user_path, warn_of_damage
 from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
 from runsleuth.launch.sweep.plan import check_stored_trials, plan, trial_experiment
+from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
 from runsleuth.runs.lock import claimed, default_folder
+from runsleuth.runs.relocation import relocated
 from runsleuth.runs.resume_point import resume_point
 from runsleuth.runs.schemas import damage_in
 from runsleuth.runs.storage import Location, Mirror, mirrored
@@ -31,11 +34,27 @@ def _lasting(path: Path) -> Path:
     return Path.home() / path.relative_to(unpacked[0]) if unpacked else path
 
 
-def _location(out: str | None, name: str, resume: bool) -> Location:
-    if out is None:
-        return Location(str(default_folder(_lasting(user_path("runs")), name, resume)))
-    location = Location.of(out)
-    return location if location.remote else Location(str(_lasting(Path(location.text))))
+@dataclass(frozen=True)
+class _Places:
+    """A command's paths, made absolute before any code of the user's runs, since an env may change the folder."""
+
+    out: Location | None
+    default_parent: Path
+    project: Path  # the folder of the experiment file, or else the current one
+
+    @staticmethod
+    def of(file: str | None, out: str | None) -> "_Places":
+        location = None if out is None else Location.of(out)
+        if location and not location.remote:
+            location = Location(str(_lasting(Path(location.text))))
+        return _Places(location, _lasting(user_path("runs")), user_path(file).parent if file else Path.cwd())
+
+    def location(self, name: str, resume: bool) -> Location:
+        return self.out or Location(str(default_folder(self.default_parent, name, resume)))
+
+    def project_folders(self, mirror: Mirror) -> list[Path]:
+        """Return the folders that move when the project does."""
+        return [self.project] if mirror.location.remote else [self.project, mirror.path]
 
 
 def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) -> Experiment:
@@ -49,10 +68,12 @@ def _check_stored(source: Path, experiment: dict[str, Any]) -> None:
         raise damage_in(source, error) from error
 
 
-def _project_folders(file: str | None, mirror: Mirror) -> list[Path]:
-    """Return the folders that move when the project does."""
-    folders = [user_path(file).parent if file else Path.cwd()]
-    return folders if mirror.location.remote else [*folders, mirror.path]
+def _warn_of_changed_data(record: dict[str, Any], experiment: Experiment) -> None:
+    """Data may be added to on purpose, and an env may write to its own files, so this is no refusal."""
+    before = record.get("fingerprints", {})
+    for path, digest in fingerprints_of(experiment.stored()).items():
+        if not path.endswith(".py") and before.get(path, digest) != digest:
+            warn_of_damage(f"{path} has changed since this run last started. Its earlier results were on the old data.")
 
 
 @contextmanager
@@ -63,18 +84,21 @@ def open_run(
 
     With `resume` and no file, the experiment is the folder's own. An empty folder is resumed by starting.
     """
+    places = _Places.of(file, out)
     from_folder = resume and file is None and out is not None
     experiment = None if from_folder else load_experiment(file, overrides)
     facts = preflight(experiment) if experiment else None
-    with claimed(_location(out, experiment.name if experiment else "", resume), "run", resume) as mirror:
+    with claimed(places.location(experiment.name if experiment else "", resume), "run", resume) as mirror:
         run = RunFolder(mirror.path)
         if run.exists():
             record = run.record()
             _check_stored(run.path / RECORD_FILE, record["experiment"])
-            experiment = experiment or _stored(run.path / RECORD_FILE, record["experiment"], overrides)
-            facts = facts or preflight(experiment, record.get("evaluation_base"))
-            experiment = resumed(experiment, record, facts.provenance, _project_folders(file, mirror))
+            followed = relocated(record, run.path)
+            experiment = experiment or _stored(run.path / RECORD_FILE, followed["experiment"], overrides)
+            facts = facts or preflight(experiment, followed.get("evaluation_base"))
+            experiment = resumed(experiment, record, facts.provenance, places.project_folders(mirror))
             resume_point(run, warn=lambda _: None)  # refuses early. Whoever goes on from it gives the warnings.
+            _warn_of_changed_data(record, experiment)
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
         yield experiment, facts, mirror
@@ -107,15 +131,16 @@ def open_sweep(
     file: str, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
     """Yield a checked sweep, its trials, and its folder, which is locked for this process."""
+    places = _Places.of(file, out)
     experiment = load_experiment(file, overrides)
     trials, experiments = checked_plan(experiment)
-    location = _location(out, experiment.name, resume)
+    location = places.location(experiment.name, resume)
     wanted = (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
     with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:
         record = read_sweep(mirror.path)
         if record:
             _check_stored(mirror.path / SWEEP_FILE, record.experiment)
-            check_same_sweep(experiment, trials, record, _project_folders(file, mirror))
+            check_same_sweep(experiment, trials, record, places.project_folders(mirror))
             check_stored_trials(experiment, trials, mirror.path)
             for trial, trial_settings in zip(trials, experiments, strict=True):
                 _check_trial(mirror, trial.name, trial_settings)

@@ -54,6 +54,8 @@ def _check_free(folder: Path, kind: str, resume: bool) -> None:
             advice = "Add --resume to go on with it, or choose another --out."
         raise InputError(f"{folder} already holds a {held_kind}, which is never overwritten. {advice}")
     for name in (EXPERIMENT_FILE, RESULTS_FILE, ERROR_FILE, CHECKPOINTS_FOLDER, WINNER_FILE):
+        if resume and (folder / name).exists():
+            raise InputError(f"cannot resume {folder}: it holds {name}, and has no {RECORD_FILES[kind]}")
         if (folder / name).exists():
             raise InputError(f"{folder} already holds {name}, which a {kind} would overwrite. Choose another --out.")
 
