@@ -8,7 +8,7 @@ import pytest
 
 from commands import DEBUGGER, ROOT, rows_in, runsleuth, train, write_experiment
 from runsleuth.agents.trained import export
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.runs.episodes import read_episodes
@@ -102,3 +102,35 @@ def test_following_the_docs_adds_an_algorithm_that_trains_resumes_and_exports(tm
     assert evaluate_named(str(tmp_path / "policy"))["episode_return"] == 4
     with pytest.raises(InputError, match=r'unknown key "training\.num_epochs"\. It is only for algorithm ppo'):
         train(path, tmp_path / "other", "training.num_epochs=2")
+
+
+RESCALED = """
+class UpTo20:
+    def act(self, observation):
+        return int(observation[0] < 0)
+
+
+class Careless:
+    def act(self, observation):
+        return observation["temperature"]
+
+
+class Compared(Thermostat):
+    def offer_evaluation(self):
+        return EvaluationOffer(cases=[{"start": 10}], baselines={"up_to_20": UpTo20(), "careless": Careless()})
+
+
+def negated():
+    return gymnasium.wrappers.TransformObservation(Compared(), lambda seen: -seen, None)
+"""
+
+
+def test_a_baseline_sees_through_wrappers_and_one_that_fails_costs_only_its_scores(thermostat, tmp_path):
+    source = tmp_path / "thermostat.py"
+    source.write_text(source.read_text() + RESCALED)
+    result = train(thermostat, tmp_path / "run", f"env.id={source}:negated", "sweep=null")
+    temperatures = [11.5, 13, 14.5, 16, 17.5, 19, 20.5, 20, 19.5, 21]
+    assert list(result["evaluation"]) == ["agent", "random", "up_to_20"]
+    assert result["evaluation"]["up_to_20"]["episode_return"] == -sum(abs(degrees - 20) for degrees in temperatures)
+    with pytest.raises(WorkError, match='the baseline "careless" failed: IndexError'):
+        evaluate_named("careless", default_env=f"{source}:negated")

@@ -3,12 +3,13 @@
 import copy
 from typing import Any
 
+import gymnasium
 import numpy as np
 
-from runsleuth.environments.offer import Agent, keeps_offered_actions, offer_of
+from runsleuth.environments.offer import Agent, offer_of, offering_env
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.spaces import MASK, is_masked
-from runsleuth.errors import InputError, suggest
+from runsleuth.errors import InputError, WorkError, one_line, suggest
 
 RANDOM = "random"
 
@@ -27,10 +28,58 @@ class RandomAgent:
         return self._actions.sample(mask)
 
 
+class BaselineError(WorkError):
+    """A baseline that the env offers has failed to act."""
+
+
+class _Tap(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Keeps the latest observation of the env inside it, before other wrappers change that."""
+
+    latest: Any = None
+
+    def observation(self, observation: Any) -> Any:
+        self.latest = copy.deepcopy(observation)  # A wrapper may change it in place.
+        return observation
+
+
+def _tap_on(inner: Env, env: Env) -> _Tap | None:
+    """Put a tap between `inner` and the wrappers around it, unless it has one. None means that it has no wrapper."""
+    while isinstance(env, gymnasium.Wrapper):
+        if env.env is inner:
+            if isinstance(env, _Tap):
+                return env
+            env.env = _Tap(inner)
+            return env.env
+        env = env.env
+    return None
+
+
+class _OfferedBaseline:
+    """Shows a baseline the observations of the env that it was written for, whatever wrappers make of them."""
+
+    def __init__(self, name: str, agent: Agent, tap: _Tap | None) -> None:
+        self._name = name
+        self._agent = agent
+        self._tap = tap
+
+    def act(self, observation: Any) -> Any:
+        try:
+            return self._agent.act(self._tap.latest if self._tap else observation)
+        except Exception as error:
+            raise BaselineError(f'the baseline "{self._name}" failed: {one_line(error)}') from error
+
+
 def baselines_of(env: Env, seed: int = 0) -> dict[str, Agent]:
-    """Return the env's baselines by name, the random one first."""
-    offered = offer_of(env).baselines if keeps_offered_actions(env) else {}
-    return {RANDOM: RandomAgent(env, seed), **offered}
+    """Return the env's baselines by name, the random one first. Ask for them before the episode's reset.
+
+    Those that it offers are left out where a wrapper has changed the actions.
+    """
+    baselines: dict[str, Agent] = {RANDOM: RandomAgent(env, seed)}
+    inner = offering_env(env)
+    if inner.action_space == env.action_space:
+        for name, agent in offer_of(env).baselines.items():
+            baselines[name] = _OfferedBaseline(name, agent, _tap_on(inner, env))
+    return baselines
 
 
 def make_baseline(name: str, env: Env, seed: int = 0) -> Agent:

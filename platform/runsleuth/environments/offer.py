@@ -25,7 +25,7 @@ class EvaluationOffer:
         held_out: settings for the env's `set_phase`, which take the place of training's.
         cases: the `options` of one `reset` for each fixed case. Each is played once, in this order.
         scores: by name, a function that scores the episode which has just ended. None leaves it out of the mean.
-        baselines: by name, agents to compare with. A `random` one is always added.
+        baselines: by name, agents to compare with, which see this env's own observations. `random` is always added.
         facts: returns JSON values about the episode which has just ended, for the run's `episodes.json`.
         replay: takes that episode's rewards, and returns a record of it for the report, or None to keep none.
     """
@@ -48,9 +48,9 @@ def offer_of(env: Env) -> EvaluationOffer:
     return offer
 
 
-def keeps_offered_actions(env: Env) -> bool:
-    """Say whether the wrappers have left the action space as the offer's baselines know it."""
+def offering_env(env: Env) -> Env:
+    """Return the env or wrapper that makes the offer, which may lie inside further wrappers."""
     if not env.has_wrapper_attr(OFFER_METHOD):
-        return True
-    offering_env = getattr(env.get_wrapper_attr(OFFER_METHOD), "__self__", env)
-    return bool(offering_env.action_space == env.action_space)
+        return env
+    inner: Env = getattr(env.get_wrapper_attr(OFFER_METHOD), "__self__", env)
+    return inner

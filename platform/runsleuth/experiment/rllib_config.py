@@ -23,7 +23,8 @@ def _with_parts(experiment: Experiment, facts: EnvFacts) -> AlgorithmConfig:
     config.learners(learner_class=parts.learner)
     module_spec = RLModuleSpec(parts.module, model_config=parts.model_config)
     config.rl_module(rl_module_spec=module_spec, model_config=parts.model_config)
-    for key, value in (experiment.training.model_dump(exclude=MODULE_KEYS) | parts.settings).items():
+    settings = experiment.training.model_dump(exclude=MODULE_KEYS) | parts.settings
+    for key, value in settings.items():
         assert hasattr(config, key), f"no part of {experiment.algorithm} reads {key}"
         setattr(config, key, value)
     return config

@@ -27,20 +27,6 @@ class Debugging(Protocol):
     def case(self) -> Case:
         """Return the case being played, with its answers."""
 
-    def observe(self) -> dict[str, Any]:
-        """Return what the agent sees now."""
-
-
-class _Rules:
-    """Reads the env's own observation, since a wrapper may have changed the one that it is given."""
-
-    def __init__(self, env: Debugging) -> None:
-        self._env = env
-        self._agent = RulesAgent(env.feature_names, env.action_names)
-
-    def act(self, observation: object) -> int:
-        return self._agent.act(self._env.observe())
-
 
 class _Oracle:
     def __init__(self, env: Debugging) -> None:
@@ -108,7 +94,7 @@ def evaluation_offer(env: Debugging) -> EvaluationOffer:
             "recovery_rate": lambda: examiner.grade().recovered,
             "score": lambda: examiner.grade().score,
         },
-        baselines={"rules": _Rules(env), "oracle": _Oracle(env)},
+        baselines={"rules": RulesAgent(env.feature_names, env.action_names), "oracle": _Oracle(env)},
         facts=examiner.facts,
         replay=examiner.replay,
     )

@@ -92,7 +92,7 @@ class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
         self.log = []
         self._seeded = True
         self._playing = True
-        return self.observe(), {}
+        return self._observe(), {}
 
     def step(self, action: int | np.integer[Any]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Take the action with this index in `action_names`."""
@@ -116,7 +116,7 @@ class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
             self._playing = False
             info["cause"] = sessions.bank.causes[sessions.bank.cause[sessions.case[0]]]
             info["is_success"] = bool(step.success[0])
-        return self.observe(), float(step.reward[0]), terminated, truncated, info
+        return self._observe(), float(step.reward[0]), terminated, truncated, info
 
     def render(self) -> Any:
         """Return the episode so far as a debugging log, if the render mode is "ansi"."""
@@ -127,6 +127,6 @@ class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
         left = {budget: int(count[0]) for budget, count in sessions.left.items()}
         return render_log(self.case(), self.log, left, legal if self._playing else [])
 
-    def observe(self) -> Observation:
+    def _observe(self) -> Observation:
         """Return what the agent sees now."""
         return {key: value[0] for key, value in self.sessions.observe().items()}
