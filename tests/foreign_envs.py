@@ -153,6 +153,18 @@ class IndexedPort(OnePort):
         self.bind(folder, env_index)
 
 
+class SlowToClose(Echo):
+    """Writes a file as it closes, if it has played, and takes a second over it."""
+
+    def __init__(self, file):
+        self.file = Path(file)
+
+    def close(self):
+        if self.steps > 1:
+            time.sleep(1)
+            self.file.write_text("whole")
+
+
 class Trouble(Echo):
     """Gets into trouble at its step number `at`. With `once`, only the first copy to get there does.
 

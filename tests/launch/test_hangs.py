@@ -10,6 +10,7 @@ import pytest
 
 from commands import ROOT, rows_in, runsleuth, train, wait_for, write_experiment
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment import env_evaluator
 from runsleuth.launch import deadline
 from runsleuth.rllib import sampling
 from runsleuth.runs.checkpoint import checkpoints_in
@@ -153,3 +154,12 @@ def test_ctrl_c_leaves_a_checkpoint_and_no_process(tmp_path, command, runners, w
     assert saved(run) == [iteration]
     assert RunFolder(run).record()["status"] == "interrupted"
     assert_no_process_is_left(tmp_path)
+
+
+def test_a_sound_env_is_given_time_to_close(tmp_path, monkeypatch):
+    for module in (sampling, env_evaluator):
+        monkeypatch.setattr(module, "CLOSING_SECONDS", 0.1)
+    keys = {"workers": {"envs_per_runner": 1}, "evaluation": {"env": {"file": str(tmp_path / "evaluation")}}}
+    path = write_experiment(tmp_path, "foreign_envs:SlowToClose", {"file": str(tmp_path / "training")}, **keys)
+    train(path, tmp_path / "run")
+    assert [(tmp_path / name).read_text() for name in ("training", "evaluation")] == ["whole", "whole"]

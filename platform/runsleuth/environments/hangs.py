@@ -87,7 +87,7 @@ def watching_env(
         yield
 
 
-def close_broken(env_id: str, close: Callable[[], None]) -> None:
-    """Give an env that has hung or failed a short chance to free what it holds."""
-    with suppress(Exception), watching_env(env_id, CLOSING_SECONDS):
+def try_to_close(env_id: str, close: Callable[[], None], seconds: float = CLOSING_SECONDS) -> None:
+    """Give an env so long to free what it holds. The default suits one that has hung or failed."""
+    with suppress(Exception), watching_env(env_id, seconds):
         close()

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import baselines_of
 from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play
 from runsleuth.environments.adapter import Interface
-from runsleuth.environments.hangs import close_broken, watching_env
+from runsleuth.environments.hangs import CLOSING_SECONDS, try_to_close, watching_env
 from runsleuth.environments.held_out import make_held_out_env
 from runsleuth.environments.random_state import keeping_random_state
 from runsleuth.environments.resolver import Env
@@ -18,7 +19,7 @@ from runsleuth.runs.episodes import Played, write_episodes
 
 
 def make_evaluation_env(experiment: Experiment, base: EvaluationBase = None, env_index: int = 0) -> Env:
-    """Make the env on which an experiment is evaluated."""
+    """Make the env on which an experiment is evaluated. In a sweep, `base` takes the place of `env.config`."""
     settings = experiment.env.config if base is None else base
     return make_held_out_env(experiment.env.id, settings, experiment.evaluation.env, env_index)
 
@@ -35,18 +36,22 @@ class EnvEvaluator:
         self._base = base
         self._env_index = env_index
         self._env: Env | None = None
+        self._closing_seconds: float = CLOSING_SECONDS
         self._played: dict[str, list[Episode]] = {}
 
     @contextmanager
     def _using_env(self) -> Iterator[Env]:
         env_id = self._experiment.env.id
-        with keeping_random_state(env_id), watching_env(env_id, self._experiment.workers.hang_seconds):
+        hang_seconds = self._experiment.workers.hang_seconds
+        self._closing_seconds = CLOSING_SECONDS  # unless this use ends well
+        with keeping_random_state(env_id), watching_env(env_id, hang_seconds):
             if self._env is None:
                 self._env = make_evaluation_env(self._experiment, self._base, self._env_index)
             yield self._env
+        self._closing_seconds = hang_seconds  # A sound env may have much to write, such as a video.
 
     def open(self) -> None:
-        """Make the env, unless it is open."""
+        """Forget the latest evaluation, and make the env unless it is open."""
         self.forget()
         with self._using_env():
             pass
@@ -75,12 +80,12 @@ class EnvEvaluator:
         self._played = {}
 
     def store(self, run: Path) -> None:
-        """Write every agent's episodes, and the trained agent's replays."""
+        """Write every agent's episodes, and the trained agent's replays, the worst first."""
         if not self._played.get(AGENT):
             return
         played = {name: list(map(_stored, episodes)) for name, episodes in self._played.items()}
         replays = [_stored(episode) | episode.replay for episode in self._played[AGENT] if episode.replay]
-        write_episodes(run, played, replays)
+        write_episodes(run, played, sorted(replays, key=itemgetter("episode_return")))
 
     def close(self) -> None:
         """Close the env. Its next use opens another."""
@@ -88,4 +93,4 @@ class EnvEvaluator:
         self._env = None
         if env is not None:
             with keeping_random_state(self._experiment.env.id):
-                close_broken(self._experiment.env.id, env.close)
+                try_to_close(self._experiment.env.id, env.close, self._closing_seconds)

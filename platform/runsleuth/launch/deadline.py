@@ -55,7 +55,9 @@ class Deadline:
             if now > self._requested_at + INTERRUPT_GRACE_SECONDS:
                 return KeyboardInterrupt()
             if now > cut_off:
-                return OutOfTimeError(f"stop.seconds has passed, and {work} was cut off after {now - began:.0f} s")
+                return OutOfTimeError(
+                    f"stop.seconds has passed, and the wait for {work} was cut off after {now - began:.0f} s"
+                )
             if now > next_reminder:
                 next_reminder = now + REMINDER_SECONDS
                 self._say(f"Still waiting for {work} ({now - began:.0f} s so far).")

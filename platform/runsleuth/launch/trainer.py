@@ -4,10 +4,11 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
+from runsleuth.agents.baselines import BaselineError
 from runsleuth.agents.evaluation import Scores
 from runsleuth.environments import watchdog
 from runsleuth.environments.adapter import completed
@@ -71,7 +72,6 @@ class Training:
         self._saved = start["iteration"] if checkpoint else None
         self._evaluated: int | None = None
         self._takes_turns = False  # whether the evaluation env can be open only while the training envs are closed
-        self._cut_off = False
         self._no_upload_before = 0.0
         stored = {int(folder.name) for folder in checkpoints_in(run.path)}
         with_checkpoint = [row for row in reversed(rows) if row["iteration"] in stored]
@@ -140,7 +140,6 @@ class Training:
                 self.save()
                 raise WorkError(f"{error}, so nothing was trained. Raise it, or see why the env is so slow.") from error
             self._say(f"{error}.")
-            self._cut_off = True
             return {name: self.row[name] for name in ("env_steps", "phase") if name in self.row} | {"episodes": 0}
 
     def _evaluate(self) -> None:
@@ -148,7 +147,8 @@ class Training:
         self.save()
         is_last = self.share_done == 1
         if is_last or self._takes_turns:
-            self.algorithm.close_envs(may_hang=self._cut_off)
+            with suppress(OutOfTimeError), self._deadline.limiting("the envs to close", self._abort):
+                self.algorithm.close_envs()
         try:
             with self._deadline.limiting("the evaluation", self._abort):
                 self._open_evaluator()
@@ -156,7 +156,6 @@ class Training:
         except OutOfTimeError as error:
             ended = self.evaluator.scores().get(AGENT, {}).get("episodes", 0)
             self._say(f"{error}. Only the {ended} episodes that had ended count.")
-            self._cut_off = True
             self.row["seconds"] = self._deadline.seconds
         except EnvHungError as error:
             self.evaluator.close()
@@ -223,7 +222,7 @@ class Training:
             try:
                 with self._deadline.limiting("the baselines' evaluation", self._abort):
                     self.evaluator.play_baselines()
-            except (EnvHungError, OutOfTimeError) as error:
+            except (BaselineError, EnvHungError, OutOfTimeError) as error:
                 self._say(f"Not all baselines were scored: {error}.")
         self.evaluator.store(self._run.path)
         self._run.update(status="finished")

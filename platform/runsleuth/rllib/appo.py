@@ -61,7 +61,7 @@ class _WithoutTarget(nn.Module):
 
 
 class ClippedAPPOLearner(OwnLearner, APPOTorchLearner):  # type: ignore[misc]
-    """Is RLlib's APPO learner, with the adjoint clip and without its thread."""
+    """This is RLlib's APPO learner, with the adjoint clip and without its thread."""
 
     def update(  # type: ignore[override]
         self, training_data: TrainingData, *, return_state: bool = False, **options: Any

@@ -106,7 +106,7 @@ class OwnLearner(AdjointClipMixin):
 
 
 class ArrayOnlyLearner(OwnLearner, TorchLearner):
-    """Is the base of a learner that extends no algorithm of RLlib's, and so has no loss outside its own `update`."""
+    """This is the base of a learner that extends none of RLlib's, and has no loss outside its own `update`."""
 
     def compute_loss_for_module(self, **kwargs: Any) -> Any:
         """Refuse the call, which only RLlib's update would make."""

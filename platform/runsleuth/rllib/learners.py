@@ -37,7 +37,7 @@ class PPOLearnerConfig(Protocol):
 
 
 class ClippedPPOLearner(OwnLearner, PPOTorchLearner):
-    """Is RLlib's PPO learner, with the adjoint clip and weight decay."""
+    """This is RLlib's PPO learner, with the adjoint clip and weight decay."""
 
     config: PPOLearnerConfig  # type: ignore[assignment]
 

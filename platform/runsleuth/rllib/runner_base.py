@@ -11,7 +11,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from runsleuth.cluster.ray_private import adopt_env
 from runsleuth.environments import watchdog
-from runsleuth.environments.hangs import EnvHungError, close_broken, watching_env
+from runsleuth.environments.hangs import EnvHungError, try_to_close, watching_env
 from runsleuth.environments.spaces import Description
 from runsleuth.environments.vector import VectorEnv
 
@@ -163,7 +163,7 @@ class AdaptedRunner(SingleAgentEnvRunner):
                         self.make_env()
                     return sample()
             except EnvHungError as hang:
-                close_broken(self.config.env, self.stop)
+                try_to_close(self.config.env, self.stop)
                 hangs += 1
                 if hangs == HANGS_IN_A_ROW:
                     raise EnvHungError(f"{hang}. It has hung {hangs} times with no sample in between") from hang

@@ -57,6 +57,7 @@ class Resilient(NoLogFolder, _Algorithm):
     learner_group: LearnerGroup
     metrics: MetricsLogger
 
+    _closes_in_haste = False
     _last_probe_time = 0.0
     _last_sample_time = 0.0
     _env_steps_at_last_sample = 0
@@ -72,12 +73,16 @@ class Resilient(NoLogFolder, _Algorithm):
 
     def step(self) -> dict[str, Any]:
         """Run one iteration."""
+        self._closes_in_haste = True  # unless the iteration ends well
         with starting_no_cluster():
-            return super().step()
+            result = super().step()
+        self._closes_in_haste = False
+        return result
 
-    def close_envs(self, *, may_hang: bool = False) -> None:
-        """Close the envs of every runner. With `may_hang`, one that is stuck in a sample is not waited for long."""
-        seconds = CLOSING_SECONDS if may_hang else PATIENT_CLOSING_SECONDS
+    def close_envs(self) -> None:
+        """Close the envs of every runner. After a broken iteration, when one may be stuck, the wait is short."""
+        seconds = CLOSING_SECONDS if self._closes_in_haste else PATIENT_CLOSING_SECONDS
+        self._closes_in_haste = True  # They are given their time only once.
         with suppress(EnvHungError), watching_env(self.config.env, seconds):
             self.env_runner.stop()
         self.env_runner_group.foreach_env_runner(
@@ -87,7 +92,7 @@ class Resilient(NoLogFolder, _Algorithm):
     def cleanup(self) -> None:
         """Close the envs and end the runners, even those that hang."""
         with suppress(Exception):  # A failure to close must not hide how the run ended.
-            self.close_envs(may_hang=True)
+            self.close_envs()
         kill_remote_runners(self.env_runner_group)
         super().cleanup()
 

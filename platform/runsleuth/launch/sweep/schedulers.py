@@ -83,7 +83,7 @@ def _mutated_block(options: list[Any], present: Any) -> Any:
 def _finish_mutation(experiment: Experiment, block_keys: Sequence[str], config: dict[str, Any]) -> dict[str, Any]:
     """Mutate the swept blocks, and bring the numbers that Tune has mutated back into their ranges."""
     space = sweep_of(experiment).space
-    values = config["plan"]["values"]
+    values = config["plan"]["values"]  # In Tune's config of a trial, this is where its swept settings lie.
     for key in block_keys:
         values[key] = _mutated_block(space[key].options, values[key])
     for key, dimension in space.items():

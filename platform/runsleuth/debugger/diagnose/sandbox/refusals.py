@@ -28,6 +28,7 @@ REFUSING_TEXTS = (
 )
 MOST_QUOTED = 200
 
+# A write is "refused" by our own guard in Python, and "denied" by the kernel.
 Kind = Literal["refused", "denied", "full", "missing", "program", "assertion", "other"]
 KINDS_BY_ERRNO: dict[int, Kind] = {errno.ENOSPC: "full", errno.ENOENT: "missing"}
 
@@ -123,7 +124,8 @@ def _explain(error: Note, isolation: Isolation) -> str | None:
         return f"it seems to have refused a write ({error.text})"
     if error.kind == "denied" and all(map(_user_may_write, paths)):
         return f"it refused a write to {paths[-1]}"
-    if error.kind == "missing" and paths != error.paths and not isolation.fence and _was_left_out(paths[0], isolation):
+    is_in_the_copy = paths != error.paths  # Only there does the script know a file by another path than its real one.
+    if error.kind == "missing" and is_in_the_copy and not isolation.fence and _was_left_out(paths[0], isolation):
         return f"its copy of the project lacks {paths[0]}"
     if error.kind == "program":
         closed = [path for path in error.paths if _is_closed(path, isolation) and _user_may_write(path)]
