@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -24,3 +25,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """Return an exception's type and message on one line, fit to quote inside one of our messages."""
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise `InputError` unless these modules, which one of the package's extras installs, can be imported."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise InputError(
+                f'{purpose} needs {module}, which is not installed. It comes with the extra "runsleuth[{extra}]".'
+            )

@@ -186,10 +186,6 @@ def test_an_env_beside_the_file_is_found_from_anywhere(load, tmp_path, env_id):
             'phase "a".*Did you mean "restarts"',
         ),
         ([f"env.id={DEBUGGER}", "evaluation.env.split=dev"], 'unknown split "dev"'),
-        (
-            ["env.id=FrozenLake-v1", "training.normalize_rewards=true"],
-            "not available for an env with Discrete observations",
-        ),
     ],
 )
 def test_what_the_env_cannot_honour_is_refused_before_launch(load, overrides, message):
@@ -242,7 +238,7 @@ def test_build_config_gives_rllibs_config_with_auto_resolved(load, tmp_path):
 
 
 def test_every_key_is_documented():
-    docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("experiments", "algorithms", "sweeps"))
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     keys = {key for algorithm in ALGORITHMS.values() for _, key in known_keys(algorithm.keys)}
     assert [key for key in keys if not re.search(rf"[`.]{key}\b", docs)] == []
 

@@ -54,7 +54,7 @@ class TrainingReport:
         self.say("workers: " + ", ".join(f"{name} {count}" for name, count in counts.items()))
         self.say(f"run folder: {folder}")
         if facts.stock_reason:
-            self.say(f"This env has {facts.stock_reason}, so it is sampled by RLlib's stock runner, which is slower.")
+            self.say(f"This run takes RLlib's stock path, which is slower, since {facts.stock_reason}.")
         if experiment.overlaps and not workers.env_runners:
             self.say("With no remote runner, sampling cannot overlap with learning.")
         if any(experiment.runtime_env.values()) and not (workers.env_runners or workers.learners):

@@ -1,11 +1,12 @@
 """Makes the env on which an agent is evaluated."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from runsleuth.environments.offer import offer_of
-from runsleuth.environments.resolver import Env, accepted_settings, blaming, make_env
+from runsleuth.environments.parts import NamedPart, blaming
+from runsleuth.environments.resolver import Env, accepted_settings, make_env
 from runsleuth.errors import InputError
 
 SPLIT = "split"  # the held-out setting that `--split` changes
@@ -27,7 +28,11 @@ def hold_out(env: Env, changes: Mapping[str, Any]) -> None:
 
 
 def make_held_out_env(
-    env_id: str, training_settings: Mapping[str, Any], changes: Mapping[str, Any], env_index: int = 0
+    env_id: str,
+    training_settings: Mapping[str, Any],
+    changes: Mapping[str, Any],
+    env_index: int = 0,
+    wrappers: Sequence[NamedPart] = (),
 ) -> Env:
     """Make an env with training's settings, then its own held-out ones over those, and `changes` over both.
 
@@ -35,7 +40,9 @@ def make_held_out_env(
     """
     for_constructor = accepted_settings(env_id, changes)
     with ExitStack() as unless_made:
-        env: Env = unless_made.enter_context(make_env(env_id, {**training_settings, **for_constructor}, env_index))
+        env: Env = unless_made.enter_context(
+            make_env(env_id, {**training_settings, **for_constructor}, env_index, wrappers)
+        )
         with blaming(f'cannot make env "{env_id}" for evaluation'):
             unknown = changes.keys() - for_constructor.keys() - offer_of(env).held_out.keys()
             if unknown:

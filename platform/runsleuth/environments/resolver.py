@@ -1,23 +1,19 @@
 """Finds and makes the env that an id names: a Gymnasium id, `module:Class` or `./file.py:Class`."""
 
-import hashlib
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runsleuth.cluster.shipped import localized
-from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.environments.parts import NamedPart, blaming, import_source, make_part
+from runsleuth.errors import InputError
 from runsleuth.files import user_path
 
 # Any env may put these two in `info`.
@@ -26,49 +22,7 @@ SUCCESS_KEY = "is_success"
 GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
 OUR_ENVS = "runsleuth.env"  # the module that registers them
 ENV_INDEX = "env_index"  # a constructor that names this is given a number of its own
-GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
 Env = gymnasium.Env[Any, Any]
-
-
-@contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Report a failure in the user's own code as bad input."""
-    try:
-        yield
-    except (InputError, WorkError) as error:
-        raise InputError(f"{subject}: {error}") from error
-    except SystemExit as error:
-        raise InputError(f"{subject}: it called sys.exit({error.code!r})") from error
-    except Exception as error:
-        raise InputError(f"{subject}: {one_line(error).partition(GYMNASIUMS_POSTSCRIPT)[0]}") from error
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def import_source(source: str) -> Any:
-    """Import a module by its name, or by the path of its file."""
-    with blaming(f'cannot import "{source}"'):
-        if not source.endswith(".py"):
-            here = str(Path.cwd())
-            if here not in sys.path:
-                sys.path.append(here)  # `python` would look here, but an installed command does not
-            return importlib.import_module(source)
-        path = localized(user_path(source)).resolve()
-        name = f"{path.stem}_{_short_hash(str(path))}"
-        if name not in sys.modules:
-            spec = importlib.util.spec_from_file_location(name, path)
-            assert spec
-            assert spec.loader
-            sys.path.append(str(path.parent))  # for the file's own imports of its neighbours
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            try:
-                spec.loader.exec_module(sys.modules[name])
-            except BaseException:
-                del sys.modules[name]
-                raise
-        return sys.modules[name]
 
 
 def _unknown_env(env_id: str, name: str, module: object) -> InputError:
@@ -135,8 +89,7 @@ def takes_env_index(env_id: str) -> bool:
     return False
 
 
-def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0) -> Env:
-    """Make one env. A constructor that names `env_index` gets it, unless the settings give their own."""
+def _bare_env(env_id: str, settings: Mapping[str, Any], env_index: int) -> Env:
     with blaming(f'cannot make env "{env_id}"'):
         spec = find_spec(env_id)
         creator = env_class(env_id)
@@ -147,3 +100,15 @@ def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0) -> En
         if takes_env_index(env_id):
             arguments.setdefault(ENV_INDEX, env_index)
         return gymnasium.make(spec, disable_env_checker=True, **arguments)
+
+
+def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0, wrappers: Sequence[NamedPart] = ()) -> Env:
+    """Make one env inside its wrappers. A constructor that names `env_index` gets it, unless the settings have one."""
+    with ExitStack() as unless_made:
+        env: Env = unless_made.enter_context(_bare_env(env_id, settings, env_index))
+        for wrapper in wrappers:
+            env = make_part("wrapper", wrapper, env)
+            if not isinstance(env, gymnasium.Env):
+                raise InputError(f'the wrapper "{wrapper["id"]}" must return a Gymnasium env, not {env!r:.60}')
+        unless_made.pop_all()
+    return env

@@ -1,7 +1,7 @@
 """Makes the vector env that a runner steps. Whatever the env's own spaces are, it has the network's."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +13,7 @@ from gymnasium.wrappers import TransformObservation
 
 from runsleuth.environments.adapter import SpaceAdapter, describe_spaces
 from runsleuth.environments.hangs import note_answer
+from runsleuth.environments.parts import NamedPart
 from runsleuth.environments.resolver import Env, find_spec, make_env, takes_env_index, with_local_paths
 from runsleuth.environments.spaces import Description, unmasked
 from runsleuth.environments.steps import PlainSteps
@@ -79,7 +80,11 @@ def network_view(env: Env) -> Env:
 
 
 def looped_vector_env(
-    env_id: str, settings: Mapping[str, Any], env_indices: range, wrap: Callable[[Env], Env] = lambda env: env
+    env_id: str,
+    settings: Mapping[str, Any],
+    env_indices: range,
+    wrap: Callable[[Env], Env] = lambda env: env,
+    wrappers: Sequence[NamedPart] = (),
 ) -> SyncVectorEnv:
     """Return single envs that are stepped in turn, one for each index. Each is seen through `network_view`.
 
@@ -89,7 +94,7 @@ def looped_vector_env(
         envs: list[Env] = []
         for env_index in env_indices:
             try:
-                envs.append(opened.enter_context(make_env(env_id, settings, env_index)))
+                envs.append(opened.enter_context(make_env(env_id, settings, env_index, wrappers)))
             except InputError as error:
                 if not envs:
                     raise

@@ -21,7 +21,9 @@ from runsleuth.runs.episodes import Played, write_episodes
 def make_evaluation_env(experiment: Experiment, base: EvaluationBase = None, env_index: int = 0) -> Env:
     """Make the env on which an experiment is evaluated. In a sweep, `base` takes the place of `env.config`."""
     settings = experiment.env.config if base is None else base
-    return make_held_out_env(experiment.env.id, settings, experiment.evaluation.env, env_index)
+    return make_held_out_env(
+        experiment.env.id, settings, experiment.evaluation.env, env_index, experiment.env.named_wrappers
+    )
 
 
 def _stored(episode: Episode) -> Played:

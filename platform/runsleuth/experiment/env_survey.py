@@ -10,8 +10,9 @@ from runsleuth.environments.adapter import SpaceAdapter, describe_interface, fir
 from runsleuth.environments.hangs import watching_env
 from runsleuth.environments.held_out import SPLIT, held_out_settings
 from runsleuth.environments.offer import offer_of
-from runsleuth.environments.resolver import Env, blaming, make_env
-from runsleuth.environments.spaces import MASK, is_masked, unmasked
+from runsleuth.environments.parts import blaming
+from runsleuth.environments.resolver import Env
+from runsleuth.environments.spaces import MASK, is_masked
 from runsleuth.environments.vector import native_vector_env, network_view
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
@@ -56,15 +57,6 @@ def _kind_of(space: spaces.Space[Any]) -> str:
     return next(kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gymnasium.spaces"))
 
 
-def _stock_reason(env: Env) -> str | None:
-    observations = unmasked(env.observation_space)
-    if not isinstance(observations, spaces.Box):
-        return f"{type(observations).__name__} observations"
-    if not isinstance(env.action_space, spaces.Discrete | spaces.Box):
-        return f"{type(env.action_space).__name__} actions"
-    return None
-
-
 def _check_offer(experiment: Experiment, env: Env) -> None:
     offer = offer_of(env)
     check_metric(experiment, [*COMMON_SCORES, *offer.scores])
@@ -78,6 +70,8 @@ def _check_offer(experiment: Experiment, env: Env) -> None:
 
 
 def _is_natively_vectorised(experiment: Experiment) -> bool:
+    if experiment.env.wrappers:
+        return False
     with blaming(f'cannot make the vector form of env "{experiment.env.id}"'):
         native = native_vector_env(experiment.env.id, experiment.env.config, count=1)
     if native:
@@ -88,12 +82,12 @@ def _is_natively_vectorised(experiment: Experiment) -> bool:
 def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_index: int) -> EnvFacts:
     """Check the training env and the evaluation env. Only one of them is open at a time."""
     env_id = experiment.env.id
-    with make_env(env_id, experiment.env.config, env_index) as env:
+    with experiment.env.make(env_index) as env:
         _check_mask(env_id, env)
         with blaming(f'env "{env_id}" cannot be trained on'):
             interface = describe_interface(env)
             SpaceAdapter(interface)
-        stock_reason = _stock_reason(env)
+        observation_space = env.observation_space
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
@@ -113,9 +107,9 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         interface=interface,
         provenance=provenance,
         split=split,
+        observation_space=observation_space,
         action_space=action_space,
         natively_vectorised=_is_natively_vectorised(experiment),
-        stock_reason=stock_reason,
     )
 
 

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
+from runsleuth.environments.parts import NamedPart
+
 AUTO = "auto"
 
 
@@ -80,3 +82,29 @@ class Section(BaseModel):
     @classmethod
     def _bare_heading_is_empty(cls, value: object) -> object:
         return _empty_if_none(value)
+
+
+class Part(Section):
+    """Names a class or function of the user's, with its keyword arguments. A bare id stands for `{id: ...}`."""
+
+    id: Annotated[str, Field(min_length=1)]
+    config: Settings = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_id_is_a_part(cls, value: object) -> object:
+        return {"id": value} if isinstance(value, str) else value
+
+    def named(self) -> NamedPart:
+        """Return it as plain data, which RLlib's configs and checkpoints can hold."""
+        return NamedPart(id=self.id, config=self.config)
+
+
+def _as_list(value: object) -> object:
+    """Read a heading with nothing under it as no parts, and a single part as a list of one."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str | dict) else value
+
+
+PartList = Annotated[list[Part], BeforeValidator(_as_list)]

@@ -2,23 +2,29 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from runsleuth.cluster.shipped import localized
+from runsleuth.environments.parts import find_part
 from runsleuth.environments.resolver import accepted_settings, env_class, path_settings
 from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked, keys_for
 from runsleuth.experiment.explanations import SPACE, dotted, explain, known_keys
-from runsleuth.experiment.schema import Dimension, Experiment, Origin
+from runsleuth.experiment.schema import Experiment, Origin
+from runsleuth.experiment.sweep_keys import Dimension
 from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
 from runsleuth.runs.folder import flattened
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
+# The keys that name parts, with what a message calls each. A key may hold one part, or a list of them.
+PART_KEYS = {"env.wrappers": "wrapper"}
 
 
 class Draft:
@@ -40,6 +46,8 @@ class Draft:
             if location:
                 if parent[location[-1]] is None:
                     parent[location[-1]] = {}
+                if isinstance(parent[location[-1]], str) and _holds_a_part(location):
+                    parent[location[-1]] = {"id": parent[location[-1]]}
                 parent = parent[location[-1]]
             if location == SPACE:
                 return _place_in_space(parent, key.split(".", len(SPACE))[-1])
@@ -105,23 +113,48 @@ class Draft:
         except ValidationError as error:
             raise self._error(*explain(error, keys_for(self._data))) from error
 
-    def _anchored_id(self, location: KeyPath, env_id: str) -> str:
-        source, _, name = env_id.rpartition(":")
+    def _anchored_id(self, location: KeyPath, code_id: str, find: Callable[[str], object] = env_class) -> str:
+        """Return the id with its file's absolute path, if it names a file. `find` must find what it names."""
+        source, _, name = code_id.rpartition(":")
         file = self._anchored(location, source if source.endswith(".py") else f"{source}.py")
-        env_id = f"{file}:{name}" if source.endswith(".py") or (source and file.is_file()) else env_id
+        code_id = f"{file}:{name}" if source.endswith(".py") or (source and file.is_file()) else code_id
         try:
-            env_class(env_id)
+            find(code_id)
         except InputError as error:
             raise self._error(location, str(error)) from error
-        return env_id
+        return code_id
+
+    def _anchor_parts_at(self, parent: Any, location: KeyPath, kind: str) -> None:
+        """Anchor the ids in one value: an id, a mapping with an id, or a list of either."""
+        value = parent[location[-1]]
+        if isinstance(value, list):
+            for index in range(len(value)):
+                self._anchor_parts_at(value, (*location, index), kind)
+        elif isinstance(value, dict) and "id" in value:
+            self._anchor_parts_at(value, (*location, "id"), kind)
+        elif isinstance(value, str):
+            parent[location[-1]] = self._anchored_id(location, value, partial(find_part, kind))
+
+    def _anchor_parts(self, key: str, kind: str) -> None:
+        """Anchor the parts of a dotted key, in its place and among the sweep's options."""
+        location = tuple(key.split("."))
+        parent = _parent_of(self._data, location)
+        if parent is not None:
+            self._anchor_parts_at(parent, location, kind)
+        inner_keys = [swept for swept in self._space() if re.fullmatch(rf"{key}(\.\d+|\.id|\.\d+\.id)", swept)]
+        places = {place: parent for name in (key, *inner_keys) for parent, place, _ in self._option_places(name)}
+        for place, parent in places.items():
+            self._anchor_parts_at(parent, place, kind)
+
+    def _space(self) -> dict[str, Any]:
+        return (self._data.get("sweep") or {}).get("space") or {}
 
     def _option_places(self, key: str) -> Iterator[tuple[Any, KeyPath, Any]]:
         """Find a dotted key among the sweep's options, swept alone or inside a block.
 
         Each place is the list or mapping that holds the value, the value's location, and the whole option.
         """
-        space = (self._data.get("sweep") or {}).get("space") or {}
-        for swept_key, dimension in space.items():
+        for swept_key, dimension in self._space().items():
             if not f"{key}.".startswith(f"{swept_key}."):
                 continue
             inner = key.split(".")[len(swept_key.split(".")) :]
@@ -178,8 +211,14 @@ class Draft:
         if experiment.env:
             self._anchor_all("env.id", self._anchored_id)
             self._anchor_path_settings()
+        for key, kind in PART_KEYS.items():
+            self._anchor_parts(key, kind)
         defaults = type(experiment.training).model_fields.keys() - (self._data.get("training") or {}).keys()
         return self._validated().with_origin(Origin(home, frozenset(defaults)))
+
+
+def _holds_a_part(location: KeyPath) -> bool:
+    return dotted(location[:-1] if isinstance(location[-1], int) else location) in PART_KEYS
 
 
 def _place_in_space(space: dict[str, Any], key: str) -> tuple[Any, KeyPath]:
@@ -256,3 +295,13 @@ def data_paths(experiment: Experiment) -> set[str]:
         for settings in (experiment.env.config, experiment.evaluation.env):
             paths += [settings.get(name) for name in path_settings(experiment.env.id)]
     return {path for path in paths if isinstance(path, str)}
+
+
+def code_ids(experiment: Experiment) -> set[str]:
+    """Return the ids of the env and of all the parts that the experiment names."""
+    values = flattened(experiment.model_dump(), ".")
+    ids = {values.get("env.id")}
+    for key in PART_KEYS:
+        ids.add(values.get(f"{key}.id"))
+        ids.update(part["id"] for part in values.get(key) or ())
+    return {code_id for code_id in ids if code_id}

@@ -17,7 +17,6 @@ def preflight(experiment: Experiment, evaluation_base: EvaluationBase = None, en
             f"{experiment.algorithm} needs {' or '.join(algorithm.action_spaces)} actions, "
             f'and env "{facts.subject}" has {facts.action_space} ones'
         )
-    if not algorithm.falls_back_to_stock_runner:
-        facts = replace(facts, stock_reason=None)
+    facts = replace(facts, stock_reason=algorithm.stock_reason(experiment, facts))
     algorithm.check(experiment, facts)
     return facts

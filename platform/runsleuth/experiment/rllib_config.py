@@ -11,7 +11,7 @@ from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.workers import Resources, cpus_each
 from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
 from runsleuth.rllib.clip_mixin import LIMIT_KEY
-from runsleuth.rllib.runner_base import DEFAULT_OPTIONS
+from runsleuth.rllib.runner_base import DEFAULT_OPTIONS, runner_options
 from runsleuth.rllib.sampling import PROBE_SECONDS
 from runsleuth.rllib.stock_runner import StockEnvRunner
 
@@ -33,6 +33,7 @@ def _with_parts(experiment: Experiment, facts: EnvFacts) -> AlgorithmConfig:
 def _add_env(config: AlgorithmConfig, experiment: Experiment) -> None:
     curricula = [partial(CurriculumCallback, **experiment.curriculum.model_dump())] if experiment.curriculum else []
     config.environment(experiment.env.id, env_config=experiment.env.config)
+    runner_options(config)["wrappers"] = experiment.env.named_wrappers
     config.callbacks([RewardComponentCallback, *curricula])  # type: ignore[list-item]
     config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes.
 
@@ -53,9 +54,9 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
         num_cpus_per_learner="auto" if workers.gpus_per_learner else cpus,
         learner_config_dict={LIMIT_KEY: experiment.adjoint_clip},
     )
+    config.runner_options = DEFAULT_OPTIONS | {"hang_seconds": workers.hang_seconds}
     if experiment.env:
         _add_env(config, experiment)
-    config.runner_options = DEFAULT_OPTIONS | {"hang_seconds": workers.hang_seconds}
     config.training(grad_clip_by="global_norm")
     config.fault_tolerance(env_runner_health_probe_timeout_s=PROBE_SECONDS)
     config.debugging(seed=experiment.seed, log_sys_usage=False)

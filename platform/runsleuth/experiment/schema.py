@@ -3,21 +3,21 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     PlainValidator,
     PrivateAttr,
     ValidationInfo,
-    model_serializer,
     model_validator,
 )
 
 from runsleuth.experiment import algorithm_keys as keys
+from runsleuth.experiment.env_keys import Env
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
+from runsleuth.experiment.sweep_keys import Sweep
 from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
 
 DEFAULT_ALGORITHM = "ppo"
@@ -26,13 +26,6 @@ KNOWN_ALGORITHMS = "algorithms"  # in the context of a validation: the names tha
 MODULE_KEYS = {"normalize_observations", "normalize_rewards"}  # the keys of `training` that the network reads
 SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)
 URL_CREDENTIALS = re.compile(r"://(?!git@)[^/@\s]+@")
-
-
-class Env(Section):
-    """The env, and the keyword arguments for its constructor."""
-
-    id: Annotated[str, Field(min_length=1)]
-    config: Settings = {}
 
 
 class Workers(Section):
@@ -103,72 +96,11 @@ class Stop(Section):
         return max(done / limit for done, limit in pairs if limit)
 
 
-Bounds = Annotated[list[int | Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=2, max_length=2)]
-Options = Annotated[list[Any], Field(min_length=1)]
-
-
-class Dimension(Section):
-    """The values that a sweep gives one key."""
-
-    grid: Options | None = None
-    choice: Options | None = None
-    uniform: Bounds | None = None
-    loguniform: Bounds | None = None
-
-    @property
-    def bounds(self) -> list[float] | None:
-        """The ends of its range, or None if it lists its values."""
-        return self.uniform or self.loguniform
-
-    @property
-    def options(self) -> list[Any]:
-        """List the values of a grid or a choice. A range has none."""
-        return self.grid or self.choice or []
-
-    @model_validator(mode="after")
-    def _is_one_kind(self) -> Self:
-        if sum(value is not None for value in vars(self).values()) != 1:
-            raise ValueError("needs exactly one of grid, choice, uniform and loguniform")
-        if self.bounds and not (self.bounds[0] < self.bounds[1] and (self.uniform or self.bounds[0] > 0)):
-            raise ValueError("needs [low, high] with low below high, and for loguniform above 0")
-        return self
-
-    @model_serializer
-    def _its_kind_alone(self) -> dict[str, Any]:
-        return {kind: value for kind, value in vars(self).items() if value is not None}
-
-
-def _evaluation_metric(metric: str) -> str:
-    """Which scores there are depends on the env, and is checked before launch."""
-    if not metric.startswith("eval/"):
-        raise ValueError(
-            "must come from the evaluation, since phases and reward weights distort training. "
-            f'Did you mean "eval/{metric}"?'
-        )
-    return metric
-
-
 def _known_algorithm(name: object, info: ValidationInfo) -> object:
     known = (info.context or {}).get(KNOWN_ALGORITHMS, [name])
     if name not in known:
         raise ValueError(f"must be {', '.join(map(repr, known[:-1]))} or {known[-1]!r}, not {name!r:.60}")
     return name
-
-
-class Sweep(Section):
-    """The settings and seeds that a sweep trains, and how it ranks them."""
-
-    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
-    samples: Count = 1
-    metric: Annotated[str, AfterValidator(_evaluation_metric)] | None = None
-    scheduler: Literal["none", "asha", "pbt"] = "none"
-    space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
-
-    @model_validator(mode="after")
-    def _can_rank(self) -> Self:
-        if self.seeds and len(set(self.seeds)) < len(self.seeds):
-            raise ValueError("lists a seed twice")
-        return self
 
 
 @dataclass(frozen=True)
@@ -217,8 +149,12 @@ class Experiment(Section):
 
     @property
     def metric(self) -> str:
-        """The score by which checkpoints and settings are ranked. More is better."""
+        """The score by which checkpoints and settings are ranked."""
         return (self.sweep and self.sweep.metric) or DEFAULT_METRIC
+
+    def merit(self, score: float) -> float:
+        """Return a value of `metric` with the sign at which more is better."""
+        return -score if self.sweep and self.sweep.mode == "min" else score
 
     @property
     def overlaps(self) -> bool:

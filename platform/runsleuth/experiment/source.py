@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from gymnasium import Space
+
 from runsleuth.agents.evaluation import Scores
 from runsleuth.environments.adapter import Interface
 from runsleuth.errors import InputError
@@ -23,9 +25,10 @@ class EnvFacts:
     interface: Interface
     provenance: dict[str, Any]  # what the run folder records of the data
     split: str | None  # on which it is evaluated
+    observation_space: Space[Any] | None = None  # the env's own, inside its wrappers
     action_space: str | None = None  # its kind, such as "Discrete"
     natively_vectorised: bool = False
-    stock_reason: str | None = None  # why the array path cannot serve this env
+    stock_reason: str | None = None  # why the array path cannot serve this experiment
 
 
 class Evaluator(Protocol):

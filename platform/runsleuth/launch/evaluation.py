@@ -11,7 +11,8 @@ from runsleuth.agents.policy_loader import ranks_slates
 from runsleuth.agents.trained import Trained, is_stored, open_trained
 from runsleuth.environments.held_out import SPLIT, held_out_settings, hold_out
 from runsleuth.environments.offer import Agent, offer_of
-from runsleuth.environments.resolver import Env, blaming, import_source
+from runsleuth.environments.parts import blaming, import_source
+from runsleuth.environments.resolver import Env
 from runsleuth.errors import InputError, suggest
 from runsleuth.experiment.env_evaluator import make_evaluation_env
 from runsleuth.experiment.loader import revise

@@ -13,7 +13,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from runsleuth.cluster.ray_private import autoscaler_refuses, autoscales
 from runsleuth.cluster.session import job_runtime_env, ray_session
-from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.workers import Bundle
@@ -125,7 +124,7 @@ def _problem_on_this_node(experiment: Experiment, marker: Location | None) -> st
             folder = marker.text.rpartition("/")[0]
             return f"it does not share the folder {folder}. Give --out a shared one, or s3://"
         if experiment.env:
-            make_env(experiment.env.id, experiment.env.config).close()
+            experiment.env.make().close()
     except OSError as error:
         return f"it cannot reach the storage: {one_line(error)}"
     except InputError as error:

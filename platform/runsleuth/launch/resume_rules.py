@@ -27,6 +27,7 @@ FIXED_PREFIXES = {
     "evaluation.env": "the best checkpoint was judged the old way",
     "evaluation.episodes": "the best checkpoint was judged the old way",
 }
+WITHOUT_EFFECT_ON_RESULTS = ("env.vectorization", "trackers")
 FREE_IN_A_SWEEP = ("stop.", "workers.", "checkpoint.", "runtime_env", "sweep.seeds", "sweep.samples")
 
 
@@ -82,6 +83,7 @@ def _real_changes(stored: Mapping[str, Any], asked: Experiment, moves: Moves) ->
     """Return the keys that differ by more than the move of a file."""
     # The stored experiment is validated again, so that a key which a later release added has its default on both sides.
     changes = changed_keys(checked(stored).model_dump(), asked.stored())
+    changes = {key: change for key, change in changes.items() if not key.startswith(WITHOUT_EFFECT_ON_RESULTS)}
     return {key: change for key, change in changes.items() if not moves.is_same(key, change.old, change.new)}
 
 

@@ -104,7 +104,7 @@ class Training:
 
     def _merit(self, row: Row) -> float:
         score = row.get(self._experiment.metric)
-        return score if score is not None and math.isfinite(score) else -math.inf
+        return self._experiment.merit(score) if score is not None and math.isfinite(score) else -math.inf
 
     @property
     def share_done(self) -> float:

@@ -16,7 +16,7 @@ from ray.rllib.utils import metrics as metric_names
 from runsleuth.agents.policy import VARIANCE_FLOOR
 from runsleuth.environments.spaces import MASK, OBSERVATIONS
 from runsleuth.environments.steps import empty_mask
-from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env, native_vector_env
+from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv
 from runsleuth.nn import objectives
 from runsleuth.nn.objectives import Moments
 from runsleuth.rllib import nonfinite
@@ -75,9 +75,7 @@ class ArrayEnvRunner(AdaptedRunner):
 
     def make_unadapted_envs(self) -> VectorEnv:
         """Return the env's native vector form if it has one, or else single envs that are stepped in turn."""
-        config = self.config
-        native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
-        return native or looped_vector_env(config.env, config.env_config, self.env_indices())
+        return self.native_envs() or self.single_envs()
 
     def make_env(self) -> None:
         """Open new envs, and forget the episodes that were under way in the old ones."""

@@ -16,7 +16,7 @@ from ray.rllib.core.columns import Columns
 from runsleuth.agents.evaluation import MAX_EPISODE_STEPS
 from runsleuth.environments.resolver import SUCCESS_KEY, Env
 from runsleuth.environments.spaces import MASK
-from runsleuth.environments.vector import VectorEnv, looped_vector_env, native_vector_env
+from runsleuth.environments.vector import VectorEnv
 from runsleuth.errors import WorkError
 from runsleuth.nn import objectives
 from runsleuth.rllib import nonfinite
@@ -85,13 +85,12 @@ class AttemptRunner(ArrayEnvRunner):
 
     def make_unadapted_envs(self) -> VectorEnv:
         """Return a vector env whose `reset` takes a seed for each env."""
-        config = self.config
-        native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+        native = self.native_envs()
         if native is not None:
             if native.metadata.get("seeds_each_env"):
                 return native
             native.close()
-        return looped_vector_env(config.env, config.env_config, self.env_indices(), wrap=_PlaysWhenSeeded)
+        return self.single_envs(wrap=_PlaysWhenSeeded)
 
     def sample_share(self, count: int) -> Attempts:
         """Attempt `count` problems. A retry resets the env with its problem's seed again."""

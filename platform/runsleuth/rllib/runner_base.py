@@ -12,8 +12,10 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from runsleuth.cluster.ray_private import adopt_env
 from runsleuth.environments import watchdog
 from runsleuth.environments.hangs import EnvHungError, try_to_close, watching_env
+from runsleuth.environments.parts import NamedPart
+from runsleuth.environments.resolver import Env
 from runsleuth.environments.spaces import Description
-from runsleuth.environments.vector import VectorEnv
+from runsleuth.environments.vector import VectorEnv, looped_vector_env, native_vector_env
 
 Sample = TypeVar("Sample")
 HANGS_IN_A_ROW = 3  # with no sample between them, after which the env is given up
@@ -43,9 +45,10 @@ class RunnerOptions(TypedDict):
     first_env_index: int  # above 0 in a sweep, where each trial has a range of its own
     training_envs: int  # how many indices training takes, which the config of RLlib's evaluation runners cannot tell
     actions: Description | None  # as the run's weights scale them
+    wrappers: list[NamedPart]  # around each env, innermost first
 
 
-DEFAULT_OPTIONS = RunnerOptions(hang_seconds=300.0, first_env_index=0, training_envs=0, actions=None)
+DEFAULT_OPTIONS = RunnerOptions(hang_seconds=300.0, first_env_index=0, training_envs=0, actions=None, wrappers=[])
 
 
 def runner_options(config: object) -> RunnerOptions:
@@ -105,6 +108,19 @@ class AdaptedRunner(SingleAgentEnvRunner):
     def make_envs(self) -> VectorEnv:
         """Return a new vector env that has the network's spaces."""
         raise NotImplementedError
+
+    def native_envs(self) -> VectorEnv | None:
+        """Return the env's own vector form, or None where that cannot stand in for single envs."""
+        config = self.config
+        if runner_options(config)["wrappers"]:
+            return None
+        return native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+
+    def single_envs(self, wrap: Callable[[Env], Env] = lambda env: env) -> VectorEnv:
+        """Return a vector of single envs. `wrap` goes around each, outside the user's wrappers."""
+        config = self.config
+        wrappers = runner_options(config)["wrappers"]
+        return looped_vector_env(config.env, config.env_config, self.env_indices(), wrap, wrappers)
 
     def env_indices(self) -> range:
         """Return the numbers of its envs, which no other runner of the run or sweep has."""

@@ -14,7 +14,7 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from runsleuth.cluster.ray_private import has_learner_connector
 from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY
 from runsleuth.environments.spaces import OBSERVATIONS
-from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv, looped_vector_env
+from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv
 from runsleuth.errors import InputError, WorkError
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.runner_base import AdaptedRunner, runner_options
@@ -91,7 +91,7 @@ class StockEnvRunner(AdaptedRunner):
 
     def make_envs(self) -> VectorEnv:
         """Return single envs that are stepped in turn, and that never give a NaN or an infinity."""
-        looped = looped_vector_env(self.config.env, self.config.env_config, self.env_indices(), wrap=_Finite)
+        looped = self.single_envs(wrap=_Finite)
         return AdaptedVectorEnv(_InfoForEachEnv(looped), runner_options(self.config)["actions"])
 
     def sample(self, **options: Any) -> list[SingleAgentEpisode]:

@@ -143,7 +143,7 @@ def test_paths_inside_swept_blocks_are_anchored_as_their_own_env_asks(tmp_path, 
     blocks = [{"config": {"bank": "a"}}, {"id": "./plain.py:Plain", "config": {"bank": "b"}}]
     first, second = trials_of(tmp_path, {"env": {"grid": blocks}}, env_id=DEBUGGER, config={})
     assert first.env.config == {"bank": str(tmp_path / "a")}
-    assert second.env.model_dump() == {"id": f"{tmp_path}/plain.py:Plain", "config": {"bank": "b"}}
+    assert (second.env.id, second.env.config) == (f"{tmp_path}/plain.py:Plain", {"bank": "b"})
     [typed] = trials_of(tmp_path, {}, "sweep.space.env.config.grid=[{bank: c}]", env_id=DEBUGGER, config={})
     assert typed.env.config == {"bank": str(tmp_path / "here" / "c")}
 

@@ -57,7 +57,7 @@ class Algorithm:
         source: its kind of data, with the evaluator for that.
         action_spaces: the names of the Gymnasium spaces in which it can act. None means all that the adapter serves.
         check: raises `InputError` for settings that do not go with the env.
-        falls_back_to_stock_runner: whether it leaves the array path for the spaces that are not served there.
+        stock_reason: says why it must leave the array path for RLlib's own runner, or gives None.
         always_needs_ray: whether it uses a cluster even with no remote worker.
     """
 
@@ -68,5 +68,5 @@ class Algorithm:
     source: Source = ENV
     action_spaces: tuple[str, ...] | None = None
     check: Callable[[Experiment, EnvFacts], None] = lambda experiment, facts: None
-    falls_back_to_stock_runner: bool = False
+    stock_reason: Callable[[Experiment, EnvFacts], str | None] = lambda experiment, facts: None
     always_needs_ray: bool = False

@@ -71,10 +71,16 @@ def _memory_need(experiment: Experiment, facts: EnvFacts) -> Need:
     return replace(need, sampling=sampling, learning=largest(step, losses))
 
 
+def _stock_reason(experiment: Experiment, facts: EnvFacts) -> str | None:
+    if facts.action_space not in ("Discrete", "Box"):
+        return f"this env has {facts.action_space} actions"
+    return None
+
+
 def _check(experiment: Experiment, facts: EnvFacts) -> None:
     for key in ARRAY_PATH_KEYS:
         if facts.stock_reason and getattr(experiment.training, key):
-            raise InputError(f"training.{key} is not available for an env with {facts.stock_reason}")
+            raise InputError(f"training.{key} needs the array path, which is ruled out since {facts.stock_reason}")
     if experiment.training.log_barrier_coeff and facts.action_space != "Discrete":
         raise InputError("training.log_barrier_coeff needs Discrete actions")
 
@@ -85,5 +91,5 @@ PPO = Algorithm(
     batch=_batch,
     memory_need=_memory_need,
     check=_check,
-    falls_back_to_stock_runner=True,
+    stock_reason=_stock_reason,
 )

@@ -12,7 +12,8 @@ from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.loader import varied
-from runsleuth.experiment.schema import Dimension, Experiment, Sweep
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.sweep_keys import Dimension, Sweep
 from runsleuth.launch.resume_rules import changed_keys
 from runsleuth.runs.folder import RunFolder, flattened
 from runsleuth.runs.sweeps import PlannedTrial

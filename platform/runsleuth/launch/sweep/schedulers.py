@@ -11,7 +11,8 @@ from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining, TrialSch
 from ray.tune.search.sample import Domain
 
 from runsleuth.errors import InputError
-from runsleuth.experiment.schema import Dimension, Experiment
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.sweep_keys import Dimension
 from runsleuth.launch.resume_rules import share_done
 from runsleuth.launch.sweep.plan import keys_set_by, rounded_into, sweep_of, takes_whole_numbers
 from runsleuth.launch.sweep.trial import MILESTONES, PERCENT, SCORE

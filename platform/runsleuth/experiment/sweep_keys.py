@@ -1,0 +1,68 @@
+"""The keys of `sweep`. docs/sweeps.md describes them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
+
+from runsleuth.experiment.fields import Count, Section, Seed
+
+Bounds = Annotated[list[int | Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=2, max_length=2)]
+Options = Annotated[list[Any], Field(min_length=1)]
+
+
+class Dimension(Section):
+    """The values that a sweep gives one key."""
+
+    grid: Options | None = None
+    choice: Options | None = None
+    uniform: Bounds | None = None
+    loguniform: Bounds | None = None
+
+    @property
+    def bounds(self) -> list[float] | None:
+        """The ends of its range, or None if it lists its values."""
+        return self.uniform or self.loguniform
+
+    @property
+    def options(self) -> list[Any]:
+        """List the values of a grid or a choice. A range has none."""
+        return self.grid or self.choice or []
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if sum(value is not None for value in vars(self).values()) != 1:
+            raise ValueError("needs exactly one of grid, choice, uniform and loguniform")
+        if self.bounds and not (self.bounds[0] < self.bounds[1] and (self.uniform or self.bounds[0] > 0)):
+            raise ValueError("needs [low, high] with low below high, and for loguniform above 0")
+        return self
+
+    @model_serializer
+    def _its_kind_alone(self) -> dict[str, Any]:
+        return {kind: value for kind, value in vars(self).items() if value is not None}
+
+
+def _evaluation_metric(metric: str) -> str:
+    """Which scores there are depends on the env, and is checked before launch."""
+    if not metric.startswith("eval/"):
+        raise ValueError(
+            "must come from the evaluation, since phases and reward weights distort training. "
+            f'Did you mean "eval/{metric}"?'
+        )
+    return metric
+
+
+class Sweep(Section):
+    """The settings and seeds that a sweep trains, and how it ranks them."""
+
+    seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
+    samples: Count = 1
+    metric: Annotated[str, AfterValidator(_evaluation_metric)] | None = None
+    mode: Literal["max", "min"] = "max"
+    scheduler: Literal["none", "asha", "pbt"] = "none"
+    space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
+
+    @model_validator(mode="after")
+    def _can_rank(self) -> Self:
+        if self.seeds and len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("lists a seed twice")
+        return self
