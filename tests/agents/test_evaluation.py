@@ -6,6 +6,7 @@ from commands import DEBUGGER, toy
 from runsleuth.agents.baselines import make_baseline
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.debugger.agents.rules import RulesAgent
+from runsleuth.environments.offer import EvaluationOffer
 from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError, WorkError
 
@@ -87,3 +88,21 @@ def test_an_empty_mask_is_an_error_that_names_the_env():
 def test_an_agents_impossible_action_is_named():
     with pytest.raises(WorkError, match="the agent chose 'inspect_code'"):
         evaluate(Always("inspect_code"), validation())
+
+
+class Forgetful(Always):
+    def reset(self):
+        self.seen.append("reset")
+
+
+class OffersForgetful(gymnasium.Wrapper):
+    def offer_evaluation(self):
+        return EvaluationOffer(baselines={"forgetful": self.baseline})
+
+
+@pytest.mark.parametrize("offered", [False, True])
+def test_an_agent_is_reset_before_each_episode(offered):
+    env = OffersForgetful(make_env(toy("Ledger"), {"length": 2}))
+    env.baseline = Forgetful(0)
+    evaluate(make_baseline("forgetful", env) if offered else env.baseline, env, episodes=2)
+    assert [isinstance(seen, str) for seen in env.baseline.seen] == [True, False, False] * 2

@@ -1,14 +1,17 @@
 """The agents that a trained one is compared with: a random one, and those that the env offers."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from runsleuth.environments.offer import Agent, offer_of, offering_env
+from runsleuth.environments.actions import ActionAdapter
+from runsleuth.environments.offer import Agent, offer_of, offering_env, reset_agent
 from runsleuth.environments.resolver import Env
-from runsleuth.environments.spaces import MASK, is_masked
+from runsleuth.environments.spaces import MASK, describe, flat_mask, is_masked
 from runsleuth.errors import InputError, WorkError, one_line, suggest
 
 RANDOM = "random"
@@ -24,8 +27,14 @@ class RandomAgent:
 
     def act(self, observation: Any) -> Any:
         """Return a random action."""
-        mask = (np.asarray(observation[MASK]) != 0).astype(np.int8) if self._masked else None
-        return self._actions.sample(mask)
+        if not self._masked:
+            return self._actions.sample()
+        mask = flat_mask(observation[MASK])
+        if isinstance(self._actions, gymnasium.spaces.Discrete):
+            return self._actions.sample(mask.astype(np.int8))
+        # The largest of even draws is an even pick, and it is of a legal value.
+        draws = np.where(mask, self._actions.np_random.random(len(mask)), -1)
+        return ActionAdapter(describe(self._actions, actions=True)).greedy(draws)
 
 
 class BaselineError(WorkError):
@@ -62,9 +71,18 @@ class _OfferedBaseline:
         self._agent = agent
         self._tap = tap
 
+    def reset(self) -> None:
+        with self._naming_failures():
+            reset_agent(self._agent)
+
     def act(self, observation: Any) -> Any:
-        try:
+        with self._naming_failures():
             return self._agent.act(self._tap.latest if self._tap else observation)
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise BaselineError(f'the baseline "{self._name}" failed: {one_line(error)}') from error
 

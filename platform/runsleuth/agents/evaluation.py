@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from runsleuth.environments.hangs import refusing_exit
-from runsleuth.environments.offer import Agent, EvaluationOffer, offer_of
+from runsleuth.environments.offer import Agent, EvaluationOffer, offer_of, reset_agent
 from runsleuth.environments.random_state import seed_global_streams
 from runsleuth.environments.resolver import SUCCESS_KEY, Env
 from runsleuth.environments.steps import PlainSteps
@@ -53,6 +53,7 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
     seed_global_streams(seed)
     for number, options in enumerate(_reset_options(offer, episodes)):
         observation, info = env.reset(seed=seed if number == 0 else None, options=options)
+        reset_agent(agent)
         rewards: list[float] = []
         ended = False
         while not ended and len(rewards) < MAX_EPISODE_STEPS:

@@ -17,7 +17,8 @@ class SpaceAdapter:
     """Training, evaluation and export all go through this, so that they cannot disagree about a space."""
 
     def __init__(self, interface: Mapping[str, Any]) -> None:
-        mask_size = interface["action"]["n"] if interface["masked"] else None
+        counts = spaces.choice_counts(interface["action"])
+        mask_size = sum(counts) if counts and interface["masked"] else None
         self.observations = ObservationAdapter(interface["observation"], mask_size)
         self.actions = ActionAdapter(interface["action"])
 

@@ -11,10 +11,17 @@ OFFER_METHOD = "offer_evaluation"
 
 
 class Agent(Protocol):
-    """Anything that can play an env."""
+    """Anything that can play an env. One with a memory also has `reset()`, which is called at each episode's start."""
 
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
+
+
+def reset_agent(agent: Agent) -> None:
+    """Tell an agent that an episode begins, if it has a `reset()`."""
+    reset = getattr(agent, "reset", None)
+    if callable(reset):
+        reset()
 
 
 @dataclass(frozen=True, kw_only=True)

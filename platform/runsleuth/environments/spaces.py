@@ -1,5 +1,7 @@
 """Gymnasium spaces as JSON, which is how checkpoints and exported policies store them."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,30 @@ def is_masked(space: Space[Any]) -> bool:
 def unmasked(space: Space[Any]) -> Space[Any]:
     """Return the part of an observation space that a network reads."""
     return space[OBSERVATIONS] if isinstance(space, spaces.Dict) and is_masked(space) else space
+
+
+def choice_counts(action_description: Description) -> list[int] | None:
+    """Return how many values each of an action's choices has, or None for actions that cannot have a mask."""
+    if action_description["kind"] not in ("discrete", "multi_discrete"):
+        return None
+    counts: list[int] = np.ravel(action_description["n"]).tolist()
+    return counts
+
+
+def flat_mask(mask: Any) -> NDArray[np.bool_]:
+    """Return one flag for each logit, from a flat mask or from a tuple of one mask for each choice."""
+    if isinstance(mask, tuple | list) and len(mask) and not np.isscalar(mask[0]):
+        return np.concatenate([flat_mask(part).ravel() for part in mask])
+    flags: NDArray[np.bool_] = np.asarray(mask) != 0
+    return flags
+
+
+def has_legal_choices(masks: NDArray[np.bool_], counts: Sequence[int]) -> NDArray[np.bool_]:
+    """Say of each mask whether every choice has a legal value. `masks` is [..., sum(counts)]."""
+    if len(counts) == 1:
+        return np.asarray(masks.any(axis=-1))
+    starts = [0, *accumulate(counts[:-1])]
+    return np.asarray(np.logical_or.reduceat(masks, starts, axis=-1).all(axis=-1))
 
 
 def channel_axis(space: Space[Any]) -> int | None:

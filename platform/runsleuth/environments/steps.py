@@ -8,7 +8,7 @@ import numpy as np
 
 from runsleuth.environments.hangs import note_answer
 from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY, Env
-from runsleuth.environments.spaces import MASK, is_masked
+from runsleuth.environments.spaces import MASK, choice_counts, describe, flat_mask, has_legal_choices, is_masked
 from runsleuth.errors import WorkError
 
 
@@ -51,16 +51,23 @@ def read_info(info: Mapping[Any, Any]) -> dict[str, Any]:
 class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Gives a float reward, boolean flags, and only the entries of `info` that runsleuth reads.
 
-    The rest of `info` may hold anything, and stays in `whole_info`. An empty action mask is an error.
+    The rest of `info` may hold anything, and stays in `whole_info`. A mask that leaves a choice with no legal value
+    is an error.
     """
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._masked = is_masked(env.observation_space)
+        masked = is_masked(env.observation_space)
+        self._counts = choice_counts(describe(env.action_space, actions=True)) if masked else None
         self.whole_info: Mapping[Any, Any] = {}
 
     def _check_mask(self, observation: Any) -> None:
-        if self._masked and not np.any(observation[MASK]):
+        if self._counts is None:
+            return
+        mask = flat_mask(observation[MASK])
+        if mask.shape != (sum(self._counts),):
+            raise WorkError(f'"{MASK}" needs {sum(self._counts)} entries, and has the shape {mask.shape}')
+        if not has_legal_choices(mask, self._counts):
             raise empty_mask(self.env.spec.name if self.env.spec else str(self.env))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 from gymnasium import spaces
@@ -15,7 +15,7 @@ from runsleuth.environments.adapter import SpaceAdapter, describe_spaces
 from runsleuth.environments.hangs import note_answer
 from runsleuth.environments.parts import NamedPart
 from runsleuth.environments.resolver import Env, find_spec, make_env, takes_env_index, with_local_paths
-from runsleuth.environments.spaces import Description, unmasked
+from runsleuth.environments.spaces import MASK, Description, is_masked, unmasked
 from runsleuth.environments.steps import PlainSteps
 from runsleuth.errors import InputError
 
@@ -60,6 +60,8 @@ def native_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> V
     observations = unmasked(single_spaces[0])
     if not isinstance(observations, spaces.Box) or not observations.shape:
         return None  # Other observations are flattened one env at a time.
+    if is_masked(single_spaces[0]) and isinstance(cast(spaces.Dict, single_spaces[0])[MASK], spaces.Tuple):
+        return None  # So is a mask for each choice.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*autoreset_mode.*")  # A missing one is handled just below.

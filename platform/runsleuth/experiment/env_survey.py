@@ -12,7 +12,7 @@ from runsleuth.environments.held_out import SPLIT, held_out_settings
 from runsleuth.environments.offer import offer_of
 from runsleuth.environments.parts import blaming
 from runsleuth.environments.resolver import Env
-from runsleuth.environments.spaces import MASK, is_masked
+from runsleuth.environments.spaces import MASK, choice_counts, describe, is_masked
 from runsleuth.environments.vector import native_vector_env, network_view
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
@@ -27,10 +27,22 @@ def _check_mask(env_id: str, env: Env) -> None:
         return
     if not is_masked(space):
         raise InputError(f'env "{env_id}": an observation with "{MASK}" must hold only "observations" beside it')
-    if not isinstance(actions, spaces.Discrete) or space[MASK].shape != (actions.n,):
+    counts = choice_counts(describe(actions, actions=True))
+    if counts is None:
         raise InputError(
-            f'env "{env_id}": a mask needs one entry for each Discrete action, and the actions are {actions}'
+            f'env "{env_id}": a mask needs Discrete, MultiDiscrete or MultiBinary actions, and these are {actions}'
         )
+    if _mask_shapes(space[MASK]) not in ([(sum(counts),)], [(count,) for count in counts]):
+        raise InputError(
+            f'env "{env_id}": a mask needs one entry for each value of each choice, which is {sum(counts)} for '
+            f"{actions}, in one vector or in a Tuple of one for each choice. It is {space[MASK]}"
+        )
+
+
+def _mask_shapes(space: spaces.Space[Any]) -> list[tuple[int, ...] | None]:
+    if isinstance(space, spaces.Tuple):
+        return [shape for part in space for shape in _mask_shapes(part)]
+    return [space.shape]
 
 
 def _check_phases(experiment: Experiment, env: Env) -> None:
