@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runsleuth.agents.policy_loader import load_policy
+    from runsleuth.api.calls import evaluate, sweep, train
     from runsleuth.debugger.diagnose.watcher import watch
     from runsleuth.environments.offer import EvaluationOffer
 
-__all__ = ["EvaluationOffer", "load_policy", "watch"]
+__all__ = ["EvaluationOffer", "evaluate", "load_policy", "sweep", "train", "watch"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "EvaluationOffer": "runsleuth.environments.offer",
+    "evaluate": "runsleuth.api.calls",
     "load_policy": "runsleuth.agents.policy_loader",
+    "sweep": "runsleuth.api.calls",
+    "train": "runsleuth.api.calls",
     "watch": "runsleuth.debugger.diagnose.watcher",
 }
 
@@ -23,3 +27,8 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'runsleuth' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    """List the public names too, so that a notebook completes them."""
+    return sorted({*globals(), *__all__})

@@ -34,8 +34,11 @@ NOT_IN_TABLE = ("agent", "split", "success_rate")
 
 
 def console() -> Console:
-    """Return a console with markup off, so that a user's text with brackets stays text."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    """Return a console with markup off, so that a user's text with brackets stays text.
+
+    In a notebook too it prints plain lines, where rich would display each as a block of HTML.
+    """
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
 
 
 def quoted(location: str) -> str:

@@ -31,7 +31,8 @@ def _print_leaderboard(board: Sequence[Result], metric: str, fates: Sequence[str
         say("An interval needs 5 seeds. Without one, the order may be luck.")
 
 
-def _print_standings(result: Result) -> None:
+def print_standings(result: Result) -> None:
+    """Print a sweep's leaderboards, its failures and where its winners are."""
     say = console().print
     fates = [fate for fate in ("stopped", "failed") if result["trials"].get(fate)]
     has_several_envs = len({row["env"] for row in result["leaderboard"]}) > 1
@@ -65,4 +66,4 @@ def sweep(
 
         return sweep(file, SweepReport(), out=out, overrides=overrides or (), resume=resume, address=address)
 
-    run_command(work, _print_standings, as_json)
+    run_command(work, print_standings, as_json)

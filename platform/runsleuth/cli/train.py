@@ -8,6 +8,14 @@ from runsleuth.cli.options import Address, JsonFlag, Out, Overrides, Resume
 from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
 
 
+def print_evaluation(result: Result) -> None:
+    """Print a run's last scores beside its baselines', if it has any."""
+    if result["evaluation"]:
+        where = f"{result['split']} split" if result["split"] else "evaluation env"
+        console().print(f"\nOn the {where}:", style="bold")
+        print_scores(result["evaluation"])
+
+
 def train(
     file: Annotated[str | None, typer.Argument(help="An experiment file. Without one, the quickstart.")] = None,
     out: Out = None,
@@ -28,9 +36,7 @@ def train(
         if not result["evaluation"]:
             console().print(f"\nThe evaluation was cut off. To run it: runsleuth evaluate {quoted(result['run'])}")
             return
-        where = f"{result['split']} split" if result["split"] else "evaluation env"
-        console().print(f"\nOn the {where}:", style="bold")
-        print_scores(result["evaluation"])
+        print_evaluation(result)
         console().print(f"\nTo evaluate it again: runsleuth evaluate {quoted(result['run'])}")
 
     run_command(work, show, as_json)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ from runsleuth.errors import InputError, WorkError, one_line
 CONNECT_SECONDS = 10
 NEW_CLUSTER = "local"  # the address at which `ray.init` starts a cluster
 RUNNING_CLUSTER = "auto"  # the address at which it looks for one on this machine
+_in_own_session = threading.Event()
 
 
 def token_refusal(address: str) -> InputError:
@@ -62,9 +64,14 @@ def _chosen_address(address: str | None) -> str:
     return address or os.environ.get("RAY_ADDRESS") or NEW_CLUSTER
 
 
+def user_is_connected() -> bool:
+    """Tell whether the user's own code has called `ray.init`. That cluster is used as it is, and left running."""
+    return bool(ray.is_initialized()) and not _in_own_session.is_set()
+
+
 def joins_cluster(address: str | None) -> bool:
-    """Tell whether this address, or else RAY_ADDRESS, names a cluster that is already running."""
-    return _chosen_address(address) != NEW_CLUSTER
+    """Tell whether the user's connection, this address or else RAY_ADDRESS leads to a cluster that is running."""
+    return user_is_connected() or _chosen_address(address) != NEW_CLUSTER
 
 
 def is_job() -> bool:
@@ -115,5 +122,7 @@ def ray_session(address: str | None = None, runtime_env: dict[str, Any] | None =
             raise token_refusal(address) from error
         except (ConnectionError, ValueError) as error:
             raise WorkError(f'cannot start or reach Ray at "{address}": {one_line(error)}') from error
+        _in_own_session.set()
+        stack.callback(_in_own_session.clear)
         stack.callback(ray.shutdown)
         yield

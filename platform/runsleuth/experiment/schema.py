@@ -18,6 +18,7 @@ from runsleuth.experiment import algorithm_keys as keys
 from runsleuth.experiment.env_keys import Env
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
 from runsleuth.experiment.sweep_keys import Sweep
+from runsleuth.experiment.tracker_keys import Trackers
 from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
 
 DEFAULT_ALGORITHM = "ppo"
@@ -130,6 +131,7 @@ class Experiment(Section):
     checkpoint: Checkpoints = Checkpoints()
     stop: Stop
     sweep: Sweep | None = None
+    trackers: Trackers | None = None
     _origin: Origin = PrivateAttr(default=Origin())
 
     @property

@@ -6,7 +6,7 @@ import torch
 
 from runsleuth.agents.evaluation import Scores
 from runsleuth.cluster.ray_private import loopback_only
-from runsleuth.cluster.session import joins_cluster, ray_session
+from runsleuth.cluster.session import joins_cluster, ray_session, user_is_connected
 from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
@@ -57,7 +57,8 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
     joins = joins_cluster(address)
     checkpoint = resume_point(run, watcher.say)
     with ExitStack() as stack:
-        stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
+        if not user_is_connected():
+            stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
         resources = available_resources(joins)
         experiment = resolve_workers(experiment, facts, resources)
         if _needs_ray(experiment):

@@ -1,5 +1,6 @@
 """Checks an experiment and claims the folder for its run or sweep. It imports neither Ray nor torch."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.yaml_reader import Document
 from runsleuth.files import user_path, warn_of_damage
+from runsleuth.launch.main_module import check_trial_can_import, kept_with_its_code
 from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
 from runsleuth.launch.sweep.plan import check_stored_trials, plan, trial_experiment
+from runsleuth.launch.trackers.tracking import with_ready_trackers
 from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
 from runsleuth.runs.lock import claimed, default_folder
@@ -43,11 +46,12 @@ class _Places:
     project: Path  # the folder of the experiment file, or else the current one
 
     @staticmethod
-    def of(file: str | None, out: str | None) -> "_Places":
+    def of(file: str | Document | None, out: str | None) -> "_Places":
         location = None if out is None else Location.of(out)
         if location and not location.remote:
             location = Location(str(_lasting(Path(location.text))))
-        return _Places(location, _lasting(user_path("runs")), user_path(file).parent if file else Path.cwd())
+        project = user_path(file).parent if file and isinstance(file, str) else Path.cwd()
+        return _Places(location, _lasting(user_path("runs")), project)
 
     def location(self, name: str, resume: bool) -> Location:
         return self.out or Location(str(default_folder(self.default_parent, name, resume)))
@@ -57,8 +61,29 @@ class _Places:
         return [self.project] if mirror.location.remote else [self.project, mirror.path]
 
 
+def _check_runtime_env_applies(experiment: Experiment) -> None:
+    if "ray" not in sys.modules or not experiment.ray_runtime_env():
+        return
+    from runsleuth.cluster.session import user_is_connected
+
+    if user_is_connected():
+        raise InputError(
+            '"runtime_env" cannot apply, since ray.init has been called already. '
+            "Pass it to ray.init instead, or call ray.shutdown() first."
+        )
+
+
+def _loaded(file: str | Document | None, overrides: Sequence[str], places: _Places) -> Experiment:
+    """Return the experiment of a file, or of a document whose paths start from the current folder."""
+    experiment = (
+        revise(file, places.project, overrides) if isinstance(file, Document) else load_experiment(file, overrides)
+    )
+    _check_runtime_env_applies(experiment)
+    return with_ready_trackers(experiment, _lasting(places.project))
+
+
 def _stored(source: Path, experiment: dict[str, Any], overrides: Sequence[str]) -> Experiment:
-    return revise(Document(str(source), experiment), Path.cwd(), overrides)
+    return with_ready_trackers(revise(Document(str(source), experiment), Path.cwd(), overrides), Path.cwd())
 
 
 def _check_stored(source: Path, experiment: dict[str, Any]) -> None:
@@ -78,7 +103,7 @@ def _warn_of_changed_data(record: dict[str, Any], experiment: Experiment) -> Non
 
 @contextmanager
 def open_run(
-    file: str | None, overrides: Sequence[str], out: str | None, resume: bool
+    file: str | Document | None, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, EnvFacts, Mirror]]:
     """Yield a checked experiment, its facts, and its folder, which is locked for this process.
 
@@ -86,7 +111,7 @@ def open_run(
     """
     places = _Places.of(file, out)
     from_folder = resume and file is None and out is not None
-    experiment = None if from_folder else load_experiment(file, overrides)
+    experiment = None if from_folder else kept_with_its_code(_loaded(file, overrides, places))
     facts = preflight(experiment) if experiment else None
     with claimed(places.location(experiment.name if experiment else "", resume), "run", resume) as mirror:
         run = RunFolder(mirror.path)
@@ -128,12 +153,14 @@ def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
 
 @contextmanager
 def open_sweep(
-    file: str, overrides: Sequence[str], out: str | None, resume: bool
+    file: str | Document, overrides: Sequence[str], out: str | None, resume: bool
 ) -> Iterator[tuple[Experiment, list[PlannedTrial], Mirror]]:
     """Yield a checked sweep, its trials, and its folder, which is locked for this process."""
     places = _Places.of(file, out)
-    experiment = load_experiment(file, overrides)
+    experiment = _loaded(file, overrides, places)
     trials, experiments = checked_plan(experiment)
+    for trial_settings in experiments:
+        check_trial_can_import(trial_settings)
     location = places.location(experiment.name, resume)
     wanted = (SWEEP_FILE, RECORD_FILE, RESULTS_FILE)
     with claimed(location, "sweep", resume, lambda name: name.rpartition("/")[2] in wanted) as mirror:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from runsleuth.experiment.yaml_reader import Document
 from runsleuth.launch.jobs.driver import prepare_driver
 from runsleuth.launch.preparation import open_run
 from runsleuth.launch.watchers import RunWatcher
 
 
 def train(
-    file: str | None,
+    file: str | Document | None,
     watcher: RunWatcher,
     *,
     out: str | None = None,
@@ -21,7 +22,8 @@ def train(
 
     With no file, it is the quickstart, or on resuming the folder's own experiment.
     """
-    out = prepare_driver(file, out, resume)
+    if not isinstance(file, Document):
+        out = prepare_driver(file, out, resume)
     with open_run(file, overrides, out, resume) as (experiment, facts, mirror):
         from runsleuth.launch.launcher import (
             launch,  # Ray and torch take seconds to import, so the checks come first.

@@ -23,6 +23,7 @@ from runsleuth.launch.deadline import Deadline, OutOfTimeError
 from runsleuth.launch.resume_rules import share_done
 from runsleuth.launch.run_record import recording_failure
 from runsleuth.launch.tensorboard_events import EventFile
+from runsleuth.launch.trackers.tracking import Tracking
 from runsleuth.rllib import run_state
 from runsleuth.rllib.live_agent import live_module
 from runsleuth.rllib.runner_base import derived_seed, runner_options, training_env_count
@@ -82,6 +83,8 @@ class Training:
             experiment, run.record().get("evaluation_base"), evaluation_index
         )
         with ExitStack() as stack:
+            self._tracking = Tracking(experiment, run, rows, self._say)
+            stack.callback(self._tracking.close)
             stack.callback(self.evaluator.close)
             self.algorithm = self._built(facts, surroundings)
             stack.callback(self.algorithm.stop)
@@ -125,6 +128,7 @@ class Training:
         elif time.monotonic() > self._published + PUBLISH_SECONDS:
             self._publish()
         self._events.add(self.row)
+        self._tracking.add(self.row)
         return self.row
 
     def _train(self, iteration: int) -> Row:
@@ -218,6 +222,7 @@ class Training:
         """Play the baselines, and mark the run as finished. Return the last scores, by agent."""
         if self._evaluated != self.row["iteration"]:  # It was resumed at its end.
             self._evaluate()
+            self._tracking.add(self.row)
         if self.evaluator.scores():
             try:
                 with self._deadline.limiting("the baselines' evaluation", self._abort):
@@ -243,5 +248,7 @@ class Training:
                 self.save()
                 raise reason if interrupted else WorkError(f"{reason}. {advice}")
         finally:
+            with suppress(Exception):  # Nothing may keep the process from ending.
+                self._tracking.close()
             sys.stdout.flush()
             watchdog.exit_with_children(130 if interrupted else 1)

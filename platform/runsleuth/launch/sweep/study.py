@@ -3,13 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.yaml_reader import Document
 from runsleuth.launch.jobs.driver import prepare_driver
 from runsleuth.launch.preparation import open_sweep
 from runsleuth.launch.watchers import SweepWatcher
 
 
+def _tracked_as_group(experiment: Experiment, group: str) -> Experiment:
+    if experiment.trackers is None:
+        return experiment
+    return experiment.model_copy(update={"trackers": experiment.trackers.grouped(group)})
+
+
 def sweep(
-    file: str,
+    file: str | Document,
     watcher: SweepWatcher,
     *,
     out: str | None = None,
@@ -18,11 +26,12 @@ def sweep(
     address: str | None = None,
 ) -> dict[str, Any]:
     """Train every setting at every seed, and return the sweep's folder, its leaderboard and its winner."""
-    out = prepare_driver(file, out, resume)
+    if not isinstance(file, Document):
+        out = prepare_driver(file, out, resume)
     with open_sweep(file, overrides, out, resume) as (experiment, trials, mirror):
         # Ray and torch take seconds to import, so the checks come first.
         from runsleuth.launch.sweep.leaderboard import conclude
         from runsleuth.launch.sweep.tuner import sweep as run_trials
 
-        run_trials(experiment, trials, mirror, address, watcher)
+        run_trials(_tracked_as_group(experiment, mirror.location.name), trials, mirror, address, watcher)
         return conclude(experiment, mirror)

@@ -1,0 +1,61 @@
+"""Puts back what Ray, RLlib and an env change in the caller's process. A command has no need to, since it exits."""
+
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+RAYS_LOGGERS = ("ray", "ray.tune", "ray.rllib")
+# Calls share Ray's one connection and the global random streams, so those from several threads take turns.
+_one_at_a_time = threading.RLock()
+
+
+def _restore_variables(before: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _keep_signal_handlers(restore: ExitStack) -> None:
+    def put_back(number: int, handler: signal.Handlers) -> None:
+        if signal.getsignal(number) is not handler:
+            signal.signal(number, handler)
+
+    for number in signal.valid_signals():
+        handler = signal.getsignal(number)
+        if handler is not None:  # None is a handler of native code's, which Python cannot set.
+            restore.callback(put_back, number, handler)  # type: ignore[arg-type]
+
+
+def _keep_logging(restore: ExitStack) -> None:
+    import ray  # noqa: F401 (It sets its loggers up on import, and that must last.)
+
+    for logger in map(logging.getLogger, RAYS_LOGGERS):
+        restore.callback(logger.setLevel, logger.level)
+
+
+@contextmanager
+def process_kept() -> Iterator[None]:
+    """Leave the process after a block as it was before."""
+    with _one_at_a_time, ExitStack() as restore:
+        # Beside a call in another thread, the main one may change these on purpose.
+        if threading.current_thread() is threading.main_thread():
+            restore.callback(os.chdir, os.getcwd())
+            restore.callback(_restore_variables, dict(os.environ))
+            restore.callback(random.setstate, random.getstate())
+            restore.callback(np.random.set_state, np.random.get_state())
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            _keep_signal_handlers(restore)
+        restore.callback(setattr, sys, "excepthook", sys.excepthook)
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        for flag in ("deterministic", "benchmark"):  # RLlib sets them with the seed.
+            restore.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+        _keep_logging(restore)
+        yield
