@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -145,6 +146,30 @@ def test_a_class_of_the_running_script_stays_in_its_process(tmp_path, monkeypatc
     monkeypatch.setattr(sys.modules["__main__"], "Mine", toy_envs.Ledger)
     with pytest.raises(InputError, match="has been defined again"):
         runsleuth.train(small(mine), tmp_path / "run")
+
+
+class Wanderer(toy_envs.Ledger):
+    def reset(self, **options):
+        os.chdir("/")
+        return super().reset(**options)
+
+
+def test_the_current_folder_is_put_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert runsleuth.train(small(Wanderer), "run") == tmp_path / "run"
+    assert Path.cwd() == tmp_path
+
+
+def test_a_refused_password_is_not_quoted_back(tmp_path):
+    file = write_experiment(tmp_path, "CartPole-v1")
+    assignment = "trackers.mlflow.tracking_uri=postgresql://me:hunter2@127.0.0.1/db"
+    with pytest.raises(InputError) as refusal:
+        runsleuth.train(file, tmp_path / "run", [assignment])
+    done = CliRunner().invoke(app, ["train", str(file), "--set", assignment])
+    assert done.exit_code == 2
+    for message in (str(refusal.value), done.stderr):
+        assert "postgresql://***@127.0.0.1/db" in message
+        assert "hunter2" not in message
 
 
 def test_a_run_on_s3_comes_back_as_text(monkeypatch):

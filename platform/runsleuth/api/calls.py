@@ -20,6 +20,7 @@ from runsleuth.launch import run
 from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.launch.sweep import study
 from runsleuth.runs.storage import Location
+from runsleuth.uri_secrets import masked
 
 PathLike = str | os.PathLike[str]
 ARGUMENT_OF_FLAG = {"--resume": "resume=True", "--out": "out", "--set": "the override", "--split": "split"}
@@ -34,7 +35,7 @@ def _as_a_function() -> Iterator[None]:
         with process_kept():
             yield
     except (InputError, WorkError, KeyboardInterrupt) as error:
-        error.args = (FLAG.sub(lambda flag: ARGUMENT_OF_FLAG[flag[0]], str(error)),)
+        error.args = (FLAG.sub(lambda flag: ARGUMENT_OF_FLAG[flag[0]], masked(str(error))),)
         raise
 
 

@@ -13,14 +13,26 @@ import numpy as np
 import torch
 
 RAYS_LOGGERS = ("ray", "ray.tune", "ray.rllib")
+RAYS_VARIABLES = ("RAY_", "TUNE_", "CUBLAS_")  # how the names of those that Ray and RLlib set begin
 # Calls share Ray's one connection and the global random streams, so those from several threads take turns.
 _one_at_a_time = threading.RLock()
 
 
-def _restore_variables(before: Mapping[str, str]) -> None:
+def _restore_variables(before: Mapping[str, str], prefixes: tuple[str, ...]) -> None:
     for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)
+        if name.startswith(prefixes):
+            del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if name.startswith(prefixes)})
+
+
+def _keep_torch_settings(restore: ExitStack) -> None:
+    """RLlib asks for deterministic algorithms when it sets the seed."""
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    restore.callback(torch.use_deterministic_algorithms, was_deterministic, warn_only=only_warned)
+    for flag in ("deterministic", "benchmark"):
+        restore.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+    restore.callback(torch.set_num_threads, torch.get_num_threads())
 
 
 def _keep_signal_handlers(restore: ExitStack) -> None:
@@ -48,14 +60,14 @@ def process_kept() -> Iterator[None]:
         # Beside a call in another thread, the main one may change these on purpose.
         if threading.current_thread() is threading.main_thread():
             restore.callback(os.chdir, os.getcwd())
-            restore.callback(_restore_variables, dict(os.environ))
+            restore.callback(_restore_variables, dict(os.environ), ("",))
             restore.callback(random.setstate, random.getstate())
             restore.callback(np.random.set_state, np.random.get_state())
             restore.callback(torch.set_rng_state, torch.get_rng_state())
             _keep_signal_handlers(restore)
+        else:
+            restore.callback(_restore_variables, dict(os.environ), RAYS_VARIABLES)
         restore.callback(setattr, sys, "excepthook", sys.excepthook)
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        for flag in ("deterministic", "benchmark"):  # RLlib sets them with the seed.
-            restore.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+        _keep_torch_settings(restore)
         _keep_logging(restore)
         yield

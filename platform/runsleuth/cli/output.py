@@ -18,6 +18,7 @@ from rich.table import Table
 
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import DamageWarning
+from runsleuth.uri_secrets import masked
 
 Result = dict[str, Any]
 DEBUG_VARIABLE = "RUNSLEUTH_TRACEBACK"
@@ -139,7 +140,7 @@ def run_command(
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             traceback.print_exc()
-        print(f"error: {_describe(error)}", file=sys.stderr)
+        print(f"error: {masked(_describe(error))}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
     if as_json:
         from runsleuth.runs.folder import strict_json

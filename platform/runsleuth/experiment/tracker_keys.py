@@ -1,26 +1,21 @@
 """The keys of `trackers`. docs/trackers.md describes them."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer
 
+from runsleuth.uri_secrets import masked
 from runsleuth.experiment.fields import Section
 from runsleuth.files import user_path
 
 SQLITE = "sqlite:///"
-# What comes before the host, unless it is a database's user with no password, and any secret among the parameters.
-SECRET_IN_URI = re.compile(
-    r"(?:(?<=http://)|(?<=https://))\S+(?=@)|(?<=://)[^\s:/]*:\S*(?=@)|[?&;][\w-]*(?:passw|pwd|token|secret|key)[\w-]*=\S*",
-    re.IGNORECASE,
-)
 Text = Annotated[str, Field(min_length=1)]
 
 
 def _without_secret(uri: str) -> str:
     """A secret could not follow the experiment into a trial, a job or a resumed run, since it is never stored."""
-    if SECRET_IN_URI.search(uri):
+    if masked(uri) != uri:
         raise ValueError(
             "must not hold a password or a token, since it is stored with the run. "
             "Leave the key out, and put the URI in MLFLOW_TRACKING_URI."

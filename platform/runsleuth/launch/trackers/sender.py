@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.tracker_keys import SECRET_IN_URI
+from runsleuth.uri_secrets import masked
 from runsleuth.files import read_json, write_whole
 from runsleuth.launch.trackers.client import Point, TrackedRun
 from runsleuth.launch.trackers.connection import NO_ANSWER, Connection
@@ -99,7 +99,7 @@ class Sender:
                     self._send_through(self._connection)
                 return
             except (OSError, WorkError) as error:
-                self._problem = SECRET_IN_URI.sub("***", str(error))[:300].rstrip(".")
+                self._problem = masked(str(error))[:300].rstrip(".")
             if is_last_try:
                 return
             if not self._closing.is_set():

@@ -12,10 +12,11 @@ from typing import Any
 
 from runsleuth.errors import InputError, WorkError, require_extra
 from runsleuth.experiment.schema import SECRET_NAME, Experiment
-from runsleuth.experiment.tracker_keys import SECRET_IN_URI, SQLITE, anchored_uri
+from runsleuth.experiment.tracker_keys import SQLITE, anchored_uri
 from runsleuth.launch.trackers.client import Point, TrackedRun
 from runsleuth.launch.trackers.sender import Sender
 from runsleuth.runs.folder import RunFolder
+from runsleuth.uri_secrets import masked
 
 TRACKERS_FOLDER = "trackers"
 ID_KEY = "tracking_id"  # in a run's record
@@ -53,7 +54,7 @@ def _shareable(value: Any) -> Any:
         return {key: _shareable(item) for key, item in value.items() if key not in secret}
     if isinstance(value, list):
         return [_shareable(item) for item in value]
-    return SECRET_IN_URI.sub("***", value) if isinstance(value, str) else value
+    return masked(value) if isinstance(value, str) else value
 
 
 def _point(row: Mapping[str, Any]) -> Point:
