@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer
 
-from runsleuth.uri_secrets import masked
 from runsleuth.experiment.fields import Section
 from runsleuth.files import user_path
+from runsleuth.uri_secrets import masked
 
 SQLITE = "sqlite:///"
 Text = Annotated[str, Field(min_length=1)]

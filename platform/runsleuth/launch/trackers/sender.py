@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from runsleuth.errors import InputError, WorkError
-from runsleuth.uri_secrets import masked
 from runsleuth.files import read_json, write_whole
 from runsleuth.launch.trackers.client import Point, TrackedRun
 from runsleuth.launch.trackers.connection import NO_ANSWER, Connection
+from runsleuth.uri_secrets import masked
 
 FORMAT_VERSION = 1
 TITLES = {"wandb": "W&B", "mlflow": "MLflow"}
