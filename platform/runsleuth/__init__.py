@@ -1,15 +1,8 @@
 """A distributed experiment platform on Ray RLlib, whose agents debug PyTorch training runs."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from runsleuth.agents.policy_loader import load_policy
-    from runsleuth.api.calls import evaluate, sweep, train
-    from runsleuth.debugger.diagnose.watcher import watch
-    from runsleuth.environments.offer import EvaluationOffer
-
-__all__ = ["EvaluationOffer", "evaluate", "load_policy", "sweep", "train", "watch"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -20,6 +13,7 @@ _HOMES = {
     "train": "runsleuth.api.calls",
     "watch": "runsleuth.debugger.diagnose.watcher",
 }
+__all__ = list(_HOMES)  # `__init__.pyi` names them for type checkers.
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from nbclient import NotebookClient
 from traitlets.config import Config
 
 from commands import rows_in
+from ray_home import use_own_home
 from runsleuth.runs.checkpoint import checkpoints_in
 from runsleuth.runs.folder import RunFolder
 
@@ -94,7 +95,9 @@ def notebook(tmp_path_factory):
     folder = tmp_path_factory.mktemp("notebook")
     book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in CELLS.values()])
     config = Config({"KernelManager": {"transport": "ipc", "ip": str(folder / "kernel")}})
-    NotebookClient(book, timeout=300, config=config, resources={"metadata": {"path": str(folder)}}).execute()
+    with pytest.MonkeyPatch.context() as patch:
+        use_own_home(patch, tmp_path_factory.mktemp("home"))
+        NotebookClient(book, timeout=300, config=config, resources={"metadata": {"path": str(folder)}}).execute()
     return folder, {name: cell.outputs for name, cell in zip(CELLS, book.cells, strict=True)}
 
 

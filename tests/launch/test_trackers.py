@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from commands import Listener, rows_in, sweep, train, wait_for, write_experiment
+from ray_home import use_own_home
 from runsleuth import errors
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.loader import load_experiment
@@ -50,6 +51,7 @@ class Fragile(CartPoleEnv):
 def _kept_on_this_machine(tmp_path_factory):
     home = tmp_path_factory.mktemp("wandb-home")
     with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
+        use_own_home(patch, home)
         closed.bind(("127.0.0.1", 0))
         patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("WANDB_API_KEY", SECRET)
