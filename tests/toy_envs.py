@@ -39,7 +39,7 @@ class Spoiled(Ledger):
 
     def __init__(self, what, value, every, stock=False):
         super().__init__()
-        self.action_space = spaces.MultiDiscrete([2, 2]) if stock else self.action_space
+        self.action_space = spaces.Tuple([spaces.Discrete(2)] * 2) if stock else self.action_space
         self.what, self.value, self.every, self.steps = what, float(value), every, 0
 
     def step(self, action):
@@ -115,6 +115,14 @@ SPACES = {
     "choice": lambda: spaces.Discrete(3),
     "offset_choice": lambda: spaces.Discrete(3, start=5),
     "choices": lambda: spaces.MultiDiscrete([2, 4]),
+    "switches": lambda: spaces.MultiBinary(3),
+    "screen": lambda: spaces.Box(0, 255, (2, 36, 40), np.uint8),
+    "cockpit": lambda: spaces.Dict(
+        altitude=spaces.Box(-9, 9, ()),
+        camera=spaces.Box(0, 255, (36, 38, 3), np.uint8),
+        flaps=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3]])]),
+        radar=spaces.Box(0, 1, (1, 40, 36), np.float32),
+    ),
     "record": lambda: spaces.Dict(speed=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3)),
 }
 

@@ -29,7 +29,7 @@ def experiment_file(folder, kind, **keys):
         sorting_logs(200).to_parquet(folder / "logs.parquet")
         return write_experiment(folder, None, algorithm=kind, logs="logs.parquet", **keys)
     if kind == "stock":
-        return write_experiment(folder, toy("Shapes"), {"observations": "record", "actions": "choices"}, **keys)
+        return write_experiment(folder, toy("Shapes"), {"observations": "record", "actions": "record"}, **keys)
     if kind == "image":
         return write_experiment(folder, toy("Shapes"), {"observations": "image", "actions": "bounded"}, **keys)
     return write_experiment(folder, toy("Ledger"), algorithm=kind, **keys)

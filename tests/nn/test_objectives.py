@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Normal
 
-from runsleuth.nn import objectives
+from runsleuth.nn import distributions, objectives, ppo
 
 
 def advantages_by_definition(rewards, values, terminated, ended, gamma, lambda_):
@@ -48,16 +48,16 @@ def test_distributions_agree_with_torchs():
     categorical = Categorical(logits=inputs)
     normal = Normal(inputs[:, :2], inputs[:, 2:].exp())
     torch.testing.assert_close(
-        objectives.categorical(inputs, choices), (categorical.log_prob(choices), categorical.entropy())
+        distributions.categorical(inputs, choices), (categorical.log_prob(choices), categorical.entropy())
     )
     torch.testing.assert_close(
-        objectives.gaussian(inputs, actions), (normal.log_prob(actions).sum(1), normal.entropy().sum(1))
+        distributions.gaussian(inputs, actions), (normal.log_prob(actions).sum(1), normal.entropy().sum(1))
     )
 
 
 def test_a_huge_value_target_leaves_a_finite_gradient():
     values = torch.zeros(2, requires_grad=True)
-    objectives.value_loss(values, torch.tensor([3e38, 2.0]), 100.0).sum().backward()
+    ppo.value_loss(values, torch.tensor([3e38, 2.0]), 100.0).sum().backward()
     assert values.grad.tolist() == [0, -4]
 
 
@@ -75,10 +75,10 @@ def test_merged_moments_are_those_of_all_the_values(cut):
 
 def test_the_log_barrier_pulls_as_hard_on_a_dead_action_and_ignores_illegal_ones():
     logits = torch.tensor([[30.0, 0.0, -1e9]], requires_grad=True)
-    barrier = objectives.log_barrier(logits, torch.tensor([[True, True, False]]))
+    barrier = distributions.log_barrier(logits, torch.tensor([[True, True, False]]))
     assert barrier.item() == pytest.approx(15)
     assert torch.autograd.grad(barrier, logits)[0][0].tolist() == pytest.approx([0.5, -0.5, 0])
-    assert objectives.log_barrier(torch.zeros(1, 4), None).item() == pytest.approx(math.log(4))
+    assert distributions.log_barrier(torch.zeros(1, 4), None).item() == pytest.approx(math.log(4))
 
 
 def test_reinforces_loss_is_the_one_worked_out_by_hand():

@@ -10,7 +10,8 @@ from runsleuth.rllib.stock_runner import StockEnvRunner
 
 
 @pytest.mark.parametrize(
-    ("env_id", "settings"), [(DEBUGGER, {}), (toy("Shapes"), {"observations": "record", "actions": "choices"})]
+    ("env_id", "settings"),
+    [(DEBUGGER, {}), *((toy("Shapes"), {"observations": "record", "actions": kind}) for kind in ("choices", "record"))],
 )
 def test_the_same_seed_repeats_a_single_process_run_exactly(tmp_path, env_id, settings):
     def run(seed):
@@ -127,6 +128,11 @@ def test_discrete_actions_need_not_start_at_zero(tmp_path):
         {"minibatch_size": 32},
         {"num_epochs": 2},
         {"clip_param": 1e-6},
+        {"clip_param": [[0, 0.2], [100, 0]]},
+        {"vf_clip_range": 1e-4},
+        {"adam_epsilon": 1e-2},
+        {"standardize_advantages": "minibatch"},
+        {"standardize_advantages": "none"},
         {"entropy_coeff": 1.0},
         {"entropy_coeff": [[0, 0], [200, 1]]},
         {"vf_loss_coeff": 0},

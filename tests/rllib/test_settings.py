@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
-from commands import built
+from commands import built, config_of, toy, write_experiment
 from rllib_routes import LEDGER_RETURN, ROUTES, config_for
 from runsleuth.rllib import RewardComponentCallback
 from runsleuth.rllib.run_state import weights_of
@@ -168,3 +168,20 @@ def test_stock_ppo_takes_rllibs_own_module_with_its_lstm(configs):
     with built(config) as algorithm:
         assert algorithm.train()["episode_return"] == LEDGER_RETURN
         assert algorithm.get_module().is_stateful()
+
+
+@pytest.mark.parametrize("through_tune", [False, True])
+def test_spaces_that_the_first_release_gave_rllibs_own_path_still_take_it_for_a_setting_that_needs_it(
+    tmp_path, through_tune
+):
+    config = config_of(write_experiment(tmp_path, toy("Shapes"), {"observations": "record", "actions": "choices"}))
+    with built(config.copy()) as algorithm:
+        assert type(algorithm.env_runner).__name__ == "ArrayEnvRunner"
+    config.callbacks(CountsEpisodes).training(use_kl_loss=True, kl_coeff=0.5, lr=0.01)
+    algorithm = config.algo_class(config=config.to_dict()) if through_tune else config.build_algo()
+    try:
+        result = algorithm.train()
+    finally:
+        algorithm.stop()
+    assert result["env_runners"]["counted"] == result["episodes"] > 0
+    assert result["learners"]["default_policy"]["mean_kl_loss"] > 0

@@ -12,7 +12,7 @@ from runsleuth.runs.checkpoint import pack_tensors, unpack_tensors
 FORMAT_VERSION = 1
 POLICY_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
-FOR_TRAINING_ONLY = ("value.", "return_moments.", "baseline.", "target.")
+FOR_TRAINING_ONLY = ("value.", "value_memory.", "return_moments.", "baseline.", "target.")
 
 
 def write_policy(

@@ -7,33 +7,97 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from runsleuth.agents.architecture import CNN, NORMALIZED_LIMIT, VARIANCE_FLOOR, cnn_for
 from runsleuth.environments.adapter import SpaceAdapter, completed, describe_interface, first_difference
+from runsleuth.environments.layout import between, images_in
 from runsleuth.environments.resolver import Env
-from runsleuth.environments.spaces import MASK, OBSERVATIONS
+from runsleuth.environments.spaces import MASK, OBSERVATIONS, choice_counts, has_legal_choices
 from runsleuth.errors import InputError
 
 Array = NDArray[Any]
+Layers = list[tuple[Array, Array]]
 
+MEMORY = "policy_memory.layer"
+LSTM_GATES = 4
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": np.tanh, "relu": lambda values: np.maximum(values, 0)}
-NORMALIZED_LIMIT = 10.0  # standard deviations
-VARIANCE_FLOOR = 1e-8
-CONVOLUTION_STRIDE = 2
-FINAL_IMAGE_SIDE = 7  # Convolutions halve an image until its shorter side is no longer than this.
+
+
+def _layers(weights: Mapping[str, Array], network: str) -> Layers:
+    """Return the weight and the bias of each of a network's layers, in order."""
+    places = [name.removeprefix(f"{network}.").partition(".")[0] for name in weights if name.startswith(f"{network}.")]
+    indices = sorted(set(map(int, places)))
+    return [(weights[f"{network}.{index}.weight"], weights[f"{network}.{index}.bias"]) for index in indices]
+
+
+def _image_features(cnn: CNN, layers: Layers, pixels: Array) -> Array:
+    values = np.moveaxis(pixels.reshape(cnn.image.shape), cnn.image.channel_axis, 0)
+    for convolution, (kernel, bias) in zip(cnn.convolutions, layers, strict=False):
+        windows = sliding_window_view(values, kernel.shape[2:], axis=(1, 2))
+        windows = windows[:, :: convolution.stride, :: convolution.stride]
+        values = np.maximum(np.tensordot(kernel, windows, ((1, 2, 3), (0, 3, 4))) + bias[:, None, None], 0)
+    if not cnn.dense:
+        return values.ravel()
+    weight, bias = layers[-1]
+    features: Array = np.maximum(weight @ values.ravel() + bias, 0)
+    return features
+
+
+def _sigmoid(values: Array) -> Array:
+    halved: Array = (1 + np.tanh(values / 2)) / 2  # Unlike the form with an exponential, this cannot overflow.
+    return halved
+
+
+class _Memory:
+    """This is an LSTM or a GRU, with the gates in the order in which torch stores them."""
+
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self._from_input = (weights[f"{MEMORY}.weight_ih_l0"], weights[f"{MEMORY}.bias_ih_l0"])
+        self._from_output = (weights[f"{MEMORY}.weight_hh_l0"], weights[f"{MEMORY}.bias_hh_l0"])
+        self.reset()
+
+    def reset(self) -> None:
+        size = self._from_output[0].shape[1]
+        self._output: Array = np.zeros(size, np.float32)
+        self._cell: Array = np.zeros(size, np.float32)
+
+    def step(self, features: Array) -> Array:
+        new = (self._from_input[0] @ features + self._from_input[1]).reshape(-1, len(self._output))
+        recalled = (self._from_output[0] @ self._output + self._from_output[1]).reshape(new.shape)
+        gates = new + recalled
+        if len(gates) == LSTM_GATES:
+            keep_new, keep_old, candidate, show = gates
+            self._cell = _sigmoid(keep_old) * self._cell + _sigmoid(keep_new) * np.tanh(candidate)
+            self._output = _sigmoid(show) * np.tanh(self._cell)
+        else:
+            recall, keep_old = _sigmoid(gates[:2])
+            self._output = keep_old * self._output + (1 - keep_old) * np.tanh(new[2] + recall * recalled[2])
+        output: Array = self._output
+        return output
 
 
 class Policy:
-    """Takes the likeliest legal action. `description` is `describe_interface` plus the network's `activation`."""
+    """Takes the likeliest legal action. `description` is `describe_interface` plus the keys of `model`."""
 
     def __init__(self, description: Mapping[str, Any], weights: Mapping[str, Array]) -> None:
         self._description = description
         self._weights = weights
         self._adapter = SpaceAdapter(description)
-        self._convolutions = self._layers("encoder")
-        self._dense = self._layers("policy")
+        self._dense = _layers(weights, "policy")
+        self._images = self._images_with_layers()
+        self._memory = _Memory(weights) if f"{MEMORY}.weight_hh_l0" in weights else None
 
-    def _layers(self, network: str) -> list[tuple[Array, Array]]:
-        indices = sorted({int(name.split(".")[1]) for name in self._weights if name.startswith(f"{network}.")})
-        return [(self._weights[f"{network}.{i}.weight"], self._weights[f"{network}.{i}.bias"]) for i in indices]
+    def _images_with_layers(self) -> list[tuple[CNN, Layers]]:
+        """Return each image's network. The first release read those inside a Dict or Tuple as vectors."""
+        observation = self._description["observation"]
+        images = images_in(observation)
+        names = [f"encoder.images.{number}" for number in range(len(images))] if "parts" in observation else ["encoder"]
+        stored = zip(images, (_layers(self._weights, name) for name in names), strict=False)
+        return [(cnn_for(image, self._description.get("encoder")), layers) for image, layers in stored if layers]
+
+    def reset(self) -> None:
+        """Forget the episode so far. Call it at the start of each, if the policy may have memory."""
+        if self._memory:
+            self._memory.reset()
 
     def check_fits(self, env: Env) -> None:
         """Raise a ValueError that names the first feature, action or space in which the env differs.
@@ -47,30 +111,29 @@ class Policy:
         self._adapter = SpaceAdapter(completed(self._description, offered))
 
     def _encode(self, observation: Array) -> Array:
-        axis = self._description["channel_axis"]
         values: Array = np.nan_to_num(observation.astype(np.float32).ravel(), posinf=0, neginf=0)
-        if "observation_moments.mean" in self._weights:
+        is_standardized = "observation_moments.mean" in self._weights
+        if is_standardized:
             deviation = np.sqrt(self._weights["observation_moments.variance"] + VARIANCE_FLOOR)
             values = (values - self._weights["observation_moments.mean"]) / deviation
             values = values.clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT).astype(np.float32)
-        elif axis is not None and observation.dtype == np.uint8:
-            values = values / 255
-        if axis is None:
-            return values
-        values = np.moveaxis(values.reshape(observation.shape), axis, 0)
-        for kernel, bias in self._convolutions:
-            windows = sliding_window_view(values, kernel.shape[2:], axis=(1, 2))
-            windows = windows[:, ::CONVOLUTION_STRIDE, ::CONVOLUTION_STRIDE]
-            values = np.maximum(np.tensordot(kernel, windows, ((1, 2, 3), (0, 3, 4))) + bias[:, None, None], 0)
-        return values.ravel()
+        features = []
+        for cnn, layers in self._images:
+            pixels = values[cnn.image.entries]
+            is_bytes = cnn.image.has_byte_pixels and not is_standardized
+            features.append(_image_features(cnn, layers, pixels / 255 if is_bytes else pixels))
+        others = between([cnn.image for cnn, _ in self._images], len(values))
+        return np.concatenate([*features, *(values[stretch] for stretch in others)])
 
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
         seen = self._adapter.observations.for_network(observation)
         masked = self._description["masked"]
-        if masked and not seen[MASK].any():
+        if masked and not has_legal_choices(seen[MASK] != 0, choice_counts(self._description["action"]) or ()):
             raise InputError(f'"{MASK}" needs {len(seen[MASK])} entries, at least one of them legal')
         values = self._encode(seen[OBSERVATIONS] if masked else seen)
+        if self._memory:
+            values = self._memory.step(values)
         for weight, bias in self._dense[:-1]:
             values = ACTIVATIONS[self._description["activation"]](weight @ values + bias)
         weight, bias = self._dense[-1]

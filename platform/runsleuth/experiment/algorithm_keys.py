@@ -2,9 +2,28 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from runsleuth.experiment.fields import Count, CountFromZero, NonNegative, Positive, Schedule, Section, Share
+from runsleuth.agents.architecture import NATURE_CNN
+from runsleuth.experiment.fields import (
+    Count,
+    CountFromZero,
+    NonNegative,
+    Part,
+    Positive,
+    PositiveSchedule,
+    Schedule,
+    Section,
+    Share,
+)
+
+
+def _known_encoder_settings(encoder: Part) -> Part:
+    features = encoder.config.get("features", 1)
+    is_count = type(features) is int and features > 0
+    if encoder.id == NATURE_CNN and not (is_count and encoder.config.keys() <= {"features"}):
+        raise ValueError(f'takes one setting for {NATURE_CNN}, a whole number of "features", not {encoder.config}')
+    return encoder
 
 
 class Model(Section):
@@ -12,6 +31,21 @@ class Model(Section):
 
     hidden: list[Count] = [128, 128]
     activation: Literal["tanh", "relu"] = "tanh"
+    initialization: Literal["orthogonal", "uniform"] = "orthogonal"
+    log_std_init: Annotated[float, Field(ge=-20, le=20)] = 0.0
+    encoder: Annotated[Part, AfterValidator(_known_encoder_settings)] | None = None
+    memory: Literal["lstm", "gru"] | None = None
+    memory_size: Count = 128
+    module: Part | None = None
+
+    @model_validator(mode="after")
+    def _each_key_is_read(self) -> Self:
+        changed = [key for key in self.model_dump(exclude_defaults=True) if key != "module"]
+        if self.module and changed:
+            raise ValueError(f'has a module, which takes the place of "{changed[0]}". Give it settings in its config.')
+        if "memory_size" in changed and "memory" not in self.model_fields_set:
+            raise ValueError("has a memory_size and no memory. Add memory: lstm, or memory: gru.")
+        return self
 
 
 class PPOTraining(Section):
@@ -23,13 +57,18 @@ class PPOTraining(Section):
     train_batch_size_per_learner: Count = 4096
     minibatch_size: Count = 512
     num_epochs: Count = 4
-    clip_param: Positive = 0.2
+    max_seq_len: Count | None = None
+    clip_param: PositiveSchedule = 0.2
+    target_kl: Positive | None = None
+    standardize_advantages: Literal["batch", "minibatch", "none"] = "batch"
     entropy_coeff: Schedule = 0.0
     log_barrier_coeff: Schedule = 0.0
     vf_loss_coeff: NonNegative = 0.5
     vf_clip_param: Positive = 1e6
+    vf_clip_range: PositiveSchedule | None = None
     grad_clip: Positive | None = None
     weight_decay: NonNegative = 0.0
+    adam_epsilon: Positive = 1e-8
     overlap_sampling: bool = False
     normalize_observations: bool = False
     normalize_rewards: bool = False

@@ -45,6 +45,13 @@ def _checked_schedule(value: Any) -> float | list[list[float]]:
     return [[int(steps), float(level)] for steps, level in value]
 
 
+def _checked_positive_schedule(value: Any) -> float | list[list[float]]:
+    """Accept a constant above 0, or a schedule, which may run down to 0."""
+    if isinstance(value, int | float) and value <= 0:
+        raise ValueError(f"must be greater than 0, not {value!r}")
+    return _checked_schedule(value)
+
+
 def or_auto(least: int, *, whole: bool) -> PlainValidator:
     """Return a validator that accepts `auto`, or a whole number from `least` up.
 
@@ -70,6 +77,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Schedule = Annotated[Any, PlainValidator(_checked_schedule)]
+PositiveSchedule = Annotated[Any, PlainValidator(_checked_positive_schedule)]
 Settings = Annotated[dict[str, Any], BeforeValidator(_empty_if_none)]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from runsleuth.agents.architecture import NATURE_CNN
 from runsleuth.cluster.shipped import localized
 from runsleuth.environments.parts import find_part
 from runsleuth.environments.resolver import accepted_settings, env_class, path_settings
@@ -24,7 +25,7 @@ from runsleuth.runs.folder import flattened
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 # The keys that name parts, with what a message calls each. A key may hold one part, or a list of them.
-PART_KEYS = {"env.wrappers": "wrapper"}
+PART_KEYS = {"env.wrappers": "wrapper", "model.encoder": "encoder", "model.module": "module", "callbacks": "callback"}
 
 
 class Draft:
@@ -77,7 +78,7 @@ class Draft:
     def lay(self, key: str, value: Any) -> None:
         """Give a dotted key a swept value. A mapping is laid over the block that is there."""
         parent, location = self._place(key, self._document.source)
-        parent[location[-1]] = _laid_over(parent[location[-1]], copy.deepcopy(value))
+        parent[location[-1]] = _laid_over(parent[location[-1]], copy.deepcopy(value), location)
 
     def fit_to_algorithm(self, swept: set[str]) -> None:
         """Drop the file's keys of `training` that the present algorithm does not have."""
@@ -132,7 +133,7 @@ class Draft:
                 self._anchor_parts_at(value, (*location, index), kind)
         elif isinstance(value, dict) and "id" in value:
             self._anchor_parts_at(value, (*location, "id"), kind)
-        elif isinstance(value, str):
+        elif isinstance(value, str) and (kind, value) != ("encoder", NATURE_CNN):
             parent[location[-1]] = self._anchored_id(location, value, partial(find_part, kind))
 
     def _anchor_parts(self, key: str, kind: str) -> None:
@@ -241,10 +242,12 @@ def _parent_of(data: Any, location: KeyPath) -> Any:
     return parent
 
 
-def _laid_over(below: Any, above: Any) -> Any:
+def _laid_over(below: Any, above: Any, location: KeyPath) -> Any:
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
-    return below | {key: _laid_over(below.get(key), value) for key, value in above.items()}
+    if _holds_a_part(location) and above.get("id", below.get("id")) != below.get("id"):
+        return above  # The settings of one class mean nothing to another.
+    return below | {key: _laid_over(below.get(key), value, (*location, key)) for key, value in above.items()}
 
 
 def _names_under(block: str, keys: set[str]) -> set[str]:
@@ -304,4 +307,4 @@ def code_ids(experiment: Experiment) -> set[str]:
     for key in PART_KEYS:
         ids.add(values.get(f"{key}.id"))
         ids.update(part["id"] for part in values.get(key) or ())
-    return {code_id for code_id in ids if code_id}
+    return {code_id for code_id in ids if code_id and code_id != NATURE_CNN}

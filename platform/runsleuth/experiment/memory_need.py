@@ -9,7 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from runsleuth.agents.policy import CONVOLUTION_STRIDE, FINAL_IMAGE_SIDE
+from runsleuth.agents.architecture import cnn_for, has_own_network
+from runsleuth.environments.layout import images_in
 from runsleuth.environments.observations import flat_width
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
@@ -17,7 +18,7 @@ from runsleuth.experiment.source import EnvFacts
 FLOAT_BYTES = 4
 PYTHON_OBJECT_BYTES = 256  # an env or a tensor, however small, takes more than this
 BATCH_COPIES = 2  # rows are gathered step by step, and then joined
-KERNEL_SIDE = 4
+GATES = {"lstm": 4, "gru": 3}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class NetworkSize:
     parameters: int
     activations: int  # what one row keeps for the backward pass
     widest: int  # what one row takes in a pass without gradients
+    widest_dense: int  # and in the dense layers alone
+    keys: str  # that set the number of parameters
 
 
 def dense_parameters(widths: list[int]) -> int:
@@ -54,33 +57,38 @@ def dense_parameters(widths: list[int]) -> int:
     return sum((before + 1) * after for before, after in pairwise(widths))
 
 
-def _encoder_widths(facts: EnvFacts) -> list[int]:
-    """Return the size of an observation, and then of each convolution's output if it is an image."""
-    observation = facts.interface["observation"]
-    widths = [flat_width(observation)]
-    channel_axis = facts.interface["channel_axis"]
-    if channel_axis is None:
-        return widths
-    sides = [side for axis, side in enumerate(observation["shape"]) if axis != channel_axis]
-    filters = 16
-    while min(sides) > FINAL_IMAGE_SIDE:
-        sides = [(side - KERNEL_SIDE) // CONVOLUTION_STRIDE + 1 for side in sides]
-        widths.append(filters * math.prod(sides))
-        filters = min(2 * filters, 64)
-    return widths
+def _encoder_widths(experiment: Experiment, facts: EnvFacts) -> tuple[list[int], int]:
+    """Return the size of an observation and of each convolution's output, and the number of features at the end."""
+    entries = flat_width(facts.interface["observation"])
+    model = experiment.model.model_dump()
+    if has_own_network(model):
+        return [entries], 1  # Nothing more is known of it.
+    cnns = [cnn_for(image, model["encoder"]) for image in images_in(facts.interface["observation"])]
+    pixels = sum(math.prod(cnn.image.shape) for cnn in cnns)
+    convolved = [width for cnn in cnns for width in cnn.convolved_widths]
+    return [entries, *convolved], entries - pixels + sum(cnn.features for cnn in cnns)
 
 
 def actor_critic(experiment: Experiment, facts: EnvFacts, *, critic: bool = True) -> NetworkSize:
-    """Return the sizes of the built-in network."""
-    encoder = _encoder_widths(facts)
-    hidden = experiment.model.hidden
+    """Return the sizes of the network. A user's own layers are not counted."""
+    model = experiment.model
+    encoder, features = _encoder_widths(experiment, facts)
+    hidden = [] if model.module else model.hidden
     heads = [flat_width(facts.interface["action"])]
     if critic:
-        heads.append(1)  # the critic, which has hidden layers of its own
+        heads.append(1)  # the critic, which has hidden layers and a memory of its own
+    memory_parameters = 0
+    gates = 0
+    if model.memory:
+        gates = GATES[model.memory] * model.memory_size
+        memory_parameters = len(heads) * gates * (features + model.memory_size)
+        features = model.memory_size
     return NetworkSize(
-        parameters=sum(dense_parameters([encoder[-1], *hidden, outputs]) for outputs in heads),
-        activations=sum(encoder) + len(heads) * sum(hidden) + sum(heads),
+        parameters=memory_parameters + sum(dense_parameters([features, *hidden, outputs]) for outputs in heads),
+        activations=sum(encoder) + len(heads) * (gates + sum(hidden)) + sum(heads),
         widest=max(encoder + hidden),
+        widest_dense=max([features, *hidden]),
+        keys="model.hidden or model.memory_size" if model.memory else "model.hidden",
     )
 
 
@@ -110,7 +118,7 @@ def with_env(experiment: Experiment, facts: EnvFacts, network: NetworkSize, rows
     learners = max(workers.learners, 1)
     env_bytes = _row_bytes(facts) if facts.natively_vectorised else PYTHON_OBJECT_BYTES
     return Need(
-        weights=Use(network.parameters * FLOAT_BYTES, f"{network.parameters:,} weights", "model.hidden"),
+        weights=Use(network.parameters * FLOAT_BYTES, f"{network.parameters:,} weights", network.keys),
         envs=Use(workers.envs_per_runner * env_bytes, "the envs", "workers.envs_per_runner"),
         batch=Use(BATCH_COPIES * rows * _row_bytes(facts), f"a batch of {rows:,} rows", batch_key),
         sampling=activations(workers.envs_per_runner, network.widest, "model.hidden or workers.envs_per_runner"),

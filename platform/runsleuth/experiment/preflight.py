@@ -1,11 +1,36 @@
-"""Checks an experiment against its env or its logs, before Ray starts."""
+"""Checks an experiment against its env or its logs, and tries the user's own parts, before Ray starts."""
 
 from dataclasses import replace
 
+from runsleuth.agents.architecture import has_own_network
 from runsleuth.errors import InputError
+from runsleuth.experiment import networks
 from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts, EvaluationBase
+
+
+def _with_network_checked(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
+    algorithm = algorithm_of(experiment)
+    networks.check_model(experiment, facts)
+    has_memory = experiment.model.memory is not None
+    if has_own_network(experiment.model.model_dump()):
+        has_memory = networks.try_own_network(experiment, facts, critic=algorithm.has_critic)
+    if has_memory and not algorithm.serves_memory:
+        raise InputError(f"{experiment.algorithm} cannot train a network with memory. Use algorithm: ppo.")
+    return replace(facts, has_memory=has_memory)
+
+
+def _check_callbacks(experiment: Experiment, facts: EnvFacts) -> None:
+    """Make each callback once, and refuse a hook that this algorithm would never call."""
+    from runsleuth.rllib.own_callbacks import NamedCallback  # Only a file with callbacks waits for RLlib.
+    from runsleuth.rllib.setting_checks import uncalled_methods
+
+    route = algorithm_of(experiment).parts(experiment, facts).algorithm.get_default_config().ROUTE  # type: ignore[attr-defined]
+    for part in experiment.callbacks:
+        callback = NamedCallback(part.named())()
+        for method in uncalled_methods(type(callback), route):
+            raise InputError(f'the callback "{part.id}" has {method}, which {experiment.algorithm} never calls')
 
 
 def preflight(experiment: Experiment, evaluation_base: EvaluationBase = None, env_index: int = 0) -> EnvFacts:
@@ -17,6 +42,10 @@ def preflight(experiment: Experiment, evaluation_base: EvaluationBase = None, en
             f"{experiment.algorithm} needs {' or '.join(algorithm.action_spaces)} actions, "
             f'and env "{facts.subject}" has {facts.action_space} ones'
         )
+    if experiment.env:
+        facts = _with_network_checked(experiment, facts)
     facts = replace(facts, stock_reason=algorithm.stock_reason(experiment, facts))
+    if experiment.callbacks:
+        _check_callbacks(experiment, facts)
     algorithm.check(experiment, facts)
     return facts

@@ -1,16 +1,19 @@
 """Turns an experiment into an RLlib config."""
 
 from functools import partial
+from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from runsleuth.agents.architecture import has_own_network
 from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.schema import MODULE_KEYS, Experiment
 from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.workers import Resources, cpus_each
 from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
 from runsleuth.rllib.clip_mixin import LIMIT_KEY
+from runsleuth.rllib.own_callbacks import NamedCallback
 from runsleuth.rllib.runner_base import DEFAULT_OPTIONS, runner_options
 from runsleuth.rllib.sampling import PROBE_SECONDS
 from runsleuth.rllib.stock_runner import StockEnvRunner
@@ -31,11 +34,17 @@ def _with_parts(experiment: Experiment, facts: EnvFacts) -> AlgorithmConfig:
 
 
 def _add_env(config: AlgorithmConfig, experiment: Experiment) -> None:
-    curricula = [partial(CurriculumCallback, **experiment.curriculum.model_dump())] if experiment.curriculum else []
     config.environment(experiment.env.id, env_config=experiment.env.config)
     runner_options(config)["wrappers"] = experiment.env.named_wrappers
-    config.callbacks([RewardComponentCallback, *curricula])  # type: ignore[list-item]
     config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes.
+
+
+def _callbacks(experiment: Experiment) -> list[Any]:
+    """The user's come last, so that they see what ours have added to a result."""
+    callbacks: list[Any] = [RewardComponentCallback] if experiment.env else []
+    if experiment.curriculum:
+        callbacks.append(partial(CurriculumCallback, **experiment.curriculum.model_dump()))
+    return [*callbacks, *(NamedCallback(part.named()) for part in experiment.callbacks)]
 
 
 def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resources) -> AlgorithmConfig:
@@ -57,6 +66,10 @@ def algorithm_config(experiment: Experiment, facts: EnvFacts, resources: Resourc
     config.runner_options = DEFAULT_OPTIONS | {"hang_seconds": workers.hang_seconds}
     if experiment.env:
         _add_env(config, experiment)
+    if experiment.env or experiment.callbacks:
+        config.callbacks(_callbacks(experiment))
+    if has_own_network(experiment.model.model_dump()):
+        config.torch_ddp_kwargs = {"find_unused_parameters": True}  # Otherwise several learners fail on a spare layer.
     config.training(grad_clip_by="global_norm")
     config.fault_tolerance(env_runner_health_probe_timeout_s=PROBE_SECONDS)
     config.debugging(seed=experiment.seed, log_sys_usage=False)

@@ -16,7 +16,7 @@ from pydantic import (
 
 from runsleuth.experiment import algorithm_keys as keys
 from runsleuth.experiment.env_keys import Env
-from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Section, Seed, Settings, or_auto
+from runsleuth.experiment.fields import AUTO, Count, CountFromZero, PartList, Positive, Section, Seed, Settings, or_auto
 from runsleuth.experiment.sweep_keys import Sweep
 from runsleuth.experiment.tracker_keys import Trackers
 from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
@@ -24,7 +24,7 @@ from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
 DEFAULT_ALGORITHM = "ppo"
 DEFAULT_METRIC = "eval/episode_return"
 KNOWN_ALGORITHMS = "algorithms"  # in the context of a validation: the names that `algorithm` may have
-MODULE_KEYS = {"normalize_observations", "normalize_rewards"}  # the keys of `training` that the network reads
+MODULE_KEYS = {"normalize_observations", "normalize_rewards", "max_seq_len"}  # keys of `training` for the network
 SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)
 URL_CREDENTIALS = re.compile(r"://(?!git@)[^/@\s]+@")
 
@@ -126,6 +126,7 @@ class Experiment(Section):
     adjoint_clip: Annotated[float, Field(ge=0)] = DEFAULT_ADJOINT_CLIP
     workers: Workers = Workers()
     curriculum: CurriculumKeys | None = None
+    callbacks: PartList = []
     evaluation: Evaluation = Evaluation()
     runtime_env: Settings = {}
     checkpoint: Checkpoints = Checkpoints()

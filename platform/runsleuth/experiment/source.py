@@ -28,6 +28,7 @@ class EnvFacts:
     observation_space: Space[Any] | None = None  # the env's own, inside its wrappers
     action_space: str | None = None  # its kind, such as "Discrete"
     natively_vectorised: bool = False
+    has_memory: bool = False  # whether the experiment's network carries a state from step to step
     stock_reason: str | None = None  # why the array path cannot serve this experiment
 
 

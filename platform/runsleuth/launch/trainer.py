@@ -86,7 +86,7 @@ class Training:
             self._tracking = Tracking(experiment, run, rows, self._say)
             stack.callback(self._tracking.close)
             stack.callback(self.evaluator.close)
-            self.algorithm = self._built(facts, surroundings)
+            self.algorithm = self._built(facts, surroundings, checkpoint)
             stack.callback(self.algorithm.stop)
             if checkpoint:
                 run_state.restore(self.algorithm, checkpoint)
@@ -96,11 +96,14 @@ class Training:
         self._deadline = Deadline(experiment.stop.seconds, start["seconds"], surroundings.stop_requested, self._say)
         self._published = time.monotonic()
 
-    def _built(self, facts: EnvFacts, surroundings: Surroundings) -> Any:
+    def _built(self, facts: EnvFacts, surroundings: Surroundings, checkpoint: Checkpoint | None) -> Any:
         config = algorithm_config(self._experiment, facts, surroundings.resources)
         options = runner_options(config)
         options["first_env_index"] = surroundings.first_env_index
         options["actions"] = self._description.get("action")
+        if checkpoint and self._experiment.env:  # The first release read the images inside a Dict as vectors.
+            has_cnns = any(name.startswith("encoder.images.") for name in checkpoint.weights)
+            config.rl_module(model_config={"separate_images": has_cnns})
         if self.row["iteration"]:  # The run's own seed would replay its first episodes.
             config.debugging(seed=derived_seed(self._experiment.seed, self.row["iteration"]))
         return config.build_algo()
@@ -150,6 +153,7 @@ class Training:
         """Add the policy's scores to the last row. Its weights are saved first, since the env may crash."""
         self.save()
         is_last = self.share_done == 1
+        run_state.notify(self.algorithm, "on_evaluate_start", metrics_logger=self.algorithm.metrics)
         if is_last or self._takes_turns:
             with suppress(OutOfTimeError), self._deadline.limiting("the envs to close", self._abort):
                 self.algorithm.close_envs()
@@ -170,7 +174,11 @@ class Training:
             return
         if self._takes_turns and not is_last:
             self.evaluator.close()
-        self.row |= {f"eval/{name}": value for name, value in self.evaluator.scores().get(AGENT, {}).items()}
+        scores = self.evaluator.scores().get(AGENT, {})
+        run_state.notify(
+            self.algorithm, "on_evaluate_end", metrics_logger=self.algorithm.metrics, evaluation_metrics=scores
+        )
+        self.row |= {f"eval/{name}": value for name, value in scores.items()}
         self._run.replace_last(self.row)
         self._evaluated = self.row["iteration"]
         if self._merit(self.row) >= self._merit(self._best):

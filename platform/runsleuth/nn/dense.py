@@ -20,12 +20,14 @@ FEWEST_ROWS = 64
 SHORTEST_SIDE = 16
 
 
-def initialized(layer: nn.Linear | nn.Conv2d, gain: float) -> nn.Module:
-    """Give the layer orthogonal weights and a bias of zero, and return it.
+def initialized(layer: nn.Linear | nn.Conv2d, gain: float, *, orthogonal: bool = True) -> nn.Module:
+    """Give the layer orthogonal weights and a bias of zero, or else leave it torch's uniform ones. Return it.
 
     Saxe, McClelland and Ganguli (2014), "Exact Solutions to the Nonlinear Dynamics of Learning in Deep Linear
     Neural Networks".
     """
+    if not orthogonal:
+        return layer
     nn.init.orthogonal_(layer.weight, gain)
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
@@ -93,12 +95,12 @@ class Dense(nn.Sequential):
     `widths` runs from the input's width to the output's. `last_gain` scales the last layer's first weights.
     """
 
-    def __init__(self, widths: list[int], activation: str, last_gain: float) -> None:
+    def __init__(self, widths: list[int], activation: str, last_gain: float, *, orthogonal: bool = True) -> None:
         layers: list[nn.Module] = []
         for width_in, width_out in pairwise(widths[:-1]):
-            layers.append(initialized(nn.Linear(width_in, width_out), HIDDEN_GAIN))
+            layers.append(initialized(nn.Linear(width_in, width_out), HIDDEN_GAIN, orthogonal=orthogonal))
             layers.append(ACTIVATIONS[activation]())
-        layers.append(initialized(nn.Linear(widths[-2], widths[-1]), last_gain))
+        layers.append(initialized(nn.Linear(widths[-2], widths[-1]), last_gain, orthogonal=orthogonal))
         super().__init__(*layers)
         self.activation = activation
         self._linears = [layer for layer in self if isinstance(layer, nn.Linear)]

@@ -1,11 +1,9 @@
 """Defines the maths of training, as plain tensor functions that know nothing of RLlib's classes.
 
-The sections are advantages and returns, action distributions, PPO's losses, REINFORCE's, Seq2Slate's, and running
-moments. Only PPO's losses use another section, the action distributions.
+The sections are advantages and returns, REINFORCE's loss, Seq2Slate's, and running moments. PPO's loss is in `ppo`.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -74,126 +72,13 @@ def standardized(values: Tensor) -> Tensor:
     return ((wide - wide.mean()) / deviation).to(values.dtype)
 
 
-# Action distributions -------------------------------------------------------------------------------------------------
+def explained_variance(errors: Tensor, targets: Tensor) -> float:
+    """Return `1 - var(errors) / var(targets)`. It is 1 for perfect estimates, 0 for a constant.
 
-
-def categorical(logits: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's log-probability of its action, and its entropy, under a categorical distribution.
-
-        p = softmax(logits)
-        entropy = -sum(p * log p)
-
-    `logits` is [rows, choices]. `actions` and both results are [rows].
+    Where the targets do not vary, it is NaN.
     """
-    log_probabilities = logits.log_softmax(dim=1)
-    # Not `log_probabilities.exp()`: on a CPU that is several times slower where masked logits underflow.
-    probabilities = logits.softmax(dim=1)
-    entropy = -(probabilities * log_probabilities).sum(dim=1)
-    chosen = log_probabilities.gather(1, actions[:, None])[:, 0]
-    return chosen, entropy
-
-
-def gaussian(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's log-density of its action, and its entropy, under a diagonal Gaussian.
-
-        log_normaliser = sum(log std + log(2 pi) / 2)
-        log density = -sum(((action - mean) / std)^2) / 2 - log_normaliser
-        entropy = log_normaliser + dimensions / 2
-
-    `actions` is [rows, dimensions]. `inputs` is twice as wide: the means, and then the log deviations.
-    """
-    mean, log_std = inputs.chunk(2, dim=1)
-    log_normaliser = (log_std + math.log(2 * math.pi) / 2).sum(dim=1)
-    squared_distance = ((actions - mean) * (-log_std).exp()).square().sum(dim=1)
-    log_density = -squared_distance / 2 - log_normaliser
-    entropy = log_normaliser + mean.shape[1] / 2
-    return log_density, entropy
-
-
-def log_probability_and_entropy(inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's log-probability and entropy: Gaussian for float actions, and categorical for integers."""
-    if actions.is_floating_point():
-        return gaussian(inputs, actions)
-    return categorical(inputs, actions)
-
-
-def log_barrier(logits: Tensor, legal: Tensor | None) -> Tensor:
-    """Return, for each row, minus the mean log-probability of its legal actions.
-
-        barrier = logsumexp(logits) - mean(legal logits)
-
-    Agarwal, Kakade, Lee and Mahajan (2021), "On the Theory of Policy Gradient Methods: Optimality, Approximation,
-    and Distribution Shift".
-
-    Entropy's pull on an action fades with that action's probability, so an action that is right only in rare
-    states can die out before it is ever tried there. This pull stays the same however unlikely the action is.
-    """
-    if legal is None:
-        return logits.logsumexp(dim=1) - logits.mean(dim=1)
-    return logits.logsumexp(dim=1) - (logits * legal).sum(dim=1) / legal.sum(dim=1)
-
-
-# PPO's losses ---------------------------------------------------------------------------------------------------------
-
-PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
-
-
-@dataclass(frozen=True)
-class PPOCoefficients:
-    """Holds the two limits in PPO's loss, and the weights of its terms."""
-
-    ratio_clip: float  # how far the probability ratio may move from 1
-    value_clip: float  # the cap on a squared value error
-    value: float
-    entropy: float
-    log_barrier: float = 0.0
-
-
-def surrogate_loss(log_probabilities: Tensor, old_log_probabilities: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """Return PPO's clipped policy loss for each row.
-
-        ratio = probability / old probability
-        loss = -min(ratio * advantage, clamp(ratio, 1 - clip, 1 + clip) * advantage)
-
-    Schulman et al. (2017), "Proximal Policy Optimization Algorithms", equation 7.
-    """
-    ratio = (log_probabilities - old_log_probabilities).exp()
-    unclipped = ratio * advantages
-    clipped = ratio.clamp(1 - clip, 1 + clip) * advantages
-    return -torch.minimum(unclipped, clipped)
-
-
-def value_loss(values: Tensor, targets: Tensor, limit: float) -> Tensor:
-    """Return `min((value - target)^2, limit)` for each row, as RLlib's PPO does."""
-    # Cap before squaring: a square that overflows would send 0 * inf back.
-    largest_error = math.sqrt(limit)
-    return (values - targets).clamp(-largest_error, largest_error).square()
-
-
-def ppo_losses(inputs: Tensor, values: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients) -> Tensor:
-    """Return the batch's four mean losses, in the order of `PPO_LOSS_NAMES`. Only the total has a gradient.
-
-        total = policy loss + c_value * value loss - c_entropy * entropy + c_log_barrier * log barrier
-
-    Schulman et al. (2017), "Proximal Policy Optimization Algorithms", equation 9, with the log barrier added.
-
-    `inputs` are the action distribution's, and `batch` has RLlib's columns.
-    """
-    log_probabilities, entropy = log_probability_and_entropy(inputs, batch["actions"])
-    policy = surrogate_loss(
-        log_probabilities,
-        old_log_probabilities=batch["action_logp"],
-        advantages=batch["advantages"],
-        clip=coefficients.ratio_clip,
-    )
-    value = value_loss(values, batch["value_targets"], limit=coefficients.value_clip)
-    total = policy.add(value, alpha=coefficients.value)
-    if coefficients.entropy:  # without it, the backward pass skips the entropy
-        total = total.sub(entropy, alpha=coefficients.entropy)
-    if coefficients.log_barrier:
-        barrier = log_barrier(inputs, legal=batch.get("action_mask"))
-        total = total.add(barrier, alpha=coefficients.log_barrier)
-    return torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
+    spread = targets.double().var(correction=0).item()
+    return 1 - errors.double().var(correction=0).item() / spread if spread > 0 else math.nan
 
 
 # REINFORCE's reward and loss ------------------------------------------------------------------------------------------

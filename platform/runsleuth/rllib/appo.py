@@ -19,13 +19,15 @@ from torch import Tensor, nn
 from runsleuth.cluster.ray_private import WEIGHTS_AFTER_UPDATE
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.config_base import CheckedConfig
-from runsleuth.rllib.learner_base import OwnLearner
 from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.module_base import PolicyModule
 from runsleuth.rllib.nonfinite import check_rows
+from runsleuth.rllib.own_module import OwnModule
 from runsleuth.rllib.setting_verdicts import Route
+from runsleuth.rllib.stock_figures import StockFigures
 
 
-class TargetedActorCritic(ActorCritic, TargetNetworkAPI):
+class _Targeted(PolicyModule, TargetNetworkAPI):
     """Adds APPO's target network, which is a copy of the module that lags behind it.
 
     The target is made with the module, so that every copy has the same weights, and checkpoints keep it.
@@ -49,10 +51,18 @@ class TargetedActorCritic(ActorCritic, TargetNetworkAPI):
         return {TARGET_NETWORK_ACTION_DIST_INPUTS: outputs[Columns.ACTION_DIST_INPUTS]}
 
 
+class TargetedActorCritic(_Targeted, ActorCritic):
+    """This is the built-in module, with a target."""
+
+
+class TargetedOwnModule(_Targeted, OwnModule):
+    """This is a user's module, with a target."""
+
+
 class _WithoutTarget(nn.Module):
     """Shows a module's weights without its target's, so that their names match those of the target itself."""
 
-    def __init__(self, module: TargetedActorCritic) -> None:
+    def __init__(self, module: _Targeted) -> None:
         super().__init__()
         self._module = module
 
@@ -60,7 +70,7 @@ class _WithoutTarget(nn.Module):
         return {name: value for name, value in self._module.state_dict().items() if not name.startswith("target.")}
 
 
-class ClippedAPPOLearner(OwnLearner, APPOTorchLearner):  # type: ignore[misc]
+class ClippedAPPOLearner(StockFigures, APPOTorchLearner):  # type: ignore[misc]
     """This is RLlib's APPO learner, with the adjoint clip and without its thread."""
 
     def update(  # type: ignore[override]

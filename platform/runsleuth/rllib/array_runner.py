@@ -8,24 +8,25 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
 from ray.rllib.utils import metrics as metric_names
 
-from runsleuth.agents.policy import VARIANCE_FLOOR
-from runsleuth.environments.spaces import MASK, OBSERVATIONS
+from runsleuth.agents.architecture import VARIANCE_FLOOR
+from runsleuth.environments.spaces import MASK, OBSERVATIONS, has_legal_choices
 from runsleuth.environments.steps import empty_mask
 from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv
-from runsleuth.nn import objectives
+from runsleuth.nn import distributions, objectives
+from runsleuth.nn.memory import sequence_starts
 from runsleuth.nn.objectives import Moments
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.callback_state import runner_state, send_totals
-from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.module_base import STATE, Pass, PolicyModule
 from runsleuth.rllib.runner_base import ACTION_STREAM, TRAINING_ENV_STREAM, AdaptedRunner, RunnerConfig, runner_options
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
+STARTS = "starts"  # the column that marks where a sequence begins, for a module with memory
 
 
 class ArrayRunnerConfig(RunnerConfig, Protocol):
@@ -56,7 +57,9 @@ class Steps:
     nonfinite: list[Array] = field(default_factory=list)  # true where a NaN or infinity was replaced by 0
     live: list[Array] = field(default_factory=list)  # false where the coming step only resets the env
 
+    states: list[torch.Tensor] = field(default_factory=list)  # before each step. It is empty without memory.
     distribution_inputs: list[torch.Tensor] = field(default_factory=list)
+    value_features: list[torch.Tensor] = field(default_factory=list)
     actions: list[torch.Tensor] = field(default_factory=list)
     rewards: list[Array] = field(default_factory=list)
     terminated: list[Array] = field(default_factory=list)
@@ -67,7 +70,7 @@ class ArrayEnvRunner(AdaptedRunner):
     """Replaces the stock runner's sampling with array operations. No episode callback fires."""
 
     config: ArrayRunnerConfig
-    module: ActorCritic
+    module: PolicyModule
 
     def make_envs(self) -> VectorEnv:
         """Return a new vector env that takes the network's actions."""
@@ -80,12 +83,17 @@ class ArrayEnvRunner(AdaptedRunner):
     def make_env(self) -> None:
         """Open new envs, and forget the episodes that were under way in the old ones."""
         super().make_env()
-        self._discrete = isinstance(self.env.single_action_space, spaces.Discrete)
+        self._state: torch.Tensor | None = None  # each env's memory. None stands for the initial state.
         self._rng = np.random.default_rng(self.seed_for(ACTION_STREAM))
         self._tally = ArrayTally(self.num_envs)
         self._observation: Any = None  # The first reset waits, so that a curriculum can set its phase before it.
         self._live = np.ones(self.num_envs, bool)
         self._discounted_returns = np.zeros(self.num_envs)
+
+    def make_module(self) -> None:
+        """Build the module, with any dropout off and any batch statistics fixed."""
+        super().make_module()
+        self.module.eval()
 
     @torch.no_grad()
     def sample(self, *, num_timesteps: int | None = None, **kwargs: Any) -> Fragment:  # type: ignore[override]
@@ -124,38 +132,53 @@ class ArrayEnvRunner(AdaptedRunner):
         observations = self._observation
         if self.module.masked:
             mask = observations[MASK] != 0
-            if not (mask.any(axis=1) | ~self._live).all():
+            counts = self.module.counts or [self.module.input_width]
+            if not (has_legal_choices(mask, counts) | ~self._live).all():
                 raise empty_mask(self.config.env)
             steps.masks.append(mask)
             observations = observations[OBSERVATIONS]
         # This is a copy either way, since envs may write the next observation into the same array.
         observations = observations.astype(np.uint8 if observations.dtype == np.uint8 else np.float32)
-        finite = np.isfinite(observations)
-        if finite.all():
+        if observations.dtype == np.uint8 or np.isfinite(observations).all():
             steps.nonfinite.append(np.zeros(self.num_envs, bool))
         else:
+            finite = np.isfinite(observations)
             steps.nonfinite.append(~finite.reshape(self.num_envs, -1).all(axis=1))
             observations[~finite] = 0
         steps.observations.append(observations)
         steps.live.append(self._live)
 
+    def _pass(self, steps: Steps) -> Pass:
+        """Run the module on the last observation in `steps`, without moving its memory on."""
+        if self._state is None and self.module.initial_state is not None:
+            self._state = self.module.initial_state.expand(self.num_envs, -1)
+        mask = torch.from_numpy(steps.masks[-1]) if steps.masks else None
+        return self.module.run(torch.from_numpy(steps.observations[-1]), mask, self._state)
+
     def _act(self, steps: Steps) -> Array:
         """Sample each env's action for the last observation in `steps`, append it there, and return it."""
-        features = self.module.encode(torch.from_numpy(steps.observations[-1]))
-        mask = torch.from_numpy(steps.masks[-1]) if steps.masks else None
-        inputs = self.module.distribution_inputs(features, mask)
-        if self._discrete:
-            cumulative = inputs.softmax(dim=1).cumsum(dim=1)
-            # A draw in (0, total] never lands on an action of probability 0.
-            uniform = torch.from_numpy(1 - self._rng.random((self.num_envs, 1), np.float32))
-            actions = (cumulative < uniform * cumulative[:, -1:]).sum(dim=1)
-        else:
-            mean, log_std = inputs.chunk(2, dim=1)
-            noise = torch.from_numpy(self._rng.standard_normal(mean.shape, np.float32))
-            actions = mean + log_std.exp() * noise
+        inputs, value_features, next_state = self._pass(steps)
+        actions = self._sampled(inputs)
         steps.distribution_inputs.append(inputs)
+        steps.value_features.append(value_features)
         steps.actions.append(actions)
+        if next_state is not None:
+            assert self._state is not None
+            assert self.module.initial_state is not None
+            steps.states.append(self._state)
+            # An episode's last observation is still valued with its memory. That is forgotten as the env resets.
+            self._state = next_state.where(torch.from_numpy(self._live)[:, None], self.module.initial_state)
         return actions.numpy()
+
+    def _sampled(self, inputs: torch.Tensor) -> torch.Tensor:
+        if self.module.is_gaussian:
+            noise = self._rng.standard_normal((self.num_envs, inputs.shape[1] // 2), np.float32)
+            return distributions.sample_gaussian(inputs, torch.from_numpy(noise))
+        counts = self.module.counts
+        logits = distributions.one_choice_a_row(inputs, counts) if counts else inputs
+        uniform = 1 - self._rng.random((len(logits), 1), np.float32)
+        choices = distributions.sample_categorical(logits, torch.from_numpy(uniform))
+        return choices.view(self.num_envs, -1) if counts else choices
 
     def _scale_rewards(self, rewards: Array, live: Array) -> tuple[Array, Moments | None]:
         """Divide rewards by the running deviation of the discounted return, if the module normalises rewards.
@@ -183,7 +206,8 @@ class ArrayEnvRunner(AdaptedRunner):
         """
         observations = np.concatenate(steps.observations)
         nonfinite_observations = np.array(steps.nonfinite)
-        values = self.module.value(self.module.encode(torch.from_numpy(observations))).view(live.shape)
+        value_features = torch.cat([*steps.value_features, self._pass(steps).value_features])
+        values = self.module.values_from(value_features).view(live.shape)
         values = values.masked_fill(torch.from_numpy(nonfinite_observations), torch.nan)
         scaled_rewards, return_moments = self._scale_rewards(rewards, live)
         float32_rewards = torch.from_numpy(scaled_rewards).float()
@@ -197,7 +221,9 @@ class ArrayEnvRunner(AdaptedRunner):
         )
         value_targets = (advantages + values[:-1]).flatten().numpy()
         actions = torch.cat(steps.actions)
-        log_probabilities, _ = objectives.log_probability_and_entropy(torch.cat(steps.distribution_inputs), actions)
+        log_probabilities, _ = distributions.log_probability_and_entropy(
+            torch.cat(steps.distribution_inputs), actions, self.module.counts
+        )
         columns = {
             Columns.OBS: observations,
             Columns.ACTIONS: actions.numpy(),
@@ -213,7 +239,19 @@ class ArrayEnvRunner(AdaptedRunner):
         kept = rows[finite]
         losses = _count_losses(rows[~finite], float32_rewards.numpy(), nonfinite_observations)
         nonfinite.report_rows(self.metrics, losses | {nonfinite.KEPT: len(kept)})
-        return Fragment({name: column[kept] for name, column in columns.items()}, return_moments)
+        if not steps.states:
+            return Fragment({name: column[kept] for name, column in columns.items()}, return_moments)
+        columns[STATE] = torch.cat(steps.states).numpy()
+        return Fragment(self._as_sequences(columns, kept), return_moments)
+
+    def _as_sequences(self, columns: dict[str, Array], kept: Array) -> dict[str, Array]:
+        """Return the kept rows env by env, and mark where sequences begin.
+
+        A row that only resets its env is never kept, so a sequence ends with its episode.
+        """
+        rows = kept[np.argsort(kept % self.num_envs, kind="stable")]
+        starts = sequence_starts(torch.from_numpy(rows), self.num_envs, self.module.model_config["max_seq_len"])
+        return {name: column[rows] for name, column in columns.items()} | {STARTS: starts.numpy()}
 
     def _report(self, totals: Totals, env_steps: int) -> None:
         """Send the totals to the driver, and log the counts that RLlib expects of any runner."""

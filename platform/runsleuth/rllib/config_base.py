@@ -42,6 +42,11 @@ class CheckedConfig(AlgorithmConfig):
         if not self.ROUTE & STOCK_RUNNER:  # No connector runs, so there is no state of theirs to pass around.
             self.env_runners(merge_env_runner_states=False, broadcast_env_runner_states=False)
 
+    @property
+    def route(self) -> Route:
+        """Return the runner and the learner that this config drives as it stands."""
+        return self.ROUTE
+
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:
         """Rebuild a config. An older checkpoint names a base class of the one that its algorithm has now."""
@@ -51,7 +56,7 @@ class CheckedConfig(AlgorithmConfig):
 
     def validate(self) -> None:
         """Raise a `ValueError` that names each setting which would have no effect."""
-        sentences = objections(self, self.ROUTE, self.REQUIRED_PARTS)
+        sentences = objections(self, self.route, self.REQUIRED_PARTS if self.route is self.ROUTE else {})
         if sentences:
             message = f"runsleuth's {self.TITLE} cannot honour this config: " + " ".join(sentences)
             if self.refuses_ignored_settings and settings_of(self)["validate_config"]:

@@ -22,7 +22,7 @@ REPORT_KEY = "report"  # under the module's metrics: what goes into a run's resu
 Batch = dict[str, Tensor]
 
 
-def module_inputs(batch: Batch) -> dict[str, Tensor | Batch]:
+def module_inputs(batch: Batch) -> dict[str, Any]:
     """Return the observations of a batch of arrays as the module takes them, which is with their mask inside."""
     if MASK in batch:
         return {Columns.OBS: {OBSERVATIONS: batch[Columns.OBS], MASK: batch[MASK]}}
@@ -49,6 +49,11 @@ class OwnLearner(AdjointClipMixin):
         return 0
 
     @property
+    def adam_epsilon(self) -> float:
+        """Return what Adam adds to the root of its second moment."""
+        return 1e-8
+
+    @property
     def accumulates_gradients(self) -> bool:
         """Say whether gradients add up over several updates, so that a checkpoint must keep them."""
         return False
@@ -62,7 +67,7 @@ class OwnLearner(AdjointClipMixin):
         self.register_optimizer(
             module_id=DEFAULT_MODULE_ID,
             optimizer_name=name,
-            optimizer=torch.optim.AdamW(parameters, weight_decay=self.weight_decay, fused=True),
+            optimizer=torch.optim.AdamW(parameters, eps=self.adam_epsilon, weight_decay=self.weight_decay, fused=True),
             params=parameters,
             lr_or_lr_schedule=lr,
         )
@@ -74,6 +79,11 @@ class OwnLearner(AdjointClipMixin):
     def report(self, values: dict[str, float]) -> None:
         """Log values that are to appear in a run's results as `learner/<name>`."""
         self.metrics.log_dict(values, key=(DEFAULT_MODULE_ID, REPORT_KEY), window=1)
+
+    def gradient_norm(self) -> Tensor:
+        """Return the norm of all the weights' present gradients together."""
+        parameters = self.get_optimizer().param_groups[0]["params"]
+        return nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
 
     def before_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         """Report the learning rate and the clip's limit that are in force."""

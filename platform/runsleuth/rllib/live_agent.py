@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tree
 from ray.rllib.core import COMPONENT_RL_MODULE
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module import RLModule
@@ -29,11 +30,19 @@ class ModuleAgent:
     def __init__(self, module: RLModule, interface: Mapping[str, Any]) -> None:
         self._module = module
         self._adapter = SpaceAdapter(interface)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the episode so far."""
+        self._state = tree.map_structure(_one_row, self._module.get_initial_state())
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
         seen = self._adapter.observations.for_network(observation)
-        batch = {key: _one_row(part) for key, part in seen.items()} if isinstance(seen, dict) else _one_row(seen)
-        outputs = self._module.forward_inference({Columns.OBS: batch})
-        return self._adapter.actions.greedy(outputs[Columns.ACTION_DIST_INPUTS][0].numpy())
+        batch = {Columns.OBS: tree.map_structure(_one_row, seen)}
+        if self._state:  # A module with memory takes sequences, here of one step.
+            batch = tree.map_structure(lambda rows: rows[:, None], batch) | {Columns.STATE_IN: self._state}
+        outputs = self._module.forward_inference(batch)
+        self._state = outputs.get(Columns.STATE_OUT)
+        return self._adapter.actions.greedy(outputs[Columns.ACTION_DIST_INPUTS].flatten().numpy())

@@ -4,24 +4,32 @@ See Schulman et al. (2017), "Proximal Policy Optimization Algorithms".
 """
 
 import functools
+import logging
 from typing import ClassVar
 
 import numpy as np
 import torch
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
+from ray.rllib.utils.metrics import LEARNER_RESULTS
 from ray.rllib.utils.typing import LearningRateOrSchedule
 
-from runsleuth.nn.objectives import Moments, standardized
+from runsleuth.nn.objectives import Moments, explained_variance, standardized
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Fragment
 from runsleuth.rllib.callback_state import announce_phase
 from runsleuth.rllib.config_base import CheckedConfig
-from runsleuth.rllib.learners import ArrayPPOLearner
-from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.learner_base import REPORT_KEY
+from runsleuth.rllib.learners import ArrayPPOLearner, ClippedPPOLearner
+from runsleuth.rllib.module_base import PolicyModule
 from runsleuth.rllib.nonfinite import check_rows
 from runsleuth.rllib.sampling import ArraySampling
+from runsleuth.rllib.setting_checks import objections
 from runsleuth.rllib.setting_verdicts import Route
+from runsleuth.rllib.stock_runner import StockEnvRunner
+
+logger = logging.getLogger(__name__)
 
 
 class ExtendedPPOConfig(CheckedConfig, PPOConfig):
@@ -30,12 +38,20 @@ class ExtendedPPOConfig(CheckedConfig, PPOConfig):
     ROUTE = Route.STOCK_PPO
     TITLE = "PPO"
 
+    # These are class defaults too, since a config that the first release stored has none of them.
+    adam_epsilon = 1e-8
+    target_kl: float | None = None
+    vf_clip_range: LearningRateOrSchedule | None = None
+    standardize_advantages = "batch"
+
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or StockPPO)
         self.training(use_kl_loss=False, kl_coeff=0.0)
         self.weight_decay = 0.0
         self.log_barrier_coeff: LearningRateOrSchedule = 0.0
         self.overlap_sampling = False
+        for name in ("adam_epsilon", "target_kl", "vf_clip_range", "standardize_advantages"):
+            setattr(self, name, getattr(ExtendedPPOConfig, name))  # RLlib finds settings among the instance's own.
 
 
 class ArrayPPOConfig(ExtendedPPOConfig):
@@ -46,11 +62,38 @@ class ArrayPPOConfig(ExtendedPPOConfig):
     REQUIRED_PARTS: ClassVar = {
         "env_runner_cls": ArrayEnvRunner,
         "learner_class": ArrayPPOLearner,
-        "rl_module_spec": ActorCritic,
+        "rl_module_spec": PolicyModule,
     }
+
+    # The first release had some spaces on the stock path. Programs for those may use any setting that works there.
+    may_take_stock_path = False
 
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or ArrayPPO)
+        self.may_take_stock_path = False
+
+    @property
+    def route(self) -> Route:
+        """Return the array path, unless `validate` has moved the config off it."""
+        has_moved = self.may_take_stock_path and not issubclass(self.learner_class, ArrayPPOLearner)
+        return Route.STOCK_PPO if has_moved else Route.ARRAY_PPO
+
+    def validate(self) -> None:
+        """Refuse what the array path cannot honour, or where that is allowed, move to the stock path for it."""
+        if self.may_take_stock_path and not self.in_evaluation and self.env_runner_cls is ArrayEnvRunner:
+            reasons = objections(self, self.ROUTE, self.REQUIRED_PARTS)
+            if reasons:
+                logger.warning(f"This config takes RLlib's stock path, since on the array path {reasons[0]}")
+                self._take_stock_path()
+        super().validate()
+
+    def _take_stock_path(self) -> None:
+        stock = ExtendedPPOConfig()
+        self.merge_env_runner_states = stock.merge_env_runner_states
+        self.broadcast_env_runner_states = stock.broadcast_env_runner_states
+        self.env_runners(env_runner_cls=StockEnvRunner)
+        if self.learner_class is ArrayPPOLearner:
+            self.learners(learner_class=ClippedPPOLearner)
 
 
 class StockPPO(OwnAlgorithm, PPO):
@@ -89,6 +132,9 @@ class ArrayPPO(ArraySampling, StockPPO):
 
     def training_step(self) -> None:
         """Sample a batch, standardise its advantages, and train on it."""
+        if self.config.route is Route.STOCK_PPO:
+            super().training_step()
+            return
         batch_size = self.config.total_train_batch_size
         fragments: list[Fragment] = self.sample_batch(batch_size)
         columns = {name: _joined_column(fragments, name) for name in fragments[0].columns}
@@ -97,7 +143,15 @@ class ArrayPPO(ArraySampling, StockPPO):
         fewest_rows = batch_size // self.config.minibatch_size + self.config.num_learners
         if len(columns[Columns.ACTIONS]) < fewest_rows:
             return  # So many runners were lost that a minibatch would be empty.
-        columns[Columns.ADVANTAGES] = standardized(torch.tensor(columns[Columns.ADVANTAGES])).numpy()
+        advantages = torch.tensor(columns[Columns.ADVANTAGES])  # Each is its value target less its value estimate.
+        explained = explained_variance(advantages, torch.tensor(columns[Columns.VALUE_TARGETS]))
+        self.metrics.log_value(
+            (LEARNER_RESULTS, DEFAULT_MODULE_ID, REPORT_KEY, "explained_variance"), explained, window=1
+        )
+        if self.config.vf_clip_range is not None:
+            columns[Columns.VF_PREDS] = columns[Columns.VALUE_TARGETS] - columns[Columns.ADVANTAGES]
+        if self.config.standardize_advantages == "batch":
+            columns[Columns.ADVANTAGES] = standardized(advantages).numpy()
         self.learn_from(columns, moments=self._batch_moments(fragments, columns[Columns.OBS]))
 
     def _batch_moments(self, fragments: list[Fragment], observations: Array) -> dict[str, Moments]:

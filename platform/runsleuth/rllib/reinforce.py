@@ -16,12 +16,13 @@ from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from runsleuth.adjoint import clip_adjoint
-from runsleuth.nn import objectives
+from runsleuth.nn import distributions, objectives
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.attempt_runner import RETURNS, AttemptRunner, Attempts
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.learner_base import ArrayOnlyLearner, module_inputs
 from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.module_base import PolicyModule
 from runsleuth.rllib.nonfinite import check_rows
 from runsleuth.rllib.sampling import ArraySampling
 from runsleuth.rllib.setting_verdicts import Route
@@ -40,13 +41,16 @@ class ReinforceLearner(ArrayOnlyLearner):
         outputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))
         # The loss is a sum and not a mean, so a row's adjoint is already that of one sample's loss.
         inputs = clip_adjoint(outputs[Columns.ACTION_DIST_INPUTS], self.adjoint_limit, self.adjoint_stats)
-        log_probabilities, entropy = objectives.log_probability_and_entropy(inputs, batch[Columns.ACTIONS])
+        log_probabilities, entropy = distributions.log_probability_and_entropy(inputs, batch[Columns.ACTIONS])
         loss = objectives.reinforce_loss(log_probabilities, batch[RETURNS])
         optimizer = self.get_optimizer()
         optimizer.zero_grad()
         loss.backward()
+        figures = {"policy_loss": loss.detach(), "entropy": entropy.detach().mean(), "grad_norm": self.gradient_norm()}
+        if batch[Columns.ACTIONS].is_floating_point():
+            figures["action_std"] = distributions.mean_deviation(inputs)
         optimizer.step()
-        return self.end_arrays({"policy_loss": loss.detach(), "entropy": entropy.detach().mean()}, timesteps)
+        return self.end_arrays(figures, timesteps)
 
 
 class ReinforceConfig(CheckedConfig):
@@ -57,7 +61,7 @@ class ReinforceConfig(CheckedConfig):
     REQUIRED_PARTS: ClassVar = {
         "env_runner_cls": AttemptRunner,
         "learner_class": ReinforceLearner,
-        "rl_module_spec": ActorCritic,
+        "rl_module_spec": PolicyModule,
     }
 
     def __init__(self, algo_class: type | None = None) -> None:

@@ -9,29 +9,30 @@ import torch
 from numpy.typing import NDArray
 from ray.rllib.core import ALL_MODULES, COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from runsleuth.errors import InputError
-from runsleuth.nn.objectives import PPO_LOSS_NAMES
+from runsleuth.nn.ppo import PPO_LOSS_NAMES
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
 from runsleuth.rllib.callback_state import announce_phase, driver_state
 from runsleuth.rllib.learner_base import REPORT_KEY, OwnLearner
 from runsleuth.rllib.nonfinite import NONFINITE_KEY
+from runsleuth.rllib.own_callbacks import own_metrics
 from runsleuth.rllib.reinforce import TRACKING_KEY
 from runsleuth.runs.checkpoint import Checkpoint
 from runsleuth.runs.folder import flattened
 
 Tensors = dict[str, NDArray[Any]]
 
-GRADIENT_SLOT = (
-    "grad"  # It is stored beside the optimizer's own slots, and holds what has added up since its last step.
-)
+GRADIENT_SLOT = "grad"  # beside the optimizer's own slots: what has added up since its last step
 
 # These keys of RLlib's result go into a run's row as they are.
 COPIED_KEYS = (
     "episodes",
     "episode_return",
+    "episode_length",
     "success_rate",
     "phase",
     "reward_components",
@@ -133,6 +134,7 @@ def restore(algorithm: OwnAlgorithm, checkpoint: Checkpoint) -> None:
             raise InputError("the checkpoint was trained with a curriculum, and this experiment has none")
         curriculum.set_state(progress["curriculum"])
         announce_phase(algorithm)
+    notify(algorithm, "on_checkpoint_loaded")
 
 
 def result_row(result: dict[str, Any]) -> dict[str, Any]:
@@ -141,12 +143,21 @@ def result_row(result: dict[str, Any]) -> dict[str, Any]:
     all_modules = learners.get(ALL_MODULES, {})
     module = learners.get(DEFAULT_MODULE_ID, {})
     stock_losses = {name: module[name] for name in PPO_LOSS_NAMES if name in module}
+    if "vf_explained_var" in module:
+        stock_losses["explained_variance"] = module["vf_explained_var"]
     row = {
         "iteration": result["training_iteration"],
         "env_steps": int(result[NUM_ENV_STEPS_SAMPLED_LIFETIME]),
         **{name: result[name] for name in COPIED_KEYS if name in result},
         **{name: value for name, value in all_modules.items() if name.startswith("action_adjoint_")},
+        "metrics": own_metrics(result),
         "learner": stock_losses | module.get(REPORT_KEY, {}),
     }
     flat = flattened(row, "/")
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in flat.items()}
+
+
+def notify(algorithm: OwnAlgorithm, hook: str, **arguments: Any) -> None:
+    """Call a hook of each callback. RLlib calls none for a run's own evaluations and checkpoints."""
+    for callback in force_list(algorithm.callbacks):
+        getattr(callback, hook)(algorithm=algorithm, **arguments)

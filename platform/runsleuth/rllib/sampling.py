@@ -228,6 +228,11 @@ class ArraySampling(Resilient):
         )
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
         weights = self.learner_group.get_weights()
-        if not all(np.isfinite(values).all() for values in weights[DEFAULT_MODULE_ID].values()):
+        if self._have_become_nonfinite(weights[DEFAULT_MODULE_ID]):
             raise WorkError("the update made the weights non-finite. Lower training.lr, or normalise the observations.")
         self.env_runner.set_state({COMPONENT_RL_MODULE: weights})
+
+    def _have_become_nonfinite(self, weights: dict[str, NDArray[Any]]) -> bool:
+        """A user's network may hold an infinity on purpose, as an attention mask does. That one was there before."""
+        nonfinite = [name for name, values in weights.items() if not np.isfinite(values).all()]
+        return any(np.isfinite(self.env_runner.module.get_state()[name]).all() for name in nonfinite)

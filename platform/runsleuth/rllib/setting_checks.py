@@ -16,6 +16,7 @@ from ray.rllib.utils import force_list
 from runsleuth.errors import suggest
 from runsleuth.rllib.callbacks import RewardComponentCallback, callback_class
 from runsleuth.rllib.clip_mixin import LIMIT_KEY
+from runsleuth.rllib.own_callbacks import NamedCallback
 from runsleuth.rllib.setting_verdicts import (
     ADVICE,
     CALLBACKS,
@@ -110,10 +111,16 @@ def _objections_to_evaluation_overrides(config: AlgorithmConfig) -> Iterator[str
 
 def _objections_to_callbacks(config: AlgorithmConfig, route: Route) -> Iterator[str]:
     for factory in force_list(config.callbacks_class):
-        cls = callback_class(factory)
-        for method, works_on in CALLBACKS.items():
-            if not route & works_on and _is_written_by_user(cls, method):
-                yield _no_effect(f"{cls.__name__}.{method}", method, works_on=works_on)
+        cls = factory.callback_class() if isinstance(factory, NamedCallback) else callback_class(factory)
+        for method in uncalled_methods(cls, route):
+            yield _no_effect(f"{cls.__name__}.{method}", method, works_on=CALLBACKS[method])
+
+
+def uncalled_methods(callback: type, route: Route) -> list[str]:
+    """Return the methods of a user's callback that the route would never call."""
+    return [
+        name for name, works_on in CALLBACKS.items() if not route & works_on and _is_written_by_user(callback, name)
+    ]
 
 
 def _is_written_by_user(callback: type, method: str) -> bool:
@@ -178,6 +185,9 @@ def _objections_to_values(config: AlgorithmConfig, route: Route) -> Iterator[str
             yield "use_kl_loss would have no effect while kl_coeff is 0. Set that too."
         if config.torch_compile_learner and config.torch_compile_learner_what_to_compile != "complete_update":
             yield 'torch_compile_learner would have no effect unless its what_to_compile is "complete_update".'
+
+    if route & STOCK_LEARNER and isinstance(settings["clip_param"], list):
+        yield "clip_param can be a schedule only on PPO's array path."
 
     if Route.ARRAY_PPO in route and config.minibatch_size is None:
         yield "minibatch_size must be a number. For one step an epoch, make it the size of the batch."

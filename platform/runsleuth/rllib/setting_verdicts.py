@@ -38,7 +38,7 @@ SETTINGS = _table(
     (
         EVERYWHERE,
         """algo_class is_frozen is_atari prior_exploration_config per_module_overrides validate_config
-        refuses_ignored_settings runner_options""",
+        refuses_ignored_settings runner_options may_take_stock_path""",
     ),
     # What the driver and Tune do, whatever the algorithm.
     (
@@ -48,7 +48,7 @@ SETTINGS = _table(
         num_consecutive_env_runner_failures_tolerance use_msgpack_checkpoints""",
     ),
     (EVERYWHERE, "seed stats_cls_lookup"),
-    # Parts, whose contents `settings.py` looks into.
+    # Parts, whose contents `setting_checks.py` looks into.
     (EVERYWHERE, "env_runner_cls callbacks_class model_config rl_module_spec"),
     (ALL_TRAINING, "learner_class learner_config_dict"),
     # Runners as processes.
@@ -83,7 +83,7 @@ SETTINGS = _table(
         """train_batch_size train_batch_size_per_learner minibatch_size num_epochs grad_clip clip_param vf_loss_coeff
         entropy_coeff""",
     ),
-    (PPO, "lambda_ vf_clip_param weight_decay"),
+    (PPO, "lambda_ vf_clip_param weight_decay adam_epsilon"),
     # What RLlib's own update does. The learners that are given arrays have an update of their own.
     (
         STOCK_LEARNER,
@@ -94,7 +94,7 @@ SETTINGS = _table(
         torch_compile_learner_dynamo_backend torch_compile_learner_dynamo_mode""",
     ),
     # Settings of one algorithm.
-    (Route.ARRAY_PPO, "log_barrier_coeff overlap_sampling"),
+    (Route.ARRAY_PPO, "log_barrier_coeff overlap_sampling target_kl vf_clip_range standardize_advantages"),
     (Route.STOCK_PPO, "use_critic sample_timeout_s count_steps_by"),
     (
         Route.APPO,
@@ -203,7 +203,11 @@ SETTINGS |= {f"callbacks_{name}": routes for name, routes in CALLBACKS.items()}
 # These are the keys of `model_config` that our own modules read. They read none of RLlib's `DefaultModelConfig`.
 MODEL_KEYS = _table(
     (ALL_TRAINING, "hidden"),
-    (WITH_ENV, "activation"),
+    (
+        WITH_ENV,
+        "activation encoder module initialization log_std_init observation env_observation_space separate_images",
+    ),
+    (PPO, "memory memory_size max_seq_len"),
     (Route.ARRAY_PPO, "normalize_observations normalize_rewards"),
     (Route.REINFORCE, "critic"),
     (Route.SEQ2SLATE, "kind moments width layers heads"),
@@ -229,7 +233,7 @@ ADVICE = {
     "num_gpus": "Use num_gpus_per_learner.",
     "fcnet_hiddens": 'Use model_config["hidden"].',
     "fcnet_activation": 'Use model_config["activation"].',
-    "use_lstm": "Its networks have no memory.",
+    "use_lstm": 'Use model_config["memory"].',
     "train_batch_size_per_learner": "Set batch_size.",
     "observation_filter": "Under ppo, use the experiment file's training.normalize_observations.",
 }

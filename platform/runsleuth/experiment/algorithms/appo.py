@@ -1,6 +1,6 @@
 """RLlib's asynchronous PPO (Luo et al., 2020, "IMPACT: Importance Weighted Asynchronous Architectures")."""
 
-from runsleuth.experiment import memory_need
+from runsleuth.experiment import memory_need, networks
 from runsleuth.experiment.algorithm_keys import APPOTraining
 from runsleuth.experiment.algorithms.description import MOST_LOOPED_ENVS, Algorithm, Batch, Parts
 from runsleuth.experiment.schema import Experiment
@@ -19,15 +19,15 @@ class APPOExperiment(Experiment):
 
 
 def _parts(experiment: Experiment, facts: EnvFacts) -> Parts:
-    from runsleuth.rllib.appo import ClippedAPPO, ClippedAPPOLearner, TargetedActorCritic
+    from runsleuth.rllib.appo import ClippedAPPO, ClippedAPPOLearner, TargetedActorCritic, TargetedOwnModule
     from runsleuth.rllib.stock_runner import StockEnvRunner
 
     return Parts(
         algorithm=ClippedAPPO,
         runner=StockEnvRunner,
         learner=ClippedAPPOLearner,
-        module=TargetedActorCritic,
-        model_config=experiment.model.model_dump(),
+        module=TargetedOwnModule if experiment.model.module else TargetedActorCritic,
+        model_config=networks.model_config(experiment, facts),
         settings={
             "timeout_s_sampler_manager": 0.01,  # At RLlib's 0, the driver spins on a core while it waits.
             "use_env_runner_state_server": False,

@@ -58,6 +58,8 @@ class Algorithm:
         action_spaces: the names of the Gymnasium spaces in which it can act. None means all that the adapter serves.
         check: raises `InputError` for settings that do not go with the env.
         stock_reason: says why it must leave the array path for RLlib's own runner, or gives None.
+        has_critic: whether its module also estimates values.
+        serves_memory: whether it can train a module that carries a state from step to step.
         always_needs_ray: whether it uses a cluster even with no remote worker.
     """
 
@@ -69,4 +71,6 @@ class Algorithm:
     action_spaces: tuple[str, ...] | None = None
     check: Callable[[Experiment, EnvFacts], None] = lambda experiment, facts: None
     stock_reason: Callable[[Experiment, EnvFacts], str | None] = lambda experiment, facts: None
+    has_critic: bool = True
+    serves_memory: bool = False
     always_needs_ray: bool = False

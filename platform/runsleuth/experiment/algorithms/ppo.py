@@ -2,15 +2,26 @@
 
 from dataclasses import replace
 
+from gymnasium.spaces import Box
+
+from runsleuth.environments.spaces import unmasked
 from runsleuth.errors import InputError
-from runsleuth.experiment import memory_need
+from runsleuth.experiment import memory_need, networks
 from runsleuth.experiment.algorithm_keys import PPOTraining
 from runsleuth.experiment.algorithms.description import Algorithm, Batch, Parts, most_envs
 from runsleuth.experiment.memory_need import Need, Use, activations, largest
-from runsleuth.experiment.schema import MODULE_KEYS, Experiment
+from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
 
-ARRAY_PATH_KEYS = ("log_barrier_coeff", "overlap_sampling", "normalize_observations", "normalize_rewards")
+ARRAY_PATH_KEYS = (
+    "log_barrier_coeff",
+    "overlap_sampling",
+    "normalize_observations",
+    "normalize_rewards",
+    "target_kl",
+    "vf_clip_range",
+    "standardize_advantages",
+)
 BATCH_KEY = "training.train_batch_size_per_learner"
 LEAST_STEPS_FOR_RUNNER = 512
 LEAST_STEPS_FOR_ENV = 32  # so that advantages look some way ahead
@@ -30,24 +41,28 @@ class PPOExperiment(Experiment):
 def _parts(experiment: Experiment, facts: EnvFacts) -> Parts:
     from runsleuth.rllib.array_runner import ArrayEnvRunner
     from runsleuth.rllib.learners import ArrayPPOLearner, ClippedPPOLearner
-    from runsleuth.rllib.module import ActorCritic
     from runsleuth.rllib.ppo import ArrayPPO, StockPPO
     from runsleuth.rllib.stock_runner import StockEnvRunner
 
-    model = experiment.model.model_dump() | experiment.training.model_dump(include=MODULE_KEYS)
     parts = Parts(
-        algorithm=ArrayPPO, runner=ArrayEnvRunner, learner=ArrayPPOLearner, module=ActorCritic, model_config=model
+        algorithm=ArrayPPO,
+        runner=ArrayEnvRunner,
+        learner=ArrayPPOLearner,
+        module=networks.module_class(experiment),
+        model_config=networks.model_config(experiment, facts),
     )
     if facts.stock_reason:
         return replace(parts, algorithm=StockPPO, runner=StockEnvRunner, learner=ClippedPPOLearner)
-    return parts
+    has_box_observations = facts.observation_space is not None and isinstance(unmasked(facts.observation_space), Box)
+    was_on_stock_path = not (has_box_observations and facts.action_space in ("Discrete", "Box"))  # in the first release
+    return replace(parts, settings={"may_take_stock_path": was_on_stock_path})
 
 
 def _batch(experiment: Experiment, facts: EnvFacts) -> Batch:
     return Batch(
         size=experiment.training.train_batch_size_per_learner * max(experiment.workers.learners, 1),
         least_for_runner=LEAST_STEPS_FOR_RUNNER,
-        least_for_env=LEAST_STEPS_FOR_ENV,
+        least_for_env=max(LEAST_STEPS_FOR_ENV, networks.sequence_steps(experiment) if facts.has_memory else 0),
         most_envs=most_envs(facts),
     )
 
@@ -67,20 +82,33 @@ def _memory_need(experiment: Experiment, facts: EnvFacts) -> Need:
     steps = training.num_epochs * minibatches
     losses = Use(steps * memory_need.PYTHON_OBJECT_BYTES, f"the losses of {steps:,} minibatches", "training.num_epochs")
     runner_rows = all_rows // max(experiment.workers.env_runners, 1)  # A runner estimates their values at once.
-    sampling = activations(runner_rows, network.widest, f"model.hidden or {BATCH_KEY}")
+    sampling = activations(runner_rows, network.widest_dense, f"model.hidden or {BATCH_KEY}")
     return replace(need, sampling=sampling, learning=largest(step, losses))
 
 
 def _stock_reason(experiment: Experiment, facts: EnvFacts) -> str | None:
-    if facts.action_space not in ("Discrete", "Box"):
+    if facts.action_space in ("Dict", "Tuple"):
         return f"this env has {facts.action_space} actions"
+    for part in experiment.callbacks:
+        from runsleuth.rllib.own_callbacks import NamedCallback
+        from runsleuth.rllib.setting_checks import uncalled_methods
+        from runsleuth.rllib.setting_verdicts import Route
+
+        callback = NamedCallback(part.named()).callback_class()
+        for method in uncalled_methods(callback, Route.ARRAY_PPO):
+            return f"the callback {callback.__name__} has {method}"
     return None
 
 
 def _check(experiment: Experiment, facts: EnvFacts) -> None:
-    for key in ARRAY_PATH_KEYS:
-        if facts.stock_reason and getattr(experiment.training, key):
-            raise InputError(f"training.{key} needs the array path, which is ruled out since {facts.stock_reason}")
+    changed = experiment.training.model_dump(exclude_defaults=True)
+    array_only = [f"training.{key}" for key in ARRAY_PATH_KEYS if key in changed]
+    if isinstance(changed.get("clip_param"), list):
+        array_only.append("a schedule for training.clip_param")
+    if facts.stock_reason and array_only:
+        raise InputError(f"{array_only[0]} needs the array path, which is ruled out since {facts.stock_reason}")
+    if "max_seq_len" in changed and not facts.has_memory and "memory" not in experiment.model.model_fields_set:
+        raise InputError("training.max_seq_len needs a network with memory. Add model.memory: lstm, or gru.")
     if experiment.training.log_barrier_coeff and facts.action_space != "Discrete":
         raise InputError("training.log_barrier_coeff needs Discrete actions")
 
@@ -91,5 +119,6 @@ PPO = Algorithm(
     batch=_batch,
     memory_need=_memory_need,
     check=_check,
+    serves_memory=True,
     stock_reason=_stock_reason,
 )

@@ -1,6 +1,6 @@
 """REINFORCE with retries (Williams, 1992, "Simple Statistical Gradient-Following Algorithms")."""
 
-from runsleuth.experiment import memory_need
+from runsleuth.experiment import memory_need, networks
 from runsleuth.experiment.algorithm_keys import ReinforceTraining
 from runsleuth.experiment.algorithms.description import Algorithm, Batch, Parts, most_envs
 from runsleuth.experiment.schema import Experiment
@@ -17,12 +17,15 @@ class ReinforceExperiment(Experiment):
 
 def _parts(experiment: Experiment, facts: EnvFacts) -> Parts:
     from runsleuth.rllib.attempt_runner import AttemptRunner
-    from runsleuth.rllib.module import ActorCritic
     from runsleuth.rllib.reinforce import Reinforce, ReinforceLearner
 
-    model = experiment.model.model_dump() | {"critic": False}
+    model = networks.model_config(experiment, facts) | {"critic": False}
     return Parts(
-        algorithm=Reinforce, runner=AttemptRunner, learner=ReinforceLearner, module=ActorCritic, model_config=model
+        algorithm=Reinforce,
+        runner=AttemptRunner,
+        learner=ReinforceLearner,
+        module=networks.module_class(experiment),
+        model_config=model,
     )
 
 
@@ -43,5 +46,10 @@ def _memory_need(experiment: Experiment, facts: EnvFacts) -> memory_need.Need:
 
 
 REINFORCE = Algorithm(
-    keys=ReinforceExperiment, parts=_parts, batch=_batch, memory_need=_memory_need, action_spaces=("Discrete", "Box")
+    keys=ReinforceExperiment,
+    parts=_parts,
+    batch=_batch,
+    memory_need=_memory_need,
+    action_spaces=("Discrete", "Box"),
+    has_critic=False,
 )

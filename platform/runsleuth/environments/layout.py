@@ -1,0 +1,50 @@
+"""Says where each part of an observation lies in the flat vector that stands for it."""
+
+from dataclasses import dataclass
+
+from gymnasium.spaces import Box
+
+from runsleuth.environments.observations import flat_width
+from runsleuth.environments.spaces import Description, channel_axis
+
+
+@dataclass(frozen=True)
+class Image:
+    """One image among an observation's entries."""
+
+    entries: slice
+    shape: tuple[int, ...]
+    channel_axis: int
+    has_byte_pixels: bool
+
+    @property
+    def channels(self) -> int:
+        """The number of its colours or stacked frames."""
+        return self.shape[self.channel_axis]
+
+    @property
+    def sides(self) -> list[int]:
+        """Its height and its width."""
+        return [side for axis, side in enumerate(self.shape) if axis != self.channel_axis]
+
+
+def images_in(description: Description, start: int = 0) -> list[Image]:
+    """Return the images of an observation space, at any depth, in the order of the flat vector."""
+    images = []
+    if description["kind"] == "box":
+        shape = tuple(description["shape"])
+        axis = channel_axis(Box(0, 1, shape))
+        if axis is not None:
+            entries = slice(start, start + flat_width(description))
+            images.append(Image(entries, shape, axis, has_byte_pixels=description["dtype"] == "uint8"))
+    for part in description.get("parts", ()):
+        images += images_in(part, start)
+        start += flat_width(part)
+    return images
+
+
+def between(images: list[Image], width: int) -> list[slice]:
+    """Return the stretches of a flat vector that belong to none of its images."""
+    starts = [0, *(image.entries.stop for image in images)]
+    stops = [*(image.entries.start for image in images), width]
+    return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]

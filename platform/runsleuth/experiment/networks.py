@@ -1,0 +1,98 @@
+"""Describes an experiment's network to RLlib, and tries any code of the user's in it before launch."""
+
+from typing import TYPE_CHECKING, Any
+
+from runsleuth.agents.architecture import NATURE_CNN, cnn_for, has_own_encoder, has_own_network
+from runsleuth.environments.adapter import SpaceAdapter
+from runsleuth.environments.layout import images_in
+from runsleuth.environments.parts import blaming
+from runsleuth.errors import InputError
+from runsleuth.experiment.schema import MODULE_KEYS, Experiment
+from runsleuth.experiment.source import EnvFacts
+
+if TYPE_CHECKING:
+    from runsleuth.rllib.module_base import PolicyModule
+
+DEFAULT_SEQUENCE_STEPS = 64
+TRIAL_ROWS = 4
+
+
+def sequence_steps(experiment: Experiment) -> int:
+    """Return how many steps back a gradient may reach through the memory."""
+    return getattr(experiment.training, "max_seq_len", None) or DEFAULT_SEQUENCE_STEPS
+
+
+def model_config(experiment: Experiment, facts: EnvFacts) -> dict[str, Any]:
+    """Return the `model_config` of the experiment's module. It leaves out the optional keys that are not in use."""
+    model = experiment.model
+    config = model.model_dump(exclude_defaults=True) | model.model_dump(include={"hidden", "activation"})
+    config |= {key: part.named() for key, part in (("encoder", model.encoder), ("module", model.module)) if part}
+    config |= experiment.training.model_dump(include=MODULE_KEYS - {"max_seq_len"})
+    config.pop("memory_size", None)
+    if model.memory:
+        config["memory_size"] = model.memory_size
+    if facts.has_memory:
+        config["max_seq_len"] = sequence_steps(experiment)
+    config |= {"observation": facts.interface["observation"], "separate_images": True}
+    if has_own_network(config):
+        config["env_observation_space"] = facts.observation_space
+    return config
+
+
+def module_class(experiment: Experiment) -> "type[PolicyModule]":
+    """Return the built-in module, or the wrapper around the user's."""
+    from runsleuth.rllib.module import ActorCritic  # Checking a file must not wait for torch.
+    from runsleuth.rllib.own_module import OwnModule
+
+    return OwnModule if experiment.model.module else ActorCritic
+
+
+def new_module(experiment: Experiment, facts: EnvFacts, **changes: Any) -> "PolicyModule":
+    """Build the experiment's module in this process, with new weights. `changes` are laid over its `model_config`."""
+    adapter = SpaceAdapter(facts.interface)
+    return module_class(experiment)(
+        observation_space=adapter.observations.space,
+        action_space=adapter.actions.space,
+        model_config=model_config(experiment, facts) | changes,
+    )
+
+
+def check_model(experiment: Experiment, facts: EnvFacts) -> None:
+    """Refuse keys of `model` that mean nothing for this env."""
+    model = experiment.model
+    if model.log_std_init and facts.action_space != "Box":
+        raise InputError(
+            f'model.log_std_init needs Box actions, and env "{facts.subject}" has {facts.action_space} ones'
+        )
+    if model.encoder and not has_own_encoder(model.model_dump()):
+        images = images_in(facts.interface["observation"])
+        if not images:
+            raise InputError(
+                f"{NATURE_CNN} needs an image, which is a Box with a height, a width and channels. "
+                f'Env "{facts.subject}" gives {facts.observation_space!s:.100}'
+            )
+        for image in images:
+            cnn_for(image, model.encoder.named())
+
+
+def try_own_network(experiment: Experiment, facts: EnvFacts, *, critic: bool) -> bool:
+    """Pass a few rows forwards and backwards through the user's network. Return whether it has memory.
+
+    Our own layers are kept tiny here, since their size has not yet been checked against the memory at hand.
+    """
+    import torch
+
+    from runsleuth.nn.memory import Sequences
+
+    kind = "module" if experiment.model.module else "encoder"
+    module = new_module(experiment, facts, critic=critic, hidden=[], memory_size=1)
+    with blaming(f'the {kind} "{getattr(experiment.model, kind).id}" cannot be trained'):
+        mask = torch.ones(TRIAL_ROWS, module.input_width) if module.masked else None
+        state = None if module.initial_state is None else module.initial_state[None]
+        sequences = None if state is None else Sequences(count=1, steps=TRIAL_ROWS)
+        inputs, value_features, _ = module.run(torch.zeros(TRIAL_ROWS, module.entries), mask, state, sequences)
+        if not inputs.requires_grad:
+            raise InputError("its outputs depend on no trainable weight")
+        (inputs.sum() + value_features.sum()).backward()
+        module.set_state(module.get_state())
+    return module.initial_state is not None

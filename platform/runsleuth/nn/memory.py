@@ -1,0 +1,112 @@
+"""Provides recurrent layers over rows that belong to sequences of different lengths.
+
+A batch is a flat list of rows, one for each env step. Padding exists only inside the recurrence, so no loss, clip or
+statistic can see any.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+CELLS = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Says how rows make up sequences. The rows of a sequence are neighbours, and in order."""
+
+    count: int
+    steps: int  # of the longest
+    places: Tensor | None = None  # of each row in the flat [count, steps] grid. None means that the rows fill it.
+
+    @staticmethod
+    def beginning_at(begins: Tensor) -> "Sequences":
+        """Return the sequences that start at the marked rows. The first row must be one."""
+        sequence = begins.cumsum(dim=0) - 1
+        first_rows = begins.nonzero()[:, 0]
+        step = torch.arange(len(begins)) - first_rows[sequence]
+        steps = int(step.max()) + 1
+        return Sequences(count=len(first_rows), steps=steps, places=sequence * steps + step)
+
+    def to(self, device: torch.device) -> "Sequences":
+        """Return the same sequences, for rows that are on this device."""
+        return self if self.places is None else replace(self, places=self.places.to(device))
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """Lay [rows, ...] out as [count, steps, ...], with zeros after the end of each sequence."""
+        if self.places is not None:
+            rows = rows.new_zeros(self.count * self.steps, *rows.shape[1:]).index_copy(0, self.places, rows)
+        return rows.reshape(self.count, self.steps, *rows.shape[1:])
+
+    def unpadded(self, grid: Tensor) -> Tensor:
+        """Undo `padded`."""
+        rows = grid.flatten(0, 1)
+        return rows if self.places is None else rows.index_select(0, self.places)
+
+
+def sequence_starts(rows: Tensor, envs: int, longest: int) -> Tensor:
+    """Mark the rows at which a sequence begins: after any gap, and after `longest` rows without one.
+
+    `rows` are places in a flat [steps, envs] grid, sorted by env and then by step.
+    """
+    after_gap = torch.ones(len(rows), dtype=torch.bool)
+    after_gap[1:] = rows.diff() != envs
+    places = torch.arange(len(rows))
+    latest_gap = places.where(after_gap, 0).cummax(dim=0).values
+    return (places - latest_gap) % longest == 0
+
+
+def shuffled_sequences(starts: Tensor, minibatches: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Shuffle whole sequences, and cut them into minibatches with equal numbers of rows.
+
+    Yield each one's rows, and which of those begin a sequence. A sequence that is cut in two begins again.
+    """
+    starts = starts.clone()
+    starts[0] = True  # A learner's share of a batch may open in mid-sequence.
+    sequence = starts.cumsum(dim=0) - 1
+    turn = torch.randperm(int(sequence[-1]) + 1)
+    for rows in turn[sequence].argsort(stable=True).tensor_split(minibatches):
+        begins = starts[rows]
+        begins[0] = True
+        yield rows, begins
+
+
+class Memory(nn.Module):
+    """This is one LSTM or GRU layer, whose state is a single vector. An LSTM's has its output and then its cell.
+
+    Hochreiter and Schmidhuber (1997), "Long Short-Term Memory". Cho et al. (2014), "Learning Phrase Representations
+    using RNN Encoder-Decoder for Statistical Machine Translation".
+    """
+
+    def __init__(self, kind: str, features: int, size: int, *, orthogonal: bool = True) -> None:
+        super().__init__()
+        self.layer = CELLS[kind](features, size, batch_first=True)
+        self._has_cell = kind == "lstm"
+        self.state_width = 2 * size if self._has_cell else size
+        if orthogonal:
+            for name, parameter in self.layer.named_parameters():
+                initialize = nn.init.zeros_ if name.startswith("bias") else nn.init.orthogonal_
+                initialize(parameter)
+
+    def forward(self, features: Tensor, state: Tensor, sequences: Sequences | None) -> tuple[Tensor, Tensor]:
+        """Return each row's output, and the state after each sequence, which holds only for one without padding.
+
+        `state` has one row for each sequence. With no `sequences`, each row of `features` is one step of its own.
+        """
+        if sequences is None:
+            return self._step(features, state)
+        parts = [part[None].contiguous() for part in state.chunk(2 if self._has_cell else 1, dim=1)]
+        outputs, after = self.layer(sequences.padded(features), tuple(parts) if self._has_cell else parts[0])
+        next_state = torch.cat(after, dim=2) if self._has_cell else after
+        return sequences.unpadded(outputs), next_state[0]
+
+    def _step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Take one step. The whole layer would spend longer on setting itself up than on that."""
+        weights = list(self.layer.parameters())
+        if self._has_cell:
+            output, cell = torch.lstm_cell(features, state.chunk(2, dim=1), *weights)
+            return output, torch.cat([output, cell], dim=1)
+        output = torch.gru_cell(features, state, *weights)
+        return output, output
