@@ -133,7 +133,12 @@ class Draft:
                 self._anchor_parts_at(value, (*location, index), kind)
         elif isinstance(value, dict) and "id" in value:
             self._anchor_parts_at(value, (*location, "id"), kind)
-        elif isinstance(value, str) and (kind, value) != ("encoder", NATURE_CNN):
+        elif isinstance(value, str) and kind == "encoder" and ":" not in value:
+            if value != NATURE_CNN:
+                raise self._error(
+                    location, f'the encoder "{value}" must be {NATURE_CNN}, or your own as ./my_file.py:Name'
+                )
+        elif isinstance(value, str):
             parent[location[-1]] = self._anchored_id(location, value, partial(find_part, kind))
 
     def _anchor_parts(self, key: str, kind: str) -> None:
