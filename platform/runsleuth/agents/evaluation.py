@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from runsleuth.environments.hangs import refusing_exit
 from runsleuth.environments.offer import Agent, EvaluationOffer, offer_of, reset_agent
 from runsleuth.environments.random_state import seed_global_streams
-from runsleuth.environments.resolver import SUCCESS_KEY, Env
+from runsleuth.environments.resolver import METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.environments.steps import PlainSteps
 from runsleuth.errors import WorkError
 
@@ -64,14 +64,15 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
             ended = terminated or truncated
         common = {"episode_return": sum(rewards), "episode_length": len(rewards), "success_rate": info.get(SUCCESS_KEY)}
         offered = {name: score() for name, score in offer.scores.items()}
-        yield Episode(common | offered, offer.facts(), offer.replay(rewards))
+        metrics = {f"{METRICS_KEY}/{name}": value for name, value in info.get(METRICS_KEY, {}).items()}
+        yield Episode(common | metrics | offered, offer.facts(), offer.replay(rewards))
 
 
 def mean_scores(played: Sequence[Episode]) -> Scores:
     """Return the number of episodes, and the mean of each score over the episodes that have it."""
     means: Scores = {"episodes": len(played)}
-    for name in played[0].scores if played else ():
-        values = [episode.scores[name] for episode in played]
+    for name in dict.fromkeys(name for episode in played for name in episode.scores):
+        values = [episode.scores.get(name) for episode in played]
         known = [value for value in values if value is not None]
         if known:
             means[name] = fmean(known)

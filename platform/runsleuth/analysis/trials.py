@@ -18,7 +18,17 @@ from runsleuth.runs.folder import EPISODES_FILE, RECORD_FILE, RESULTS_FILE, SWEE
 from runsleuth.runs.storage import Location, mirrored
 
 # Runs that differ only in these are seeds of one setting.
-INCIDENTAL = ("seed", "name", "workers.", "checkpoint.", "runtime_env", "sweep", "stop.", "evaluation.every_iterations")
+INCIDENTAL = (
+    "seed",
+    "name",
+    "workers.",
+    "checkpoint.",
+    "runtime_env",
+    "sweep",
+    "stop.",
+    "evaluation.every_iterations",
+    "env.vectorization",
+)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,11 @@ def _components(row: dict[str, Any], prefix: str, digits: int) -> str:
     return "  ".join(f"{name} {value:+.{digits}f}" for name, value in values.items() if round(value, digits))
 
 
+def _metrics(row: dict[str, Any]) -> str:
+    prefix = "metrics/"
+    return "  ".join(f"{name.removeprefix(prefix)} {row[name]:.4g}" for name in row if name.startswith(prefix))
+
+
 def _progress(share_done: float, seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     return f"{share_done:4.0%}  {minutes}:{rest:02}"
@@ -30,6 +35,15 @@ def _return_of(row: dict[str, Any]) -> str:
     if "learner/ips_loss" in row:
         return f"IPS reward {-row['learner/ips_loss']:.3f}"
     return f"return {row['episode_return']:.3f}" if row.get("episodes") else "no episode ended"
+
+
+def _why_vectorized_so(facts: EnvFacts) -> str:
+    """Return what `auto` has measured of a slow env."""
+    step = facts.slow_step
+    if step is None:
+        return ""
+    obstacle = "" if facts.process_bytes else ", and the env fails in a process of its own"
+    return f" (a step takes {1000 * step.wall:.1f} ms, of which it computes {1000 * step.cpu:.1f}{obstacle})"
 
 
 class TrainingReport:
@@ -52,6 +66,8 @@ class TrainingReport:
         self._console.print(title, style="bold")
         counts = workers.model_dump(exclude={"hang_seconds"})
         self.say("workers: " + ", ".join(f"{name} {count}" for name, count in counts.items()))
+        if experiment.env:
+            self.say(f"vectorization: {experiment.env.vectorization}{_why_vectorized_so(facts)}")
         self.say(f"run folder: {folder}")
         if facts.stock_reason:
             self.say(f"This run takes RLlib's stock path, which is slower, since {facts.stock_reason}.")
@@ -80,6 +96,7 @@ class TrainingReport:
             f"a step, best worker ({row.get('best_worker/index')})": _components(
                 row, "best_worker/reward_per_step/", 3
             ),
+            "metrics": _metrics(row),
             "of late": _components(row, "tracking/", 2).replace("+", ""),
         }
         for label, values in details.items():

@@ -13,13 +13,20 @@ from runsleuth.environments import watchdog
 from runsleuth.errors import WorkError
 
 REPORT_SECONDS = 20
+STARTING_SECONDS = 120
 CLOSING_SECONDS = 5  # for an env that has hung, whose `close` may well hang too
 
 _answers = 0  # of any env in this process
+_patient_until = 0.0
+_whereabouts: Callable[[], str] | None = None  # set while the main thread waits for an env in another process
 
 
 class EnvHungError(WorkError):
     """One call of an env did not return within `workers.hang_seconds`."""
+
+
+class EnvCrashedError(EnvHungError):
+    """The process of an env has ended without an answer. The remedy is that for a hang: new envs."""
 
 
 def note_answer() -> None:
@@ -28,8 +35,34 @@ def note_answer() -> None:
     _answers += 1
 
 
+@contextmanager
+def starting_processes() -> Iterator[None]:
+    """Allow a block `STARTING_SECONDS` more. A limit that suits an env's step may be too short for its imports."""
+    global _patient_until
+    _patient_until = time.monotonic() + STARTING_SECONDS
+    try:
+        yield
+    finally:
+        note_answer()
+        _patient_until = 0.0
+
+
+@contextmanager
+def asking_elsewhere(whereabouts: Callable[[], str]) -> Iterator[None]:
+    """Have `where_stuck` answer for another process, for which the block waits."""
+    global _whereabouts
+    _whereabouts = whereabouts
+    try:
+        yield
+    finally:
+        _whereabouts = None
+
+
 def where_stuck() -> str:
     """Return the line that the main thread is at, outside Python's own library where possible."""
+    elsewhere = _whereabouts
+    if elsewhere:
+        return elsewhere()
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     library = Path(threading.__file__).parent
     line = next((frame for frame in reversed(frames) if Path(frame.filename).parent != library), frames[-1])
@@ -45,7 +78,7 @@ class _Silence:
         self._reported = False
 
     def check(self) -> EnvHungError | None:
-        if self._answers != _answers:
+        if time.monotonic() < _patient_until or self._answers != _answers:
             self._answers = _answers
             self._since = time.monotonic()
             self._reported = False

@@ -22,6 +22,8 @@ def flat_width(description: Description) -> int:
 
 
 def _box(description: Description, value: Any, dtype: type) -> NDArray[Any]:
+    if type(value) is np.ndarray and value.dtype == dtype and list(value.shape) == description["shape"]:
+        return value
     if isinstance(value, Mapping) or list(np.shape(value)) != description["shape"]:
         given = "a dict" if isinstance(value, Mapping) else list(np.shape(value))
         raise InputError(f"this policy takes observations of shape {description['shape']}, not {given}")

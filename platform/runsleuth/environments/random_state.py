@@ -1,4 +1,4 @@
-"""Keeps an evaluation from moving the random streams that training draws from."""
+"""Looks after the random streams that copies of an env share, through an evaluation and across processes."""
 
 import random
 import sys
@@ -22,7 +22,24 @@ def _shared_values(env_id: str) -> list[object]:
     """Return the globals of the env's module and the attributes of its class, which all copies of it share."""
     creator = env_class(env_id)
     owners = [*getattr(creator, "__mro__", []), sys.modules.get(getattr(creator, "__module__", ""))]
-    return [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
+    namespaces = [getattr(owner, "__dict__", {}) for owner in owners]
+    # A class that was sent from a notebook has its globals apart from any module.
+    namespaces.append(getattr(getattr(creator, "step", None), "__globals__", {}))
+    return [value for namespace in namespaces for value in namespace.values()]
+
+
+def separate_streams(env_id: str, seed: int | None, keys: tuple[int, ...]) -> None:
+    """Seed the global streams of an env's own process, and those of its module or class, apart for any `keys`.
+
+    Copies in one process draw different numbers from one stream. In several, they would each draw the same.
+    """
+    seeds = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=keys))
+    seed_global_streams(int(seeds.integers(2**32)))
+    for value in _shared_values(env_id):
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(seeds.integers(2**32)).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(int(seeds.integers(2**32)))
 
 
 @contextmanager

@@ -12,13 +12,15 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runsleuth.cluster.shipped import localized
-from runsleuth.environments.parts import NamedPart, blaming, import_source, make_part
+from runsleuth.environments.parts import NamedPart, blaming, import_source
+from runsleuth.environments.wrappers import wrapped
 from runsleuth.errors import InputError
 from runsleuth.files import user_path
 
-# Any env may put these two in `info`.
+# Any env may put these in `info`.
 COMPONENTS_KEY = "reward_components"
 SUCCESS_KEY = "is_success"
+METRICS_KEY = "metrics"
 GYMNASIUMS_SETTINGS = ("max_episode_steps",)  # which `gymnasium.make` takes for any env
 OUR_ENVS = "runsleuth.env"  # the module that registers them
 ENV_INDEX = "env_index"  # a constructor that names this is given a number of its own
@@ -107,8 +109,6 @@ def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0, wrapp
     with ExitStack() as unless_made:
         env: Env = unless_made.enter_context(_bare_env(env_id, settings, env_index))
         for wrapper in wrappers:
-            env = make_part("wrapper", wrapper, env)
-            if not isinstance(env, gymnasium.Env):
-                raise InputError(f'the wrapper "{wrapper["id"]}" must return a Gymnasium env, not {env!r:.60}')
+            env = wrapped(env, wrapper)
         unless_made.pop_all()
     return env

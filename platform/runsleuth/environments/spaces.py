@@ -15,6 +15,10 @@ MASK = "action_mask"
 OBSERVATIONS = "observations"
 STRETCH = "stretch"  # False in the description of a Box whose actions are only clipped to its bounds
 SMALLEST_IMAGE = 8  # pixels a side; a smaller grid is read as a vector
+MISSION_ADVICE = (
+    "Add minigrid.wrappers:ImgObsWrapper to env.wrappers to drop the mission, "
+    "or minigrid.wrappers:FlatObsWrapper to encode it"
+)
 
 
 def is_masked(space: Space[Any]) -> bool:
@@ -67,7 +71,9 @@ def describe(space: Space[Any], *, actions: bool = False) -> Description:
     if isinstance(space, spaces.Tuple | spaces.Dict):
         return _describe_parts(space, actions)
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
-        raise InputError(f"a {type(space).__name__} space has no fixed size, so no network here can read or write it")
+        kind = type(space).__name__
+        advice = MISSION_ADVICE if kind == "MissionSpace" else "A wrapper in env.wrappers can drop or encode it"
+        raise InputError(f"a {kind} space has no fixed size, so no network here can read or write it. {advice}")
     if actions and 0 in (space.shape or ()):
         raise InputError(f"the action space {space} has no entries")
     if isinstance(space, spaces.Box) or (isinstance(space, spaces.MultiBinary) and not actions):

@@ -1,5 +1,7 @@
 """Reads what an env's `step` returns, in whichever form the env gives it."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +9,12 @@ import gymnasium
 import numpy as np
 
 from runsleuth.environments.hangs import note_answer
-from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY, Env
+from runsleuth.environments.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.environments.spaces import MASK, choice_counts, describe, flat_mask, has_legal_choices, is_masked
 from runsleuth.errors import WorkError
+
+PLAIN_NUMBERS = (float, int, np.floating, np.integer)
+MAPPINGS = (dict, Mapping)  # A dict is told much sooner than an abstract class.
 
 
 def empty_mask(env_id: str) -> WorkError:
@@ -17,9 +22,9 @@ def empty_mask(env_id: str) -> WorkError:
     return WorkError(f'env "{env_id}" gave an action mask with no legal action')
 
 
-def _number(value: Any, name: str) -> float:
+def plain_number(value: Any, name: str) -> float:
     """Take a Python or numpy number, or an array, list or tensor that holds exactly one."""
-    if isinstance(value, float | int):
+    if isinstance(value, PLAIN_NUMBERS):
         return float(value)
     try:
         entry = value.item() if hasattr(value, "item") else np.asarray(value).item()
@@ -30,7 +35,29 @@ def _number(value: Any, name: str) -> float:
     raise WorkError(f"the env's {name} must be one number, not {value!r:.100}")
 
 
-def read_info(info: Mapping[Any, Any]) -> dict[str, Any]:
+def read_metrics(metrics: object) -> dict[str, float]:
+    """Return the finite numbers of an episode's `info["metrics"]`.
+
+    Anything else is left out with a warning, and is no error: an env may use this common key for its own ends.
+    """
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        warnings.warn(f'info["{METRICS_KEY}"] is not a dict of floats, so it is not logged', stacklevel=1)
+        return {}
+    read = {}
+    for name, value in metrics.items():
+        try:
+            number = math.nan if value is None else plain_number(value, "metric")
+        except WorkError:
+            warnings.warn(f'info["{METRICS_KEY}"]["{name}"] is not one number, so it is not logged', stacklevel=1)
+            continue
+        if math.isfinite(number):
+            read[str(name)] = number
+    return read
+
+
+def read_info(info: Mapping[Any, Any], ended: bool) -> dict[str, Any]:
     """Return the entries of `info` that runsleuth reads, each in one fixed type.
 
     A vector env gives an entry the type of the first env's, so a 0 there would turn another env's 0.5 into 0.
@@ -38,13 +65,15 @@ def read_info(info: Mapping[Any, Any]) -> dict[str, Any]:
     read: dict[str, Any] = {}
     components = info.get(COMPONENTS_KEY)
     if components is not None:
-        if not isinstance(components, Mapping):
+        if not isinstance(components, MAPPINGS):
             raise WorkError(f'info["{COMPONENTS_KEY}"] must be a dict of floats, not {components!r:.100}')
         read[COMPONENTS_KEY] = {
-            str(name): _number(value, f'info["{COMPONENTS_KEY}"]["{name}"]') for name, value in components.items()
+            str(name): plain_number(value, f'info["{COMPONENTS_KEY}"]["{name}"]') for name, value in components.items()
         }
     if info.get(SUCCESS_KEY) is not None:
-        read[SUCCESS_KEY] = bool(_number(info[SUCCESS_KEY], f'info["{SUCCESS_KEY}"]'))
+        read[SUCCESS_KEY] = bool(plain_number(info[SUCCESS_KEY], f'info["{SUCCESS_KEY}"]'))
+    if ended and METRICS_KEY in info:
+        read[METRICS_KEY] = read_metrics(info[METRICS_KEY])
     return read
 
 
@@ -60,6 +89,10 @@ class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
         masked = is_masked(env.observation_space)
         self._counts = choice_counts(describe(env.action_space, actions=True)) if masked else None
         self.whole_info: Mapping[Any, Any] = {}
+
+    def shown(self, observation: Any) -> Any:
+        """Return what is passed on for one of the env's observations."""
+        return observation
 
     def _check_mask(self, observation: Any) -> None:
         if self._counts is None:
@@ -78,15 +111,18 @@ class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
             raise WorkError("reset must return (observation, info)")
         observation, self.whole_info = started
         self._check_mask(observation)
-        return observation, {}
+        return self.shown(observation), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         """Step the env, and return its answer in plain types."""
         stepped = self.env.step(action)
         note_answer()
-        if len(stepped) != 5 or not isinstance(stepped[4], Mapping):
+        if len(stepped) != 5 or not isinstance(stepped[4], MAPPINGS):
             raise WorkError("step must return (observation, reward, terminated, truncated, info), with a dict as info")
         observation, reward, terminated, truncated, self.whole_info = stepped
-        if not (terminated or truncated):
+        ended = bool(terminated or truncated)
+        if not ended:
             self._check_mask(observation)
-        return observation, _number(reward, "reward"), bool(terminated), bool(truncated), read_info(self.whole_info)
+        reward = plain_number(reward, "reward")
+        info = read_info(self.whole_info, ended) if self.whole_info else {}
+        return self.shown(observation), reward, bool(terminated), bool(truncated), info

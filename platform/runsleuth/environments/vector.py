@@ -1,33 +1,23 @@
 """Makes the vector env that a runner steps. Whatever the env's own spaces are, it has the network's."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, cast
 
 import gymnasium
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
-from gymnasium.vector.utils import batch_space
-from gymnasium.wrappers import TransformObservation
+from gymnasium.vector.utils import batch_space, iterate
 
 from runsleuth.environments.adapter import SpaceAdapter, describe_spaces
+from runsleuth.environments.batches import Seeds, SelfResetting, joined, seed_for_each
+from runsleuth.environments.copies import NetworkView, Recipe
 from runsleuth.environments.hangs import note_answer
-from runsleuth.environments.parts import NamedPart
 from runsleuth.environments.resolver import Env, find_spec, make_env, takes_env_index, with_local_paths
 from runsleuth.environments.spaces import MASK, Description, is_masked, unmasked
-from runsleuth.environments.steps import PlainSteps
-from runsleuth.errors import InputError
 
 VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
-SHARING_ADVICE = (
-    "If two copies cannot be open at once, as with a port, let its constructor take env_index, "
-    "or set workers.envs_per_runner to 1"
-)
-
-
-def _adapter(observation_space: gymnasium.Space[Any], action_space: gymnasium.Space[Any]) -> SpaceAdapter:
-    return SpaceAdapter(describe_spaces(observation_space, action_space))
 
 
 class AdaptedVectorEnv(VectorWrapper):
@@ -77,34 +67,35 @@ def native_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> V
 
 def network_view(env: Env) -> Env:
     """Wrap one env so that its steps are plain and its observations are those that the network reads."""
-    observations = _adapter(env.observation_space, env.action_space).observations
-    return TransformObservation(PlainSteps(env), observations.for_network, observations.space)
+    return NetworkView(env)
 
 
-def looped_vector_env(
-    env_id: str,
-    settings: Mapping[str, Any],
-    env_indices: range,
-    wrap: Callable[[Env], Env] = lambda env: env,
-    wrappers: Sequence[NamedPart] = (),
-) -> SyncVectorEnv:
-    """Return single envs that are stepped in turn, one for each index. Each is seen through `network_view`.
+class LoopedEnvs(SyncVectorEnv):
+    """Steps single envs in turn, one for each index. With `list_infos`, each env's info stays as it is, in a list."""
 
-    Every step writes its observations into the same array.
-    """
-    with ExitStack() as opened:
-        envs: list[Env] = []
-        for env_index in env_indices:
-            try:
-                envs.append(opened.enter_context(make_env(env_id, settings, env_index, wrappers)))
-            except InputError as error:
-                if not envs:
-                    raise
-                raise InputError(f"{error}. That was its copy number {len(envs) + 1}. {SHARING_ADVICE}") from error
-            note_answer()
-        looped = SyncVectorEnv([_given(wrap(network_view(env))) for env in envs], copy=False)
-        opened.pop_all()
-    return looped
+    def __init__(self, recipe: Recipe, env_indices: range, list_infos: bool = False) -> None:
+        with ExitStack() as opened:
+            envs: list[Env] = []
+            for env_index in env_indices:
+                envs.append(opened.enter_context(recipe.make(env_index, earlier_copies=len(envs))))
+                note_answer()
+            super().__init__([_given(env) for env in envs])
+            opened.pop_all()
+        self._players = [SelfResetting(env) for env in envs]
+        self._list_infos = list_infos
+
+    def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> Any:
+        """Reset every env."""
+        seeds = seed_for_each(seed, self.num_envs)
+        steps = [player.reset(own_seed, options) for player, own_seed in zip(self._players, seeds, strict=True)]
+        observations, *_, infos = joined(self.single_observation_space, steps, self._list_infos)
+        return observations, infos
+
+    def step(self, actions: Any) -> Any:
+        """Step every env, or reset it if its episode has just ended."""
+        each_action = iterate(self.action_space, actions)
+        steps = [player.step(action) for player, action in zip(self._players, each_action, strict=True)]
+        return joined(self.single_observation_space, steps, self._list_infos)
 
 
 def _given(env: Env) -> Callable[[], Env]:

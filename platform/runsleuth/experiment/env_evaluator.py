@@ -1,5 +1,6 @@
 """Scores a run in progress on its evaluation env, and at the end beside the baselines."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import itemgetter
@@ -11,19 +12,39 @@ from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play
 from runsleuth.environments.adapter import Interface
 from runsleuth.environments.hangs import CLOSING_SECONDS, try_to_close, watching_env
 from runsleuth.environments.held_out import make_held_out_env
+from runsleuth.environments.metering import paying_as_inside
 from runsleuth.environments.random_state import keeping_random_state
 from runsleuth.environments.resolver import Env
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import AGENT, EvaluationBase
 from runsleuth.runs.episodes import Played, write_episodes
 
+# In the evaluation base of a sweep over wrappers, this counts those before the first that is swept. Only their
+# rewards are judged, or the trial that scales its rewards most would win. No constructor has a setting of this name.
+UNSWEPT_WRAPPERS = "runsleuth:unswept_wrappers"
+
+
+def unswept_wrappers(experiment: Experiment) -> dict[str, int]:
+    """Return what an evaluation base must say of a sweep over wrappers, which is nothing for any other sweep."""
+    space = experiment.sweep.space if experiment.sweep else {}
+    positions = []
+    for key, dimension in space.items():
+        inner = re.fullmatch(r"env\.wrappers\.(\d+)(\..*)?", key)
+        in_blocks = key == "env" and any(isinstance(block, dict) and "wrappers" in block for block in dimension.options)
+        if inner:
+            positions.append(int(inner[1]))
+        elif in_blocks or key == "env.wrappers":
+            positions.append(0)
+    return {UNSWEPT_WRAPPERS: min(positions)} if positions else {}
+
 
 def make_evaluation_env(experiment: Experiment, base: EvaluationBase = None, env_index: int = 0) -> Env:
     """Make the env on which an experiment is evaluated. In a sweep, `base` takes the place of `env.config`."""
-    settings = experiment.env.config if base is None else base
-    return make_held_out_env(
-        experiment.env.id, settings, experiment.evaluation.env, env_index, experiment.env.named_wrappers
-    )
+    settings = dict(experiment.env.config if base is None else base)
+    wrappers = experiment.env.named_wrappers
+    if UNSWEPT_WRAPPERS in settings:
+        wrappers = paying_as_inside(wrappers, kept=settings.pop(UNSWEPT_WRAPPERS))
+    return make_held_out_env(experiment.env.id, settings, experiment.evaluation.env, env_index, wrappers)
 
 
 def _stored(episode: Episode) -> Played:

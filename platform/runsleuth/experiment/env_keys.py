@@ -1,6 +1,6 @@
 """The keys of `env`. docs/experiments.md describes them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -8,13 +8,16 @@ from runsleuth.environments import resolver
 from runsleuth.environments.parts import NamedPart
 from runsleuth.experiment.fields import PartList, Section, Settings
 
+Vectorization = Literal["auto", "native", "sync", "async"]
+
 
 class Env(Section):
-    """The env, the keyword arguments for its constructor, and its wrappers, innermost first."""
+    """The env, the keyword arguments for its constructor, its wrappers, innermost first, and how copies step."""
 
     id: Annotated[str, Field(min_length=1)]
     config: Settings = {}
     wrappers: PartList = []
+    vectorization: Vectorization = "auto"
 
     @property
     def named_wrappers(self) -> list[NamedPart]:

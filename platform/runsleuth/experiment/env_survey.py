@@ -1,5 +1,7 @@
 """Tries an experiment's env in this process, so that a mistake shows before Ray starts."""
 
+import time
+from contextlib import closing
 from typing import Any
 
 from gymnasium import spaces
@@ -7,15 +9,21 @@ from gymnasium import spaces
 from runsleuth.agents.baselines import RandomAgent
 from runsleuth.agents.evaluation import COMMON_SCORES
 from runsleuth.environments.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.environments.batches import SelfResetting
+from runsleuth.environments.copies import Recipe
 from runsleuth.environments.hangs import watching_env
 from runsleuth.environments.held_out import SPLIT, held_out_settings
 from runsleuth.environments.offer import offer_of
 from runsleuth.environments.parts import blaming
 from runsleuth.environments.resolver import Env
+from runsleuth.environments.side_by_side import SideBySideEnvs
 from runsleuth.environments.spaces import MASK, choice_counts, describe, is_masked
+from runsleuth.environments.timing import StepTime, time_slow_step
 from runsleuth.environments.vector import native_vector_env, network_view
+from runsleuth.environments.wrappers import blaming_layer
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
+from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source, check_metric
 
@@ -57,11 +65,56 @@ def _check_phases(experiment: Experiment, env: Env) -> None:
             env.get_wrapper_attr("set_phase")(**settings)
 
 
-def _try_a_step(env: Env, seed: int) -> None:
-    """Reset and step the env as a runner would."""
-    seen = network_view(env)
-    observation, _ = seen.reset(seed=seed)
-    seen.step(RandomAgent(env, seed).act(observation))
+class _RandomPlayer:
+    """Resets and steps an env as a runner would."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self._env = SelfResetting(network_view(env))
+        self._agent = RandomAgent(env, seed)
+        self._observation, *_ = self._env.reset(seed, options=None)
+
+    def timed_step(self) -> StepTime:
+        action = self._agent.act(self._observation)
+        cpu_before = time.process_time()
+        wall_before = time.perf_counter()
+        self._observation, _, terminated, truncated, _ = self._env.step(action)
+        taken = StepTime(wall=time.perf_counter() - wall_before, cpu=time.process_time() - cpu_before)
+        if terminated or truncated:
+            self._observation, *_ = self._env.reset(seed=None, options=None)
+        return taken
+
+
+def _try_steps(experiment: Experiment, env: Env) -> StepTime | None:
+    """Step the env. Where `auto` has a choice to make, return the time of a step unless it is fast."""
+    keys = experiment.env
+    subject = f'env "{keys.id}" inside its wrappers' if keys.wrappers else f'env "{keys.id}"'
+    with (
+        blaming_layer("fails its first reset and step", subject),
+        watching_env(keys.id, experiment.workers.hang_seconds),
+    ):
+        player = _RandomPlayer(env, experiment.seed)
+        if keys.vectorization == AUTO and experiment.workers.envs_per_runner != 1:
+            return time_slow_step(player.timed_step)
+        player.timed_step()
+    return None
+
+
+def _try_a_process(experiment: Experiment, env_index: int) -> int | None:
+    """Return the memory of the env in a process of its own. If it does not work there, `auto` gets None."""
+    keys = experiment.env
+    try:
+        with (
+            blaming(f'env.vectorization cannot be async, since env "{keys.id}" fails in a process of its own'),
+            watching_env(keys.id, experiment.workers.hang_seconds),
+        ):
+            recipe = Recipe(keys.id, keys.config, keys.named_wrappers)
+            with closing(SideBySideEnvs(recipe, range(env_index, env_index + 1), experiment.seed)) as envs:
+                envs.reset(seed=experiment.seed)
+                return envs.bytes_each()
+    except InputError:
+        if keys.vectorization == AUTO:
+            return None
+        raise
 
 
 def _kind_of(space: spaces.Space[Any]) -> str:
@@ -81,14 +134,23 @@ def _check_offer(experiment: Experiment, env: Env) -> None:
         raise InputError(f'env "{experiment.env.id}" offers no cases. Give None to be evaluated on random episodes.')
 
 
-def _is_natively_vectorised(experiment: Experiment) -> bool:
-    if experiment.env.wrappers:
-        return False
-    with blaming(f'cannot make the vector form of env "{experiment.env.id}"'):
-        native = native_vector_env(experiment.env.id, experiment.env.config, count=1)
+def _native_metadata(experiment: Experiment) -> dict[str, Any] | None:
+    """Return the metadata of the env's own vector form, or None if that is not to be used."""
+    keys = experiment.env
+    if keys.vectorization in ("sync", "async"):
+        return None
+    native = None
+    if not keys.wrappers:
+        with blaming(f'cannot make the vector form of env "{keys.id}"'):
+            native = native_vector_env(keys.id, keys.config, count=1)
     if native:
         native.close()
-    return native is not None
+        return dict(native.metadata)
+    if keys.vectorization == "native":
+        lack = f'env "{keys.id}" has no vector form that can stand in for it'
+        reason = "env.wrappers go around single envs" if keys.wrappers else lack
+        raise InputError(f"env.vectorization cannot be native: {reason}. Use auto, sync or async.")
+    return None
 
 
 def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_index: int) -> EnvFacts:
@@ -103,17 +165,15 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
-        with (
-            blaming(f'env "{env_id}" fails its first reset and step'),
-            watching_env(env_id, experiment.workers.hang_seconds),
-        ):
-            _try_a_step(env, experiment.seed)
+        slow_step = _try_steps(experiment, env)
     with make_evaluation_env(experiment, evaluation_base, env_index) as env:
         _check_offer(experiment, env)
         split = held_out_settings(env, experiment.evaluation.env).get(SPLIT)
         difference = first_difference(interface, describe_interface(env))
     if difference:
         raise InputError(f"the evaluation env does not fit: {difference}")
+    native_metadata = _native_metadata(experiment)
+    may_be_async = slow_step is not None or experiment.env.vectorization == "async"
     return EnvFacts(
         subject=env_id,
         interface=interface,
@@ -121,7 +181,10 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         split=split,
         observation_space=observation_space,
         action_space=action_space,
-        natively_vectorised=_is_natively_vectorised(experiment),
+        natively_vectorised=native_metadata is not None,
+        native_metadata=native_metadata or {},
+        slow_step=slow_step,
+        process_bytes=_try_a_process(experiment, env_index) if may_be_async else None,
     )
 
 

@@ -36,6 +36,7 @@ def _with_parts(experiment: Experiment, facts: EnvFacts) -> AlgorithmConfig:
 def _add_env(config: AlgorithmConfig, experiment: Experiment) -> None:
     config.environment(experiment.env.id, env_config=experiment.env.config)
     runner_options(config)["wrappers"] = experiment.env.named_wrappers
+    runner_options(config)["vectorization"] = experiment.env.vectorization
     config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes.
 
 

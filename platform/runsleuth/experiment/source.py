@@ -1,7 +1,7 @@
 """Where an algorithm's data comes from: what is known of it before launch, and how a run is evaluated on it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from runsleuth.agents.evaluation import Scores
 from runsleuth.environments.adapter import Interface
+from runsleuth.environments.timing import StepTime
 from runsleuth.errors import InputError
 from runsleuth.experiment.schema import Experiment
 
@@ -27,7 +28,10 @@ class EnvFacts:
     split: str | None  # on which it is evaluated
     observation_space: Space[Any] | None = None  # the env's own, inside its wrappers
     action_space: str | None = None  # its kind, such as "Discrete"
-    natively_vectorised: bool = False
+    natively_vectorised: bool = False  # whether it has a vector form that `env.vectorization` allows
+    native_metadata: Mapping[str, Any] = field(default_factory=dict)  # of that form
+    slow_step: StepTime | None = None  # None for a fast env, or where there is nothing to choose
+    process_bytes: int | None = None  # of one copy in a process of its own, if that was tried and worked
     has_memory: bool = False  # whether the experiment's network carries a state from step to step
     stock_reason: str | None = None  # why the array path cannot serve this experiment
 

@@ -1,7 +1,7 @@
 """Resolves `auto` for the machines at hand. It never changes the batch size."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 import torch
@@ -11,9 +11,12 @@ from runsleuth.errors import InputError
 from runsleuth.experiment import memory
 from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.algorithms.description import Batch
+from runsleuth.experiment.env_keys import Vectorization
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.memory_need import Use
 from runsleuth.experiment.schema import Experiment, Workers
 from runsleuth.experiment.source import EnvFacts
+from runsleuth.experiment.vectorization import choose_vectorization
 
 LEARNER_CPUS = 4  # up to this many cores, the learner puts them to better use than a remote runner would
 Bundle = dict[str, float]  # what one process asks of Ray
@@ -83,11 +86,39 @@ def _envs(experiment: Experiment, batch: Batch, runners: int) -> int:
 
 
 def _check_memory(experiment: Experiment, facts: EnvFacts, resources: Resources) -> None:
-    layout = memory.lay_out(algorithm_of(experiment).memory_need(experiment, facts), experiment.workers)
+    need = algorithm_of(experiment).memory_need(experiment, facts)
+    if facts.process_bytes and experiment.env.vectorization == "async":
+        size = experiment.workers.envs_per_runner * facts.process_bytes
+        need = replace(need, envs=Use(size, "the envs' processes", "workers.envs_per_runner"))
+    layout = memory.lay_out(need, experiment.workers)
     if resources.node_memory:
         memory.check_cluster(layout, resources.node_memory, driver_is_here=not resources.for_trial)
     else:
         memory.check_this_machine(layout)
+
+
+def _cores_for_runner(experiment: Experiment, resources: Resources) -> float:
+    """Count the cores on which one runner's envs may compute. Beside others' work it has only the one it asks for."""
+    runners = experiment.workers.env_runners
+    if resources.for_trial or (runners and resources.can_grow):
+        return 1
+    cores = local_cpus() if resources.can_grow else resources.cpus
+    return float(max(cores / max(runners, 1), 1))
+
+
+def _with_vectorization(experiment: Experiment, vectorization: Vectorization) -> Experiment:
+    return experiment.model_copy(update={"env": experiment.env.model_copy(update={"vectorization": vectorization})})
+
+
+def _resolve_vectorization(experiment: Experiment, facts: EnvFacts, resources: Resources) -> Experiment:
+    chosen = choose_vectorization(experiment, facts, _cores_for_runner(experiment, resources))
+    resolved = _with_vectorization(experiment, chosen)
+    if chosen == "async" and experiment.env.vectorization == AUTO:
+        try:
+            _check_memory(resolved, facts, resources)
+        except InputError:
+            return _with_vectorization(experiment, "sync")
+    return resolved
 
 
 def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resources) -> Experiment:
@@ -101,6 +132,8 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
     }
     resolved = experiment.workers.model_copy(update=chosen)
     experiment = experiment.model_copy(update={"workers": resolved})
+    if experiment.env:
+        experiment = _resolve_vectorization(experiment, facts, resources)
     _check_memory(experiment, facts, resources)
     return experiment
 

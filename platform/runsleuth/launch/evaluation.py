@@ -13,8 +13,9 @@ from runsleuth.environments.held_out import SPLIT, held_out_settings, hold_out
 from runsleuth.environments.offer import Agent, offer_of
 from runsleuth.environments.parts import blaming, import_source
 from runsleuth.environments.resolver import Env
+from runsleuth.environments.wrappers import blaming_layer
 from runsleuth.errors import InputError, suggest
-from runsleuth.experiment.env_evaluator import make_evaluation_env
+from runsleuth.experiment.env_evaluator import UNSWEPT_WRAPPERS, make_evaluation_env
 from runsleuth.experiment.loader import revise
 from runsleuth.experiment.log_source import held_out_split, logs_path
 from runsleuth.experiment.schema import Experiment
@@ -24,7 +25,9 @@ from runsleuth.slates.logs import Logs
 
 def _as_evaluation_key(assignment: str) -> str:
     """`inspections=2` and `env.config.inspections=2` both mean the env that is evaluated on."""
-    if assignment.startswith(("env.id=", "env.config=", "env=", "evaluation.")):
+    if assignment.startswith("env.vectorization="):
+        raise InputError(f"--set {assignment}: an evaluation plays one env, so this has no effect. Leave it out.")
+    if assignment.startswith(("env.id=", "env.config=", "env.wrappers=", "env.wrappers.", "env=", "evaluation.")):
         return assignment
     return "evaluation.env." + assignment.removeprefix("env.config.")
 
@@ -58,6 +61,10 @@ def _experiment_of(name: str, trained: Trained, overrides: Sequence[str]) -> Exp
     data["evaluation"]["episodes"] = None
     if data["env"]:
         data["env"]["config"] = trained.source.get("evaluation_base", data["env"]["config"])
+        if any(assignment.startswith("env.wrappers") for assignment in overrides):  # They are played as they are named.
+            data["env"]["config"] = {
+                name: value for name, value in data["env"]["config"].items() if name != UNSWEPT_WRAPPERS
+            }
     return revise(Document(name, data), Path.cwd(), overrides)
 
 
@@ -114,4 +121,5 @@ def evaluate_named(
         # Where there are fixed cases to play, training's limit was only for speed.
         if trained and episodes is None and offer_of(env).cases is None:
             episodes = trained.source["experiment"]["evaluation"].get("episodes")
-        return {"agent": name, **chosen_split, **evaluate(agent, env, episodes, seed)}
+        with blaming_layer("fails"):
+            return {"agent": name, **chosen_split, **evaluate(agent, env, episodes, seed)}

@@ -13,7 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from runsleuth.cluster.ray_private import autoscaler_refuses, autoscales
 from runsleuth.cluster.session import job_runtime_env, ray_session
+from runsleuth.environments.parts import find_part
 from runsleuth.errors import InputError, WorkError, one_line
+from runsleuth.experiment.named_parts import named_parts
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.workers import Bundle
 from runsleuth.launch.jobs.cargo import DRIVER_LIMIT
@@ -118,11 +120,13 @@ def await_resources(bundles: Sequence[Bundle], say: Say) -> None:
 
 
 def _problem_on_this_node(experiment: Experiment, marker: Location | None) -> str | None:
-    """Return why the node that runs this cannot see the marker file or make the env, or None if it can."""
+    """Return why the node that runs this cannot see the marker file, import the parts or make the env, or None."""
     try:
         if marker and marker.filesystem().get_file_info(marker.path).type == fs.FileType.NotFound:
             folder = marker.text.rpartition("/")[0]
             return f"it does not share the folder {folder}. Give --out a shared one, or s3://"
+        for part_id, kind in named_parts(experiment).items():
+            find_part(kind, part_id)
         if experiment.env:
             experiment.env.make().close()
     except OSError as error:

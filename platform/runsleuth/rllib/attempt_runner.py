@@ -5,16 +5,17 @@ attempt each, side by side.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, SupportsFloat
+from typing import Any, NamedTuple, Protocol
 
-import gymnasium
 import numpy as np
 import torch
 from ray.rllib.core.columns import Columns
 
 from runsleuth.agents.evaluation import MAX_EPISODE_STEPS
-from runsleuth.environments.resolver import SUCCESS_KEY, Env
+from runsleuth.environments.resolver import SUCCESS_KEY
+from runsleuth.environments.runner_wrappers import PlaysWhenSeeded
 from runsleuth.environments.spaces import MASK
 from runsleuth.environments.vector import VectorEnv
 from runsleuth.errors import WorkError
@@ -55,42 +56,19 @@ class _Round(NamedTuple):
     totals: Totals
 
 
-class _PlaysWhenSeeded(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Rests from the end of an episode until it is given its next problem's seed, whatever a vector env asks of it."""
-
-    def __init__(self, env: Env) -> None:
-        super().__init__(env)
-        self._playing = False
-        self._last_observation = self.observation_space.sample()
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self._playing = seed is not None
-        if not self._playing:
-            return self._last_observation, {}
-        self._last_observation, info = self.env.reset(seed=seed, options=options)
-        return self._last_observation, info
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        if not self._playing:
-            return self._last_observation, 0.0, False, False, {}
-        self._last_observation, reward, terminated, truncated, info = self.env.step(action)
-        self._playing = not (terminated or truncated)
-        return self._last_observation, reward, terminated, truncated, info
-
-
 class AttemptRunner(ArrayEnvRunner):
     """Gives each problem up to `restart_count` attempts, and returns the steps of them all with their returns."""
 
     config: AttemptRunnerConfig
 
+    @classmethod
+    def objection_to_native(cls, metadata: Mapping[str, Any]) -> str | None:
+        """Object to a vector env that cannot be given each problem's seed."""
+        return None if metadata.get("seeds_each_env") else "the env's vector form takes no seed for each of its envs"
+
     def make_unadapted_envs(self) -> VectorEnv:
         """Return a vector env whose `reset` takes a seed for each env."""
-        native = self.native_envs()
-        if native is not None:
-            if native.metadata.get("seeds_each_env"):
-                return native
-            native.close()
-        return self.single_envs(wrap=_PlaysWhenSeeded)
+        return self.native_envs() or self.single_envs(wrap=PlaysWhenSeeded)
 
     def sample_share(self, count: int) -> Attempts:
         """Attempt `count` problems. A retry resets the env with its problem's seed again."""

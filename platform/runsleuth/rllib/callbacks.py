@@ -13,7 +13,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core import COMPONENT_METRICS_LOGGER
 
-from runsleuth.environments.resolver import COMPONENTS_KEY
+from runsleuth.environments.resolver import COMPONENTS_KEY, METRICS_KEY
 from runsleuth.rllib.callback_state import announce_phase, driver_state, enter_phase, runner_state, send_totals
 from runsleuth.rllib.curriculum import FIRST_STATE, Curriculum
 from runsleuth.rllib.tally import EpisodeTally, Totals, pool
@@ -55,9 +55,10 @@ class RewardComponentCallback(_TallyCallback):
     """Adds these keys to each result. They cover the episodes that ended in the iteration, on any runner.
 
     - `episodes` is their number. If it is 0, the other keys are absent.
-    - `episode_return` is their mean return.
+    - `episode_return` is their mean return, and `episode_length` their mean number of steps.
     - `reward_components` has each component's mean for one episode. What the env left unexplained is `unattributed`.
     - `success_rate` is the share of successes, among the episodes that said whether they succeeded.
+    - `metrics` has the mean of each entry of `info["metrics"]`, among the episodes whose last step had it.
     - `best_worker` has the `index` of the runner that earned most for each step, and its `reward_per_step`.
     """
 
@@ -69,6 +70,8 @@ class RewardComponentCallback(_TallyCallback):
         if not pooled.episodes:
             return
         result["episode_return"] = pooled.returns / pooled.episodes
+        result["episode_length"] = pooled.steps / pooled.episodes
+        result[METRICS_KEY] = {name: total / pooled.metric_counts[name] for name, total in pooled.metric_sums.items()}
         result[COMPONENTS_KEY] = {name: total / pooled.episodes for name, total in pooled.attributed().items()}
         if pooled.judged:
             result["success_rate"] = pooled.successes / pooled.judged

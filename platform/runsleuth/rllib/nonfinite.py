@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping
 
-import numpy as np
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
+from runsleuth.environments import runner_wrappers
 from runsleuth.errors import WorkError
 
 NONFINITE_KEY = "nonfinite_sample_fraction"  # in a result
@@ -15,11 +15,11 @@ FINITE_COLUMN = "finite"  # in the stock runner's episodes: false on the rows th
 
 # A row is kept, or is lost to a non-finite value from one of three sources. Their names appear in the error.
 KEPT = "kept"
-REWARDS = "rewards"
-OBSERVATIONS = "observations"
+REWARDS = runner_wrappers.NONFINITE_REWARDS
+OBSERVATIONS = runner_wrappers.NONFINITE_OBSERVATIONS
 VALUE_ESTIMATES = "value estimates"
 
-LARGEST_REWARD = float(np.finfo(np.float32).max)  # A larger one would be infinite in the learner's float32.
+LARGEST_REWARD = runner_wrappers.LARGEST_REWARD
 LARGEST_LOST_FRACTION = 0.5
 
 

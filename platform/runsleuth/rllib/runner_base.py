@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol, TypedDict, TypeVar
 
 import numpy as np
@@ -11,11 +11,13 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from runsleuth.cluster.ray_private import adopt_env
 from runsleuth.environments import watchdog
-from runsleuth.environments.hangs import EnvHungError, try_to_close, watching_env
+from runsleuth.environments.copies import Recipe
+from runsleuth.environments.hangs import EnvCrashedError, EnvHungError, try_to_close, watching_env
 from runsleuth.environments.parts import NamedPart
 from runsleuth.environments.resolver import Env
+from runsleuth.environments.side_by_side import SideBySideEnvs
 from runsleuth.environments.spaces import Description
-from runsleuth.environments.vector import VectorEnv, looped_vector_env, native_vector_env
+from runsleuth.environments.vector import LoopedEnvs, VectorEnv, native_vector_env
 
 Sample = TypeVar("Sample")
 HANGS_IN_A_ROW = 3  # with no sample between them, after which the env is given up
@@ -46,9 +48,12 @@ class RunnerOptions(TypedDict):
     training_envs: int  # how many indices training takes, which the config of RLlib's evaluation runners cannot tell
     actions: Description | None  # as the run's weights scale them
     wrappers: list[NamedPart]  # around each env, innermost first
+    vectorization: str  # Under auto, a runner takes the env's own vector form if it can, and else steps envs in turn.
 
 
-DEFAULT_OPTIONS = RunnerOptions(hang_seconds=300.0, first_env_index=0, training_envs=0, actions=None, wrappers=[])
+DEFAULT_OPTIONS = RunnerOptions(
+    hang_seconds=300.0, first_env_index=0, training_envs=0, actions=None, wrappers=[], vectorization="auto"
+)
 
 
 def runner_options(config: object) -> RunnerOptions:
@@ -109,18 +114,30 @@ class AdaptedRunner(SingleAgentEnvRunner):
         """Return a new vector env that has the network's spaces."""
         raise NotImplementedError
 
-    def native_envs(self) -> VectorEnv | None:
-        """Return the env's own vector form, or None where that cannot stand in for single envs."""
-        config = self.config
-        if runner_options(config)["wrappers"]:
-            return None
-        return native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+    @classmethod
+    def objection_to_native(cls, metadata: Mapping[str, Any]) -> str | None:
+        """Return why this kind of runner cannot step a native vector env with this metadata, or None if it can."""
+        return None
 
-    def single_envs(self, wrap: Callable[[Env], Env] = lambda env: env) -> VectorEnv:
-        """Return a vector of single envs. `wrap` goes around each, outside the user's wrappers."""
+    def native_envs(self) -> VectorEnv | None:
+        """Return the env's own vector form, or None where that is not wanted or cannot stand in for single envs."""
         config = self.config
-        wrappers = runner_options(config)["wrappers"]
-        return looped_vector_env(config.env, config.env_config, self.env_indices(), wrap, wrappers)
+        options = runner_options(config)
+        if options["wrappers"] or options["vectorization"] in ("sync", "async"):
+            return None
+        native = native_vector_env(config.env, config.env_config, config.num_envs_per_env_runner)
+        if native is not None and self.objection_to_native(native.metadata):
+            native.close()
+            return None
+        return native
+
+    def single_envs(self, wrap: Callable[[Env], Env] | None = None, list_infos: bool = False) -> VectorEnv:
+        """Return a vector of single envs. `wrap` goes around each, outside the user's wrappers."""
+        options = runner_options(self.config)
+        recipe = Recipe(self.config.env, dict(self.config.env_config), options["wrappers"], wrap)
+        if options["vectorization"] == "async":
+            return SideBySideEnvs(recipe, self.env_indices(), self._env_seed(), list_infos)
+        return LoopedEnvs(recipe, self.env_indices(), list_infos)
 
     def env_indices(self) -> range:
         """Return the numbers of its envs, which no other runner of the run or sweep has."""
@@ -147,8 +164,10 @@ class AdaptedRunner(SingleAgentEnvRunner):
         self._times_made += 1
         envs = self.make_envs()
         self._open = True
-        stream = EVALUATION_ENV_STREAM if self.config.in_evaluation else TRAINING_ENV_STREAM
-        adopt_env(self, envs, self.seed_for(stream))
+        adopt_env(self, envs, self._env_seed())
+
+    def _env_seed(self) -> int | None:
+        return self.seed_for(EVALUATION_ENV_STREAM if self.config.in_evaluation else TRAINING_ENV_STREAM)
 
     def has_open_envs(self) -> bool:
         """Say whether its envs have been made, and not closed since."""
@@ -165,7 +184,7 @@ class AdaptedRunner(SingleAgentEnvRunner):
             self.env.unwrapped.closed = True  # Otherwise a failed close is tried again by the garbage collector.
 
     def watched(self, sample: Callable[[], Sample]) -> Sample:
-        """Return `sample()`. Whenever an env hangs in it, replace all the envs and begin the sample again."""
+        """Return `sample()`. Whenever an env hangs or its process dies, replace all the envs and begin again."""
         limit = runner_options(self.config)["hang_seconds"]
         last_resort = None
         if self.worker_index:  # Ray restarts a remote runner whose process exits.
@@ -175,12 +194,13 @@ class AdaptedRunner(SingleAgentEnvRunner):
         while True:
             try:
                 with watching_env(self.config.env, limit, last_resort):
-                    if not self._open:
+                    if not self._open or self.env.unwrapped.closed:  # Envs in processes end when one is cut off.
                         self.make_env()
                     return sample()
             except EnvHungError as hang:
                 try_to_close(self.config.env, self.stop)
                 hangs += 1
                 if hangs == HANGS_IN_A_ROW:
-                    raise EnvHungError(f"{hang}. It has hung {hangs} times with no sample in between") from hang
+                    fault = "failed" if isinstance(hang, EnvCrashedError) else "hung"
+                    raise EnvHungError(f"{hang}. It has {fault} {hangs} times with no sample in between") from hang
                 print(f"{hang}. The runner's envs are replaced.", file=sys.stderr, flush=True)

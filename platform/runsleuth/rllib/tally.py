@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.environments.resolver import COMPONENTS_KEY, SUCCESS_KEY
+from runsleuth.environments.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY
+from runsleuth.environments.steps import read_metrics
 
 UNATTRIBUTED = "unattributed"
 ROUNDING = 1e-6  # as a share of the returns: what float32 leaves unexplained is not the env's doing
@@ -42,6 +43,8 @@ class Totals:
     judged: int = 0  # episodes that said whether they succeeded
     successes: int = 0
     components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    metric_sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    metric_counts: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of the episodes that gave it
     # An episode belongs to the phase in which it began.
     episodes_by_phase: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     returns_by_phase: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -52,6 +55,12 @@ class Totals:
         self.returns += returns
         self.episodes_by_phase[phase] += episodes
         self.returns_by_phase[phase] += returns
+
+    def count_metrics(self, reported: object) -> None:
+        """Add the `info["metrics"]` of one episode's last step."""
+        for name, value in read_metrics(reported).items():
+            self.metric_sums[name] += value
+            self.metric_counts[name] += 1
 
     def attributed(self) -> dict[str, float]:
         """Return the components' sums, with whatever they leave of the returns as `unattributed`."""
@@ -73,6 +82,8 @@ def pool(parts: Iterable[Totals]) -> Totals:
         pooled.judged += part.judged
         pooled.successes += part.successes
         _add_by_key(pooled.components, part.components)
+        _add_by_key(pooled.metric_sums, part.metric_sums)
+        _add_by_key(pooled.metric_counts, part.metric_counts)
         _add_by_key(pooled.episodes_by_phase, part.episodes_by_phase)
         _add_by_key(pooled.returns_by_phase, part.returns_by_phase)
     return pooled
@@ -121,6 +132,7 @@ class ArrayTally:
         other_returns = float(finished[RETURN]) - totals.returns
         totals.count(phase, episodes=other_episodes, returns=other_returns)
         _count_successes(totals, infos, ended)
+        _count_metrics(totals, infos, ended)
 
         carried_over = np.where(finishing, 0.0, self._unfinished)
         self._unfinished = carried_over + np.einsum("qse,se->qe", quantities, ends_to_come == 0)
@@ -156,6 +168,23 @@ def _count_successes(totals: Totals, infos: Sequence[Info], ended: Flags) -> Non
             totals.successes += int(np.count_nonzero(info[SUCCESS_KEY][judged]))
 
 
+def _count_metrics(totals: Totals, infos: Sequence[Info], ended: Flags) -> None:
+    for info, ended_here in zip(infos, ended, strict=True):
+        if METRICS_KEY in info:
+            for env in np.flatnonzero(ended_here & info.get(f"_{METRICS_KEY}", True)).tolist():
+                totals.count_metrics(_share_of_env(info[METRICS_KEY], env, len(ended_here)))
+
+
+def _share_of_env(batched: Any, env: int, envs: int) -> object:
+    """Return one env's part of an entry of a vector env's info: an array over the envs, or a dict of those."""
+    if not isinstance(batched, Mapping):
+        has_one_for_each = isinstance(batched, list | tuple) or np.ndim(batched) > 0
+        return batched[env] if has_one_for_each and len(batched) == envs else batched
+    masks = {f"_{name}" for name in batched}  # Gymnasium pairs each key with a mask named `_key`.
+    given = [name for name in batched if name not in masks and (f"_{name}" not in batched or batched[f"_{name}"][env])]
+    return {name: _share_of_env(batched[name], env, envs) for name in given}
+
+
 class EpisodeTally:
     """Counts one step at a time. The callbacks feed it on RLlib's stock runner."""
 
@@ -178,6 +207,7 @@ class EpisodeTally:
         if ended:
             totals.judged = 1 if SUCCESS_KEY in info else 0
             totals.successes = 1 if info.get(SUCCESS_KEY) else 0
+            totals.count_metrics(info.get(METRICS_KEY))
             self._finished.append(totals)
 
     def take(self) -> Totals:

@@ -216,3 +216,20 @@ def test_excludes_apply_to_the_users_own_folders_and_never_to_runsleuth(project)
         originals = {path.relative_to(shipment.OWN_PACKAGE) for path in shipment.OWN_PACKAGE.rglob("*.py")}
         assert {path.relative_to(runsleuth) for path in Path(runsleuth).rglob("*.py")} == originals
         assert "excludes" not in runtime_env
+
+
+WRAPPER = """
+from pathlib import Path
+import gymnasium
+
+def tariff(env):
+    rate = float((Path(__file__).parents[1] / "rates" / "rate.txt").read_text())
+    return gymnasium.wrappers.TransformReward(env, lambda reward: rate * reward)
+"""
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", DEBUGGER])
+def test_a_wrapper_outside_the_folder_goes_with_what_it_reads_whatever_the_env(project, env_id):
+    write_files(project.parent, {"lab/tariff.py": WRAPPER, "rates/rate.txt": "2", "rates/other.txt": ""})
+    files, _ = shipped_from(project, env={"id": env_id, "wrappers": ["../lab/tariff.py:tariff"]})
+    assert files == {"../lab/tariff.py", "../rates/rate.txt"}

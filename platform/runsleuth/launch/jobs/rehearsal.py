@@ -20,9 +20,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from runsleuth.cluster import shipped
-from runsleuth.environments.held_out import make_held_out_env
-from runsleuth.environments.resolver import Env, make_env
+from runsleuth.environments.parts import find_part
+from runsleuth.environments.resolver import Env
 from runsleuth.errors import one_line
+from runsleuth.experiment.env_evaluator import make_evaluation_env
+from runsleuth.experiment.named_parts import named_parts
 from runsleuth.experiment.schema import Experiment
 
 MOST_SECONDS = 60
@@ -104,16 +106,18 @@ def _start(env: Env, phases: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _rehearse(experiments: Sequence[Experiment], log: TextIO) -> None:
-    """Start each experiment's envs. One that fails here may still work on the cluster, which checks it again."""
+    """Import each experiment's parts and start its envs. What fails here may still work on the cluster."""
     shipped.enter()
     noted = set(sys.modules)
     _watch(log)
     for experiment in experiments:
-        env = experiment.env
         phases = [phase.env for phase in experiment.curriculum.phases] if experiment.curriculum else []
         try:
-            _start(make_env(env.id, env.config), phases)
-            _start(make_held_out_env(env.id, env.config, experiment.evaluation.env), phases=[])
+            for part_id, kind in named_parts(experiment).items():
+                find_part(kind, part_id)
+            if experiment.env:
+                _start(experiment.env.make(), phases)
+                _start(make_evaluation_env(experiment), phases=[])
         except Exception as error:
             _write(log, Note.FAILURE, one_line(error.__cause__ or error))
         for name in sys.modules.keys() - noted:
@@ -157,7 +161,7 @@ def rehearse(experiments: Sequence[Experiment], python_path: Sequence[str]) -> R
     """Return what the experiments' envs read as they are made, reset, stepped once and taken through their phases."""
     distinct = {}  # A sweep's trials often share their envs.
     for experiment in experiments:
-        envs = repr((experiment.env, experiment.evaluation.env, experiment.curriculum))
+        envs = repr((experiment.env, experiment.evaluation.env, experiment.curriculum, named_parts(experiment)))
         distinct[envs] = experiment
     users_variables = experiments[0].runtime_env.get("env_vars") or {}
     variables = {name: str(value) for name, value in users_variables.items()}

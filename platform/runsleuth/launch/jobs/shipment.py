@@ -18,7 +18,7 @@ from typing import Any
 import runsleuth
 from runsleuth.cluster.shipped import PACKAGE, SETUP_HOOK, Manifest, shipped_copy
 from runsleuth.errors import InputError
-from runsleuth.experiment.loader import data_paths
+from runsleuth.experiment.loader import code_ids, data_paths
 from runsleuth.experiment.schema import Experiment
 from runsleuth.launch.jobs import cargo
 from runsleuth.launch.jobs.cargo import Limit, listing, shown
@@ -50,9 +50,9 @@ def _lies_in_any(path: Path, folders: Iterable[str | Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def _has_users_env(experiment: Experiment) -> bool:
-    """Tell whether the experiment has an env that is not part of runsleuth."""
-    return bool(experiment.env) and not experiment.env.id.startswith(f"{runsleuth.__name__}.")
+def _has_users_code(experiment: Experiment) -> bool:
+    """Tell whether the experiment names an env or a part that is not runsleuth's own."""
+    return any(not code_id.startswith(f"{runsleuth.__name__}.") for code_id in code_ids(experiment))
 
 
 def _module_paths(name: str) -> list[Path]:
@@ -84,7 +84,7 @@ class _Shipment:
         self._has_working_dir = "working_dir" in runtime_env
         current_folder = None if self._has_working_dir else str(Path.cwd())
         self._manifest = Manifest(current_folder, users_hook=runtime_env.get(HOOK_KEY))
-        self._code: set[Path] = set()  # the envs' files and packages
+        self._code: set[Path] = set()  # the files and packages of the envs and the parts
         self._whole_folders: list[Path] = []  # those of `folders` that are shipped whole
         self._rules: list[Rules] = []
         self._read: set[Path] = set()  # the data that the envs read as they start
@@ -104,7 +104,7 @@ class _Shipment:
             self._manifest.links[str(path)] = str(real)
 
     def _add_code(self, source: str) -> None:
-        """Note the file or the package of an env. `source` is the part of its id before the colon."""
+        """Note the file or the package of an env or a part. `source` is the part of its id before the colon."""
         if source.endswith(".py"):
             real = Path(source).resolve()
             self._note_link(Path(source), real)
@@ -116,8 +116,8 @@ class _Shipment:
             self._manifest.import_folders.append(str(folder))
 
     def add_named(self) -> None:
-        """Add the envs' code and the path settings, wherever they lie. Data that is not here may be on the nodes."""
-        sources = {experiment.env.id.rpartition(":")[0] for experiment in self._experiments if experiment.env}
+        """Add the named code and the path settings, wherever they lie. Data that is not here may be on the nodes."""
+        sources = {code_id.rpartition(":")[0] for experiment in self._experiments for code_id in code_ids(experiment)}
         for source in sources:
             self._add_code(source)
         named = set(self._code)
@@ -220,7 +220,7 @@ class _Shipment:
 
     def add_read(self) -> list[Path]:
         """Add what the envs read as they start and would not find on the cluster, and return that."""
-        experiments = [experiment for experiment in self._experiments if _has_users_env(experiment)]
+        experiments = [experiment for experiment in self._experiments if _has_users_code(experiment)]
         if not experiments:
             return []
         reads = rehearse(experiments, sys.path)

@@ -16,6 +16,7 @@ from ray import tune
 from runsleuth.cluster.ray_private import SharedFlag
 from runsleuth.environments.resolver import accepted_settings
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment.env_evaluator import unswept_wrappers
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
@@ -82,8 +83,8 @@ def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]
     if not experiment.env:
         return {}
     if trial.env.id == experiment.env.id:
-        return experiment.env.config
-    return trial.env.config | accepted_settings(trial.env.id, experiment.env.config)
+        return experiment.env.config | unswept_wrappers(experiment)
+    return trial.env.config | accepted_settings(trial.env.id, experiment.env.config) | unswept_wrappers(experiment)
 
 
 def resolved_trial(context: SweepContext, trial: Experiment, first_env_index: int = 0) -> tuple[Experiment, EnvFacts]:

@@ -1,0 +1,47 @@
+"""The envs of own_envs.py. They are in a file of their own, so that an env's process imports nothing heavy."""
+
+import time
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+EPISODE_STEPS = 200
+WAIT_SECONDS = 0.005
+
+
+class Warehouse(gymnasium.Env):
+    """Orders three goods against a random demand. Observations are a Dict, and actions a MultiDiscrete."""
+
+    observation_space = spaces.Dict(
+        stock=spaces.Box(0, 1, (3,), np.float32), demand=spaces.Box(0, 1, (3,), np.float32), weekday=spaces.Discrete(7)
+    )
+    action_space = spaces.MultiDiscrete([5, 5, 5])
+
+    def _observation(self) -> dict[str, Any]:
+        return {"stock": self._stock, "demand": self._demand, "weekday": self._day % 7}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        super().reset(seed=seed)
+        self._day = 0
+        self._stock = np.zeros(3, np.float32)
+        self._demand = self.np_random.random(3, np.float32)
+        return self._observation(), {}
+
+    def step(self, action: np.ndarray) -> Any:
+        stock = np.minimum(self._stock + action.astype(np.float32) / 4, 1)
+        sold = np.minimum(stock, self._demand)
+        self._stock = stock - sold
+        self._demand = self.np_random.random(3, np.float32)
+        self._day += 1
+        return self._observation(), float((sold - self._stock / 2).sum()), False, self._day == EPISODE_STEPS, {}
+
+
+class SlowCartPole(CartPoleEnv):
+    """Waits 5 ms in each step, as for a simulator."""
+
+    def step(self, action: int) -> Any:
+        time.sleep(WAIT_SECONDS)
+        return super().step(action)

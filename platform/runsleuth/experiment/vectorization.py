@@ -1,0 +1,36 @@
+"""Chooses how a runner steps its envs: in the env's own vector form, in turn, or side by side in processes."""
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithms import algorithm_of
+from runsleuth.experiment.env_keys import Vectorization
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+
+LEAST_SPEEDUP = 1.5  # of the envs' steps, for which their processes are worth the memory and the start
+
+
+def _why_not_native(experiment: Experiment, facts: EnvFacts) -> str | None:
+    """Return why the algorithm's runner cannot step the env's own vector form, which the survey has found."""
+    from runsleuth.rllib.runner_base import AdaptedRunner
+
+    runner = algorithm_of(experiment).parts(experiment, facts).runner
+    assert runner
+    assert issubclass(runner, AdaptedRunner)
+    return runner.objection_to_native(facts.native_metadata)
+
+
+def choose_vectorization(experiment: Experiment, facts: EnvFacts, cores: float) -> Vectorization:
+    """Return `env.vectorization` with no `auto`. `workers` must have none left, and each runner has `cores`."""
+    asked = experiment.env.vectorization
+    if facts.natively_vectorised:
+        objection = _why_not_native(experiment, facts)
+        if objection is None:
+            return "native"
+        if asked == "native":
+            raise InputError(f"env.vectorization cannot be native under {experiment.algorithm} here: {objection}")
+    if asked != "auto":
+        return asked
+    if facts.slow_step is None or facts.process_bytes is None:
+        return "sync"
+    speedup = facts.slow_step.speedup(experiment.workers.envs_per_runner, cores)
+    return "async" if speedup >= LEAST_SPEEDUP else "sync"
