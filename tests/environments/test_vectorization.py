@@ -27,6 +27,11 @@ TWO_ENVS = {"envs_per_runner": 2}
 PHASES = [{"name": "low", "env": {"wage": 1}, "promote_at": 0}, {"name": "high", "env": {"wage": 5}}]
 
 
+class EpisodeHook(RLlibCallback):
+    def on_episode_end(self, *, env, env_index, **kwargs):
+        print(env.envs[env_index])
+
+
 def write(folder, name, config=None, vectorization="async", **keys):
     env = {"id": f"{LIGHT}:{name}", "config": config, "vectorization": vectorization}
     return write_experiment(folder, None, **{"env": env, "workers": TWO_ENVS, "evaluation": {"episodes": 2}} | keys)
@@ -93,6 +98,7 @@ def test_a_remote_runner_replaces_an_env_that_dies_and_leaves_no_process(tmp_pat
         ({"wait": 0.05, "slow_steps": 3}, {}, "sync"),
         ({"wait": 0.003}, {"workers": {"envs_per_runner": 1}}, "sync"),
         ({"wait": 0.003, "home": os.getpid()}, {}, "sync"),
+        ({"wait": 0.003}, {"callbacks": [f"{__file__}:EpisodeHook"]}, "sync"),
     ],
 )
 def test_auto_steps_side_by_side_only_where_that_pays_and_works(tmp_path, config, keys, expected):

@@ -19,6 +19,13 @@ def _why_not_native(experiment: Experiment, facts: EnvFacts) -> str | None:
     return runner.objection_to_native(facts.native_metadata)
 
 
+def _callbacks_may_read_envs(experiment: Experiment, facts: EnvFacts) -> bool:
+    """Say whether episode hooks run. They often read `env.envs[env_index]`, which must be in their own process."""
+    from runsleuth.rllib.stock_runner import StockEnvRunner
+
+    return bool(experiment.callbacks) and algorithm_of(experiment).parts(experiment, facts).runner is StockEnvRunner
+
+
 def choose_vectorization(experiment: Experiment, facts: EnvFacts, cores: float) -> Vectorization:
     """Return `env.vectorization` with no `auto`. `workers` must have none left, and each runner has `cores`."""
     asked = experiment.env.vectorization
@@ -30,7 +37,7 @@ def choose_vectorization(experiment: Experiment, facts: EnvFacts, cores: float) 
             raise InputError(f"env.vectorization cannot be native under {experiment.algorithm} here: {objection}")
     if asked != "auto":
         return asked
-    if facts.slow_step is None or facts.process_bytes is None:
+    if facts.slow_step is None or facts.process_bytes is None or _callbacks_may_read_envs(experiment, facts):
         return "sync"
     speedup = facts.slow_step.speedup(experiment.workers.envs_per_runner, cores)
     return "async" if speedup >= LEAST_SPEEDUP else "sync"

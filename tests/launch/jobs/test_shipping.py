@@ -20,6 +20,7 @@ from runsleuth.experiment.loader import load_experiment
 from runsleuth.launch.jobs import shipment
 from runsleuth.launch.jobs.cargo import DRIVER_LIMIT, JOB_LIMIT, MIB, Limit
 from runsleuth.launch.jobs.selection import RAYS_DEFAULT_EXCLUDES, Rules
+from runsleuth.launch.readiness import _problem_on_this_node
 from shipped_projects import env_source, write_files
 
 RUN = (ROOT / "tests" / "fixtures" / "run-format-1" / "run.json").read_text()
@@ -233,3 +234,15 @@ def test_a_wrapper_outside_the_folder_goes_with_what_it_reads_whatever_the_env(p
     write_files(project.parent, {"lab/tariff.py": WRAPPER, "rates/rate.txt": "2", "rates/other.txt": ""})
     files, _ = shipped_from(project, env={"id": env_id, "wrappers": ["../lab/tariff.py:tariff"]})
     assert files == {"../lab/tariff.py", "../rates/rate.txt"}
+
+
+def test_a_callback_goes_with_what_it_imports_and_a_node_that_lacks_it_says_so(project):
+    hooks = "from lab_tools import LIMIT\nfrom ray.rllib.callbacks.callbacks import RLlibCallback as Hook\n"
+    write_files(project.parent, {"lab/hooks.py": hooks, "tools/lab_tools.py": "LIMIT = 1"})
+    sys.path.append(str(project.parent / "tools"))
+    files, _ = shipped_from(project, DEBUGGER, callbacks=["../lab/hooks.py:Hook"])
+    assert files == {"../lab/hooks.py", "../tools/lab_tools.py"}
+
+    experiment = load_experiment(project / "trial.yaml")
+    experiment.callbacks[0] = experiment.callbacks[0].model_copy(update={"id": "absent_here:Hook"})
+    assert 'the callback "Hook": cannot import "absent_here"' in _problem_on_this_node(experiment, None)
