@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import permutations
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ import pandas as pd
 from runsleuth.analysis import estimates
 from runsleuth.analysis.estimates import FEWEST_SEEDS, Array
 from runsleuth.errors import InputError, suggest
+from runsleuth.runs.scores import DEFAULT_METRIC
 
 By = str | Sequence[str]  # the column, or the columns, by which trials are grouped
+Mode = Literal["max", "min"]  # whether more or less of a metric is better
 UNCOUNTED = ("failed", "stopped")  # a trial with such a status is never a seed
 ENV_COLUMNS = ("env", "config/env.id", "config/logs")  # the first that a row has names its env
 OVERSHOOT = 1.1  # runs overshoot `stop` by a little, and by different amounts
@@ -144,7 +147,21 @@ def _for_each_env(frame: pd.DataFrame, compare: Callable[[pd.DataFrame], pd.Data
     return joined[["env", *joined.columns.drop("env")]]
 
 
-def _summary(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
+def _sign(frame: pd.DataFrame, metric: str, mode: Mode | None) -> int:
+    """Return 1 if more of the metric is better, and -1 if less is. With no mode, the runs' own sweep decides."""
+    if mode not in (None, "max", "min"):
+        raise InputError(f'mode must be "max" or "min", not {mode!r}')
+    if mode is None and "config/sweep.mode" in frame:
+        sweeps = frame.reindex(columns=["config/sweep.metric", "config/sweep.mode"]).drop_duplicates().astype("string")
+        ranked_by_it = sweeps["config/sweep.metric"].fillna(DEFAULT_METRIC) == metric
+        modes = sweeps.loc[ranked_by_it, "config/sweep.mode"].dropna().unique()
+        if len(modes) > 1:
+            raise InputError(f'some of these runs maximise "{metric}" and some minimise it. Give mode="max" or "min".')
+        mode = "min" if "min" in modes else "max"
+    return -1 if mode == "min" else 1
+
+
+def _summary(frame: pd.DataFrame, by: By, metric: str, mode: Mode | None) -> pd.DataFrame:
     groups = groups_of(frame, by, metric)
     steps = _common_steps(groups)
     rows = []
@@ -159,17 +176,20 @@ def _summary(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
             note = "first measured after the others had ended" if group.seeds else group.note()
         rows.append((*group.key, iqm, low, high, group.seeds, steps, note))
     summary = pd.DataFrame(rows, columns=[*_keys(by), "iqm", "low", "high", "seeds", "env_steps", "note"])
-    return summary.astype({"env_steps": "Int64"}).sort_values("iqm", ascending=False, kind="stable", ignore_index=True)
+    lowest_first = _sign(frame, metric, mode) < 0
+    summary = summary.sort_values("iqm", ascending=lowest_first, kind="stable", ignore_index=True)
+    return summary.astype({"env_steps": "Int64"})
 
 
-def _chances(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
+def _chances(frame: pd.DataFrame, by: By, metric: str, mode: Mode | None) -> pd.DataFrame:
+    sign = _sign(frame, metric, mode)
     groups = groups_of(frame, by, metric)
     steps = _common_steps(groups)
     scored = []
     for group in groups:
         if group.is_measured_at(steps):
             label = group.key if len(group.key) > 1 else group.key[0]
-            scored.append((label, group.at(steps)))
+            scored.append((label, sign * group.at(steps)))
     rows = []
     for (first, first_scores), (second, second_scores) in permutations(scored, 2):
         probability = estimates.chance_to_beat(first_scores, second_scores)
@@ -179,18 +199,19 @@ def _chances(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["first", "second", "probability", "low", "high", "seeds"])
 
 
-def _first_reached(curve: pd.DataFrame, metric: str, threshold: float) -> Array:
+def _first_reached(curve: pd.DataFrame, metric: str, threshold: float, sign: int) -> Array:
     """Return the env steps and the seconds at which a trial first reached the threshold, or two infinities."""
-    rows = curve.loc[curve[metric] >= threshold, ["env_steps", "seconds"]]
+    rows = curve.loc[sign * curve[metric] >= sign * threshold, ["env_steps", "seconds"]]
     return rows.iloc[0].to_numpy(float) if len(rows) else np.full(2, np.inf)
 
 
-def _times(frame: pd.DataFrame, by: By, metric: str, threshold: float) -> pd.DataFrame:
+def _times(frame: pd.DataFrame, by: By, metric: str, threshold: float, mode: Mode | None) -> pd.DataFrame:
+    sign = _sign(frame, metric, mode)
     rows = []
     for group in groups_of(frame, by, metric):
         by_seed = []
         for curves in group.curves_by_seed.values():
-            by_trial = [_first_reached(curve, metric, threshold) for curve in curves]
+            by_trial = [_first_reached(curve, metric, threshold, sign) for curve in curves]
             by_seed.append(np.median(by_trial, axis=0))
         env_steps, seconds = np.median(by_seed, axis=0) if by_seed else np.full(2, np.nan)
         reached = sum(1 for steps, _ in by_seed if np.isfinite(steps))
@@ -199,7 +220,7 @@ def _times(frame: pd.DataFrame, by: By, metric: str, threshold: float) -> pd.Dat
     return times.sort_values("env_steps", kind="stable", ignore_index=True)
 
 
-def summarize(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
+def summarize(frame: pd.DataFrame, by: By, metric: str, *, mode: Mode | None = None) -> pd.DataFrame:
     """Return the metric's interquartile mean over seeds for each value of `by`, best first.
 
     The columns are those of `by`, `iqm`, a 95% bootstrap interval from `low` to `high`, `seeds`, `env_steps` and
@@ -207,25 +228,30 @@ def summarize(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
     need be. Failed and stopped trials, and PBT's clones, are left out.
 
     Each env is summarised apart, and where there are several, a first column `env` names it.
+
+    With `mode="min"`, less is better. By default that holds only if the runs' own sweep minimised this metric.
     """
-    return _for_each_env(frame, lambda rows: _summary(rows, by, metric))
+    return _for_each_env(frame, lambda rows: _summary(rows, by, metric, mode))
 
 
-def probability_of_improvement(frame: pd.DataFrame, by: By, metric: str) -> pd.DataFrame:
+def probability_of_improvement(frame: pd.DataFrame, by: By, metric: str, *, mode: Mode | None = None) -> pd.DataFrame:
     """Return the chance that a seed of `first` beats a seed of `second`, for each ordered pair of values of `by`.
 
-    Each `probability` has a 95% interval from `low` to `high`. Values are paired only within one env.
+    Each `probability` has a 95% interval from `low` to `high`. Values are paired only within one env. `mode` is as in
+    `summarize`.
     """
-    chances = _for_each_env(frame, lambda rows: _chances(rows, by, metric))
+    chances = _for_each_env(frame, lambda rows: _chances(rows, by, metric, mode))
     if chances.empty and "env" in chances:
         raise InputError("there is no pair to compare on one env, and scores on different envs or logs do not compare")
     return chances
 
 
-def time_to_threshold(frame: pd.DataFrame, by: By, metric: str, threshold: float) -> pd.DataFrame:
+def time_to_threshold(
+    frame: pd.DataFrame, by: By, metric: str, threshold: float, *, mode: Mode | None = None
+) -> pd.DataFrame:
     """Return the median over seeds of the `env_steps` and `seconds` at which the metric first reached the threshold.
 
     A seed that never did counts as infinite, so the median is finite only if most did. `reached` counts those that
-    did. Each env is measured apart, as in `summarize`.
+    did. Each env is measured apart, and `mode` is as in `summarize`: under "min" the metric must fall that far.
     """
-    return _for_each_env(frame, lambda rows: _times(rows, by, metric, threshold))
+    return _for_each_env(frame, lambda rows: _times(rows, by, metric, threshold, mode))

@@ -35,7 +35,7 @@ def _description(trial: Trial, config: dict[str, Any]) -> dict[str, Any]:
     }
     for key, value in config.items():
         # Lists become JSON text, so that every config column can be grouped by.
-        columns[f"config/{key}"] = json.dumps(value) if isinstance(value, list) else value
+        columns[f"config/{key}"] = json.dumps(value, sort_keys=True) if isinstance(value, list) else value
     return columns
 
 
@@ -48,9 +48,9 @@ def _described(trials: Sequence[Trial], row_counts: Sequence[int], results: pd.D
     for trial, count in zip(trials, row_counts, strict=True):
         config = trial.config
         # Walk back through the changes that a resume or PBT made. Each gives the rows before it an older config.
-        for earlier in reversed(trial.record.get("earlier", [])):
-            config = config | earlier["values"]
-            rows_before = start + np.flatnonzero(iterations[start : start + count] <= earlier["until"])
+        for earlier in reversed(trial.earlier):
+            config = config | earlier.values
+            rows_before = start + np.flatnonzero(iterations[start : start + count] <= earlier.until)
             description_of_row[rows_before] = len(descriptions)
             descriptions.append(_description(trial, config))
         start += count

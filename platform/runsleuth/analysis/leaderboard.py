@@ -3,22 +3,46 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
-from runsleuth.analysis.comparisons import UNCOUNTED, summarize
+from runsleuth.analysis.comparisons import UNCOUNTED, Mode, summarize
 from runsleuth.analysis.trials import Trial
+from runsleuth.runs.scores import DEFAULT_METRIC, EVALUATION, running_scores
 
-EVALUATION_RETURN = "eval/episode_return"
 TRAINING_RETURN = "episode_return"
 
 
-def metric_of(trials: Sequence[Trial], frame: pd.DataFrame) -> str:
-    """Return the metric to rank by: the sweep's or else the evaluation's, if measured, and failing that training's."""
-    asked = [trial.config["sweep.metric"] for trial in trials if trial.config.get("sweep.metric")]
-    for name in (*asked, EVALUATION_RETURN):
-        if name in frame and frame[name].notna().any():
-            return str(name)
-    return TRAINING_RETURN
+def ranking_of(trials: Sequence[Trial], frame: pd.DataFrame) -> tuple[str, Mode]:
+    """Return the metric to rank by, and its mode: the first sweep's, the evaluation's or training's, as measured."""
+    asked: list[tuple[str, Mode]] = [
+        (trial.config.get("sweep.metric") or DEFAULT_METRIC, trial.config.get("sweep.mode", "max"))
+        for trial in trials
+        if trial.config.get("sweep.metric") or trial.config.get("sweep.mode") == "min"
+    ]
+    asked.append((DEFAULT_METRIC, "max"))
+    for metric, mode in dict.fromkeys(asked):
+        if metric in frame and not metric.startswith("config/") and frame[metric].notna().any():
+            return metric, mode
+    return TRAINING_RETURN, "max"
+
+
+def with_scores(frame: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """Return the frame with each trial's running score in the metric's column.
+
+    A trial whose last evaluation lacks the metric has no score, or it could win with one from before it broke down.
+    """
+    values = frame[metric].to_numpy(float)
+    env_steps = frame["env_steps"].to_numpy(float)
+    episodes = frame["episodes"].to_numpy(float)
+    evaluated = frame.filter(regex=f"^{EVALUATION}").notna().any(axis=1).to_numpy()
+    scores = np.full(len(frame), np.nan)
+    for indices in frame.groupby("trial").indices.values():
+        rows = np.asarray(indices)
+        last_evaluation = rows[evaluated[rows]][-1:]
+        if not (metric.startswith(EVALUATION) and np.isnan(values[last_evaluation]).any()):
+            scores[rows] = running_scores(metric, values[rows], env_steps=env_steps[rows], episodes=episodes[rows])
+    return frame.assign(**{metric: scores})
 
 
 def standing_name(trial: Trial) -> str:
@@ -32,15 +56,15 @@ def with_clones_apart(trials: Sequence[Trial], frame: pd.DataFrame) -> pd.DataFr
     return frame.assign(setting=frame["trial"].map(names)).drop(columns="cloned_from")
 
 
-def leaderboard(trials: Sequence[Trial], frame: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Rank one env's settings, best first.
+def leaderboard(trials: Sequence[Trial], frame: pd.DataFrame, metric: str, mode: Mode) -> pd.DataFrame:
+    """Rank one env's settings, best first. `frame` comes from `with_scores`.
 
     Beside the columns of `summarize`, a row has the counts of its trials that `stopped` and `failed`, and the name of
     one trial as an `example`. A clone stands alone, with its score and no seeds.
 
     The seeds that survive a scheduler are a setting's luckiest, so a setting that lost more of them ranks lower.
     """
-    board = summarize(with_clones_apart(trials, frame), "setting", metric).drop(columns="note")
+    board = summarize(with_clones_apart(trials, frame), "setting", metric, mode=mode).drop(columns="note")
     first_trials = {standing_name(trial): trial for trial in reversed(trials)}
     examples = [first_trials[setting] for setting in board["setting"]]
     board["example"] = [trial.name for trial in examples]

@@ -1,6 +1,5 @@
 """Opens the runs in and below some folders, and gives each the name and the setting that tell it from the others."""
 
-import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,9 +10,11 @@ from typing import Any
 import pyarrow as pa
 
 from runsleuth.analysis.aliases import Aliases
+from runsleuth.analysis.labels import describe_values
 from runsleuth.analysis.stored_runs import StoredRun, stored_runs
 from runsleuth.errors import InputError
 from runsleuth.files import warn_of_damage
+from runsleuth.runs.added_keys import ADDED_KEYS
 from runsleuth.runs.folder import EPISODES_FILE, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder, flattened
 from runsleuth.runs.storage import Location, mirrored
 
@@ -28,7 +29,16 @@ INCIDENTAL = (
     "stop.",
     "evaluation.every_iterations",
     "env.vectorization",
+    "trackers",
 )
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Holds the values, by dotted key, that a run had up to an iteration, before a resume or PBT changed them."""
+
+    until: int
+    values: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,17 @@ class Trial:
     folder: RunFolder
     record: dict[str, Any]
     config: dict[str, Any]  # the experiment, by dotted key
+    comparable: dict[str, Any]  # the same, with each file under the one name that all the runs know it by
     rows: pa.Table  # the results
+
+    @property
+    def earlier(self) -> list[Earlier]:
+        """Return the changes to its settings, oldest first. A key that did not exist yet has its value of then."""
+        changes = []
+        for entry in self.record.get("earlier", []):
+            values = {key: ADDED_KEYS.get(key) if old is None else old for key, old in entry["values"].items()}
+            changes.append(Earlier(entry["until"], values))
+        return changes
 
     @property
     def cloned_from(self) -> str | None:
@@ -59,13 +79,16 @@ def by_env(trials: Sequence[Trial]) -> dict[str, list[Trial]]:
     return dict(groups)
 
 
-def describe_values(values: Mapping[str, Any]) -> str:
-    """Return values by dotted key as a label, such as "training.lr=0.001, model.activation=relu"."""
-    parts = []
-    for key, value in values.items():
-        text = value if isinstance(value, str) else json.dumps(value)
-        parts.append(f"{key}={text}")
-    return ", ".join(parts)
+def _completed(configs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Give the runs of an earlier release the added keys that newer runs of their algorithm have."""
+    stored = {(config.get("algorithm"), key) for config in configs for key in config if key in ADDED_KEYS}
+    completed = []
+    for config in configs:
+        lacking = [key for key in ADDED_KEYS if (config.get("algorithm"), key) in stored and key not in config]
+        # A part that is set is there as keys inside its own, such as model.encoder.id.
+        unset = [key for key in lacking if f"{key}.id" not in config]
+        completed.append(config | {key: ADDED_KEYS[key] for key in unset})
+    return completed
 
 
 def _overlap(first: str, second: str) -> bool:
@@ -99,14 +122,23 @@ def _settings(swept: Sequence[dict[str, Any]], configs: Sequence[dict[str, Any]]
         if algorithms_by_name[name] > 1:
             keys = ["algorithm", *keys]
         unswept = [key for key in keys if key in config and not any(_overlap(key, other) for other in sweep_values)]
-        values = sweep_values | {key: config[key] for key in unswept}
-        label = describe_values(values)
+        settings.append((name, sweep_values | {key: config[key] for key in unswept}))
+
+    # Two parts of one name from different files must not pass for one setting.
+    meanings: dict[tuple[Any, str], list[dict[str, Any]]] = defaultdict(list)
+    for name, values in settings:
+        alike = meanings[name, describe_values(values)]
+        if values not in alike:
+            alike.append(values)
+    labelled = []
+    for name, values in settings:
+        label = describe_values(values, in_full=len(meanings[name, describe_values(values)]) > 1)
         if not label:
             label = str(name)
         elif has_several_names:
             label = f"{name}: {label}"
-        settings.append((label, values))
-    return settings
+        labelled.append((label, values))
+    return labelled
 
 
 def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
@@ -114,7 +146,7 @@ def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
 
     A trial's name is its folder's, or its whole location where two folders share a name.
     """
-    configs = [flattened(run.record["experiment"], ".") for run in runs.values()]
+    configs = _completed([flattened(run.record["experiment"], ".") for run in runs.values()])
     aliases = Aliases(list(runs.values()), configs)
     comparable = [aliases.named(config) for config in configs]
     swept = [aliases.named(run.record.get("values", {})) for run in runs.values()]
@@ -132,6 +164,7 @@ def _trials(runs: Mapping[str, StoredRun]) -> list[Trial]:
             folder=run.folder,
             record=run.record,
             config=configs[index],
+            comparable=comparable[index],
             rows=run.rows,
         )
         trials.append(trial)

@@ -4,7 +4,7 @@ Other keys are free, since a later release may add some.
 """
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
@@ -30,6 +30,7 @@ class _Checkpoints(BaseModel):
 
 class _Sweep(BaseModel):
     metric: str | None = None
+    mode: Literal["max", "min"] = "max"
 
 
 class _Experiment(BaseModel):
@@ -59,6 +60,7 @@ class RunShape(BaseModel):
     status: str
     experiment: _Experiment
     error: str | None = None
+    versions: dict[str, str] = {}
     env: dict[str, Any] = {}
     values: dict[str, Any] = {}
     evaluation_base: dict[str, Any] = {}
@@ -81,6 +83,7 @@ class SweepShape(BaseModel):
     experiment: _Experiment
     trials: list[_PlannedTrial]
     fingerprints: dict[str, str] = {}
+    lacks_metric: bool = False
 
 
 class _Columns(BaseModel, extra="allow"):

@@ -36,6 +36,7 @@ HEIGHT = 3.2
 LEGEND_LINE = 0.19
 LEGEND_CHARACTERS = 64  # that fit across a chart
 LEGEND_HANDLE_CHARACTERS = 6  # the room that an entry takes beside its text
+LABEL_CHARACTERS = 36  # that fit along the y axis
 MOST_CATEGORIES = 6  # a swept number with more values than this is drawn to scale
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -123,7 +124,7 @@ def curves(label: str, *, log: bool = False, share: bool = False) -> Drawing:
                 marks = rows[rows["promoted_to"].notna()]
                 axes.plot(marks["env_steps"], marks["iqm"], "^", color=colour, markeredgecolor="white", markersize=8)
         is_log = log and (table["iqm"] > 0).any()
-        axes.set(xlabel="env steps", ylabel=label, yscale="log" if is_log else "linear")
+        axes.set(xlabel="env steps", ylabel=_short(label, LABEL_CHARACTERS), yscale="log" if is_log else "linear")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         if is_log:
@@ -145,7 +146,7 @@ def dots(label: str, *, from_zero: bool = False) -> Drawing:
         axes.hlines(places, table["low"], table["high"], color=COLOURS[0], linewidth=2)
         axes.plot(table["iqm"], places, "o", color=COLOURS[0])
         axes.set_yticks(places, [_short(setting, 30) for setting in table["setting"]], fontsize=9)
-        axes.set(xlabel=label, ylim=(len(table) - 0.5, -0.5))
+        axes.set(xlabel=_short(label), ylim=(len(table) - 0.5, -0.5))
         if from_zero:
             axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
 
@@ -175,7 +176,7 @@ def against(key: str, label: str) -> Drawing:
         axes.plot(places, table["score"], ".", color="#999999")
         axes.vlines(places, table["low"], table["high"], color=COLOURS[0], linewidth=2)
         axes.plot(places, table["iqm"], "_", color=COLOURS[0], markersize=16, markeredgewidth=2)
-        axes.set(xlabel=_short(key), ylabel=label)
+        axes.set(xlabel=_short(key), ylabel=_short(label, LABEL_CHARACTERS))
 
     return draw
 

@@ -9,18 +9,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from runsleuth.analysis.comparisons import Group, groups_of, summarize
+from runsleuth.analysis.comparisons import Group, Mode, groups_of, summarize
 from runsleuth.analysis.estimates import FEWEST_SEEDS, bootstrap_interval, interquartile_mean
+from runsleuth.analysis.labels import full_text, short_text
 from runsleuth.analysis.leaderboard import TRAINING_RETURN
 from runsleuth.analysis.report import charts
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.trials import Trial
 from runsleuth.runs.lock import folder_name
+from runsleuth.runs.scores import COMPONENTS, DEFAULT_METRIC, EVALUATION
 
 POINTS = 80  # at most, on one curve
 SHOWN_SETTINGS = 6  # as curves in one chart
 SHOWN_ROWS = 20  # in a chart that has a row for each setting
-COMPONENTS = "reward_components/"
 
 
 class _Source(NamedTuple):
@@ -81,11 +82,13 @@ def _curves(frame: pd.DataFrame, sources: Mapping[str, _Source]) -> pd.DataFrame
     return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
 
-def _curves_of_leaders(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> pd.DataFrame:
+def curves_of_leaders(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> pd.DataFrame:
+    """Return one table of the leading settings' curves of a column. It is empty if none of them has it."""
     return _curves(frame, {setting: _Source(setting, metric) for setting in ranked[:SHOWN_SETTINGS]})
 
 
-def _leaders_note(ranked: Sequence[str]) -> str:
+def leaders_note(ranked: Sequence[str]) -> str:
+    """Return the sentence that says that only the leading settings are shown, if that is so."""
     return f"The best {SHOWN_SETTINGS} of {len(ranked)} settings. " if len(ranked) > SHOWN_SETTINGS else ""
 
 
@@ -109,19 +112,20 @@ def _with_promotions(table: pd.DataFrame, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _score_curves(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> Iterator[Chart]:
-    """Yield the charts of the metric that ranks the settings, and of the return in training if that is another."""
-    wanted = [("training-return", "Return in training", TRAINING_RETURN)]
-    if metric != TRAINING_RETURN:
-        wanted.insert(0, ("evaluation", "Evaluation", metric))
+    """Yield the charts of the metric that ranks the settings, of an evaluation, and of the return in training."""
+    evaluated = metric if metric.startswith(EVALUATION) else DEFAULT_METRIC
+    wanted = [("evaluation", "Evaluation", evaluated), ("training-return", "Return in training", TRAINING_RETURN)]
+    if metric not in (evaluated, TRAINING_RETURN):
+        wanted.insert(0, ("metric", metric, metric))
     for name, title, column in wanted:
-        table = _curves_of_leaders(frame, ranked, column)
+        table = curves_of_leaders(frame, ranked, column)
         if table.empty:
             continue
         table = _with_promotions(table, frame)
-        caption = _leaders_note(ranked) + method(table["seeds"])
+        caption = leaders_note(ranked) + method(table["seeds"])
         if table["promoted_to"].notna().any():
             caption += " A triangle marks a promotion, at its median step."
-            if column != metric:
+            if column != evaluated:
                 caption += " Phases may pay differently, so only the evaluation compares across them."
         yield Chart(name=name, title=title, caption=caption, table=table, draw=charts.curves(column))
 
@@ -158,12 +162,12 @@ def _adjoint_curves(frame: pd.DataFrame, ranked: Sequence[str]) -> Iterator[Char
             table=norms,
             draw=charts.curves("L2 norm", log=True),
         )
-    shares = _curves_of_leaders(frame, ranked, "action_adjoint_clipped_fraction")
+    shares = curves_of_leaders(frame, ranked, "action_adjoint_clipped_fraction")
     if not shares.empty:
         yield Chart(
             name="clipped-share",
             title="Share of adjoints clipped",
-            caption=_leaders_note(ranked) + method(shares["seeds"]),
+            caption=leaders_note(ranked) + method(shares["seeds"]),
             table=shares,
             draw=charts.curves("samples clipped", share=True),
         )
@@ -198,18 +202,25 @@ def ranking(board: pd.DataFrame, metric: str) -> Chart:
     return Chart(name="leaderboard", title="Scores", caption=caption, table=table, draw=charts.dots(metric))
 
 
-def swept(trials: Sequence[Trial], frame: pd.DataFrame, metric: str) -> Iterator[Chart]:
+def _as_texts(key: str, values: Mapping[str, object]) -> dict[str, str]:
+    """Return each trial's value as text: the short one, unless that would make two values alike."""
+    short = {name: short_text(key, value) for name, value in values.items()}
+    full = {name: full_text(value) for name, value in values.items()}
+    return short if len(set(short.values())) == len(set(full.values())) else full
+
+
+def swept(trials: Sequence[Trial], frame: pd.DataFrame, metric: str, mode: Mode) -> Iterator[Chart]:
     """Yield a chart of the score against each key in which the trials differ."""
-    scores = summarize(frame, "trial", metric).set_index("trial")["iqm"].dropna()
+    scores = summarize(frame, "trial", metric, mode=mode).set_index("trial")["iqm"].dropna()
     scored = [trial for trial in trials if trial.name in scores]
     for key in dict.fromkeys(key for trial in scored for key in trial.values):
-        values = {trial.name: trial.values.get(key) for trial in scored}
+        values: Mapping[str, object] = {trial.name: trial.values.get(key) for trial in scored}
         if not all(type(value) in (int, float) for value in values.values()):  # a bool is no number here
-            values = {name: str(value) for name, value in values.items()}
+            values = _as_texts(key, values)
         if len(set(values.values())) < 2:
             continue
         with_values = frame.assign(value=frame["trial"].map(values)).dropna(subset="value")
-        by_value = summarize(with_values, "value", metric).drop(columns="note")
+        by_value = summarize(with_values, "value", metric, mode=mode).drop(columns="note")
         by_trial = pd.DataFrame({"value": values, "score": scores}).rename_axis("trial").reset_index()
         table = by_trial.merge(by_value, on="value").sort_values("value", kind="stable")
         yield Chart(

@@ -9,15 +9,17 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from runsleuth.analysis.comparisons import counted_rows, probability_of_improvement
+from runsleuth.analysis.comparisons import Mode, counted_rows, probability_of_improvement
 from runsleuth.analysis.frames import frame_of
-from runsleuth.analysis.leaderboard import leaderboard, metric_of, standing_name, with_clones_apart
-from runsleuth.analysis.report import diagnoses, learning
+from runsleuth.analysis.leaderboard import leaderboard, ranking_of, standing_name, with_clones_apart, with_scores
+from runsleuth.analysis.report import diagnoses, gauges, learning
 from runsleuth.analysis.report.charts import Chart
+from runsleuth.analysis.report.setup import Setup, setup_of
 from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage, write_whole
 from runsleuth.runs.lock import folder_name
+from runsleuth.runs.scores import distortion_warning, is_averaged, score_text
 
 GENERATOR_TAG = b'<meta name="generator" content="runsleuth">'  # near the top of page.html
 LEADERBOARD_ROWS = 100
@@ -28,8 +30,11 @@ NAMES_IN_TITLE = 5
 class Study:
     """Holds what the page shows about one env. With its defaults, it says that no trial has a result yet."""
 
+    setup: Setup
     subject: str | None = None  # its heading, on a page that has several envs
     metric: str = ""
+    mode: Mode = "max"
+    notes: list[str] = field(default_factory=list)  # on what the metric means
     best: str = ""  # the first setting on the leaderboard
     settings: int = 0  # how many there are, shown or not
     board: list[dict[Hashable, Any]] = field(default_factory=list)
@@ -38,42 +43,63 @@ class Study:
     replays: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _chances_of_best(frame: pd.DataFrame, ranked: Sequence[str], metric: str) -> pd.Series:
+def _chances_of_best(frame: pd.DataFrame, ranked: Sequence[str], metric: str, mode: Mode) -> pd.Series:
     """Return, by setting, the chance that a seed of the best setting beats one of its seeds."""
     leaders = frame[frame["setting"].isin(ranked[: learning.SHOWN_ROWS])]
-    chances = probability_of_improvement(leaders, "setting", metric)
+    chances = probability_of_improvement(leaders, "setting", metric, mode=mode)
     return chances[chances["first"] == ranked[0]].set_index("second")["probability"]
+
+
+def _metric_notes(trials: Sequence[Trial], metric: str) -> list[str]:
+    """Return what a reader must know of a metric that is not an evaluation's."""
+    notes = []
+    if is_averaged(metric):
+        notes.append("A trial's score is the mean over the last fifth of its steps.")
+    varied = list(dict.fromkeys(key for trial in trials for key in trial.values))
+    has_curriculum = any(trial.config.get("curriculum.phases") for trial in trials)
+    warning = distortion_warning(metric, varied, has_curriculum=has_curriculum)
+    return [*notes, warning] if warning else notes
 
 
 def _study(trials: Sequence[Trial]) -> Study:
     """Rank and chart the trials of one env."""
     frame = frame_of(trials)
-    metric = metric_of(trials, frame)
-    board = leaderboard(trials, frame, metric)
+    setup = setup_of(trials, frame)
+    metric, mode = ranking_of(trials, frame)
+    scored = with_scores(frame, metric)
+    board = leaderboard(trials, scored, metric, mode)
     ranked = board.dropna(subset="iqm")["setting"].tolist()
     if not ranked:
-        return Study()
+        return Study(setup)
     best = ranked[0]
     board = board.head(LEADERBOARD_ROWS)
     clones_apart = with_clones_apart(trials, frame)
-    counted = clones_apart[counted_rows(clones_apart, metric)]
+    scored_apart = with_clones_apart(trials, scored)
+    is_counted = counted_rows(scored_apart, metric)
+    counted = clones_apart[is_counted]
 
     counted_names = set(counted["trial"])
     best_trials = [trial for trial in trials if standing_name(trial) == best and trial.name in counted_names]
     episodes, replays = diagnoses.stored_diagnoses(best_trials)
     sections = {
         "Learning": learning.over_time(counted, ranked, metric),
+        "Episodes": gauges.episode_charts(counted, ranked),
+        "Learner": gauges.learner_charts(counted, ranked),
         "Settings": [
             learning.ranking(board, metric),
-            *learning.swept(trials, frame, metric),
+            *learning.swept(trials, scored, metric, mode),
             learning.throughput(counted, ranked),
         ],
         "Diagnoses": [] if episodes.empty else list(diagnoses.accuracy_charts(episodes)),
     }
 
-    table = board.assign(beaten=board["setting"].map(_chances_of_best(counted, ranked, metric)))
+    chances = _chances_of_best(scored_apart[is_counted], ranked, metric, mode)
+    table = board.assign(beaten=board["setting"].map(chances))
     return Study(
+        setup=setup,
         metric=metric,
+        mode=mode,
+        notes=_metric_notes(trials, metric),
         best=best,
         settings=len({standing_name(trial) for trial in trials}),
         board=table.astype(object).where(table.notna(), None).to_dict("records"),  # the template tests for None
@@ -113,6 +139,7 @@ def _studies(trials: Sequence[Trial]) -> list[Study]:
 def _rendered(trials: Sequence[Trial], studies: list[Study], pictures: dict[str, str], damage: list[str]) -> str:
     names = list(dict.fromkeys(str(trial.config.get("name")) for trial in trials))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
+    templates.filters["score"] = score_text
     return templates.get_template("page.html").render(
         title=", ".join(names[:NAMES_IN_TITLE]),
         statuses=Counter(trial.status for trial in trials),

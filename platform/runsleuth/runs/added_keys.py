@@ -1,0 +1,24 @@
+"""Lists the keys that the experiment file has gained since its first release, so that older runs compare with newer.
+
+A test holds this table to the schema, and names any key that is missing here.
+"""
+
+from typing import Any
+
+# By dotted key, the value that says how a run behaved before the key existed.
+ADDED_KEYS: dict[str, Any] = {
+    "env.wrappers": [],
+    "callbacks": [],
+    "init_from": None,
+    "model.encoder": None,
+    "model.memory": None,
+    "model.memory_size": 128,
+    "model.module": None,
+    "model.log_std_init": 0.0,
+    "model.initialization": "orthogonal",
+    "training.target_kl": None,
+    "training.vf_clip_range": None,
+    "training.adam_epsilon": 1e-8,
+    "training.standardize_advantages": "batch",
+    "training.max_seq_len": None,
+}
