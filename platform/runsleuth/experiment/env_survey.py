@@ -24,8 +24,9 @@ from runsleuth.environments.wrappers import blaming_layer
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.metric_names import check_metric
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source, check_metric
+from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source
 
 
 def _check_mask(env_id: str, env: Env) -> None:
@@ -124,7 +125,7 @@ def _kind_of(space: spaces.Space[Any]) -> str:
 
 def _check_offer(experiment: Experiment, env: Env) -> None:
     offer = offer_of(env)
-    check_metric(experiment, [*COMMON_SCORES, *offer.scores])
+    check_metric(experiment.metric, [*COMMON_SCORES, *offer.scores])
     taken = (offer.scores.keys() & {"episodes", *COMMON_SCORES}) | (offer.baselines.keys() & {AGENT})
     if taken:
         raise InputError(

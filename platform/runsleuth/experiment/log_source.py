@@ -7,8 +7,9 @@ from runsleuth.agents.evaluation import Scores
 from runsleuth.environments.adapter import Interface
 from runsleuth.errors import InputError
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.metric_names import check_metric
 from runsleuth.experiment.schema import Experiment, LogExperiment
-from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source, check_metric
+from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source
 from runsleuth.slates.logs import HELD_OUT, Logs
 
 SCORE_NAMES = ("episode_return", "ips", "snips")
@@ -30,7 +31,7 @@ def held_out_split(experiment: Experiment) -> str:
 
 def survey_logs(experiment: Experiment, evaluation_base: EvaluationBase, env_index: int) -> EnvFacts:
     """Read and check every row of the logs."""
-    check_metric(experiment, SCORE_NAMES)
+    check_metric(experiment.metric, SCORE_NAMES, has_episodes=False)
     workers = experiment.workers
     if workers.env_runners not in (AUTO, 0) or workers.envs_per_runner not in (AUTO, 1) or workers.learners > 1:
         raise InputError(

@@ -1,6 +1,6 @@
 """Where an algorithm's data comes from: what is known of it before launch, and how a run is evaluated on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,6 @@ from gymnasium import Space
 from runsleuth.agents.evaluation import Scores
 from runsleuth.environments.adapter import Interface
 from runsleuth.environments.timing import StepTime
-from runsleuth.errors import InputError
 from runsleuth.experiment.schema import Experiment
 
 AGENT = "agent"  # the name of the trained agent among its baselines
@@ -67,10 +66,3 @@ class Source:
 
     survey: Callable[[Experiment, EvaluationBase, int], EnvFacts]
     evaluator: Callable[[Experiment, EvaluationBase, int], Evaluator]
-
-
-def check_metric(experiment: Experiment, offered: Sequence[str]) -> None:
-    """Refuse a sweep's metric that the evaluation will not give."""
-    if experiment.metric.removeprefix("eval/") not in offered:
-        names = ", ".join(f"eval/{name}" for name in offered)
-        raise InputError(f"this evaluation has no {experiment.metric}, only {names}")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 
 from runsleuth.experiment.fields import Count, Section, Seed
+from runsleuth.experiment.metric_names import column_name
 
 Bounds = Annotated[list[int | Annotated[float, Field(allow_inf_nan=False)]], Field(min_length=2, max_length=2)]
 Options = Annotated[list[Any], Field(min_length=1)]
@@ -41,23 +42,14 @@ class Dimension(Section):
         return {kind: value for kind, value in vars(self).items() if value is not None}
 
 
-def _evaluation_metric(metric: str) -> str:
-    """Which scores there are depends on the env, and is checked before launch."""
-    if not metric.startswith("eval/"):
-        raise ValueError(
-            "must come from the evaluation, since phases and reward weights distort training. "
-            f'Did you mean "eval/{metric}"?'
-        )
-    return metric
-
-
 class Sweep(Section):
     """The settings and seeds that a sweep trains, and how it ranks them."""
 
     seeds: Annotated[list[Seed], Field(min_length=1)] | None = None
     samples: Count = 1
-    metric: Annotated[str, AfterValidator(_evaluation_metric)] | None = None
+    metric: Annotated[str, AfterValidator(column_name)] | None = None
     mode: Literal["max", "min"] = "max"
+    search: Literal["random", "optuna"] = "random"
     scheduler: Literal["none", "asha", "pbt"] = "none"
     space: Annotated[dict[str, Dimension], BeforeValidator(lambda value: {} if value is None else value)] = {}
 
@@ -65,4 +57,17 @@ class Sweep(Section):
     def _can_rank(self) -> Self:
         if self.seeds and len(set(self.seeds)) < len(self.seeds):
             raise ValueError("lists a seed twice")
+        return self
+
+    @model_validator(mode="after")
+    def _can_search(self) -> Self:
+        if self.search != "optuna":
+            return self
+        if self.scheduler == "pbt":
+            raise ValueError("cannot have search: optuna with pbt, which changes the settings that Optuna chooses")
+        if not self.space:
+            raise ValueError("has search: optuna, and no space to search")
+        for key, dimension in self.space.items():
+            if dimension.grid:
+                raise ValueError(f'has a grid for "{key}", and optuna would not try all of it. Write choice instead')
         return self

@@ -29,6 +29,7 @@ FIXED_PREFIXES = {
 }
 WITHOUT_EFFECT_ON_RESULTS = ("env.vectorization", "trackers")
 FREE_IN_A_SWEEP = ("stop.", "workers.", "checkpoint.", "runtime_env", "sweep.seeds", "sweep.samples")
+RANKING_KEYS = ("sweep.metric", "sweep.mode")  # These may be corrected while no trial has a score.
 
 
 class Change(NamedTuple):
@@ -92,8 +93,9 @@ def check_same_sweep(
 ) -> None:
     """Refuse to resume a sweep with changes that would make its earlier trials incomparable with the rest."""
     moves = Moves(project_folders, record.fingerprints)
+    free = FREE_IN_A_SWEEP + RANKING_KEYS if record.lacks_metric else FREE_IN_A_SWEEP
     for key, change in _real_changes(record.experiment, experiment, moves).items():
-        if not key.startswith(FREE_IN_A_SWEEP):
+        if not key.startswith(free):
             raise _refusal(key, change, "the trials so far could not be compared with the rest")
     planned = {trial.name: trial.values for trial in trials}
     for trial in record.trials:

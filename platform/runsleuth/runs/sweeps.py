@@ -30,6 +30,7 @@ class SweepRecord:
     experiment: dict[str, Any]
     trials: list[PlannedTrial]
     fingerprints: dict[str, str] = field(default_factory=dict)  # taken when the record is written
+    lacks_metric: bool = False  # whether the sweep stopped because no trial gave its metric
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
@@ -46,4 +47,6 @@ def read_sweep(folder: Path) -> SweepRecord | None:
     content = read_json(path, FORMAT_VERSION)
     check_shape(path, content, SweepShape)
     trials = [PlannedTrial(trial["name"], trial["seed"], trial["values"]) for trial in content["trials"]]
-    return SweepRecord(content["experiment"], trials, content.get("fingerprints", {}))
+    return SweepRecord(
+        content["experiment"], trials, content.get("fingerprints", {}), content.get("lacks_metric", False)
+    )

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from runsleuth.analysis.comparisons import Mode
 from runsleuth.analysis.frames import frame_of
-from runsleuth.analysis.leaderboard import leaderboard
+from runsleuth.analysis.leaderboard import leaderboard, with_scores
 from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import WorkError
 from runsleuth.experiment.loader import varied
@@ -14,21 +15,21 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.yaml_reader import dump
 from runsleuth.files import write_whole
 from runsleuth.launch.run_record import without_none
-from runsleuth.launch.sweep.plan import plan
+from runsleuth.launch.sweep.plan import known_trials, sweep_of
 from runsleuth.runs.storage import Mirror
-from runsleuth.runs.sweeps import WINNER_FILE
+from runsleuth.runs.sweeps import WINNER_FILE, SweepRecord, read_sweep
 
 CLONE_NOTE = "# These are the last values of a PBT clone, which trained under others before.\n"
 ENV_NOTE = "# This is the best setting on one of the sweep's {count} envs or logs, whose scores do not compare.\n"
 
 
-def _ranked(trials: Sequence[Trial], metric: str) -> list[tuple[dict[str, Any], Trial]]:
+def _ranked(trials: Sequence[Trial], metric: str, mode: Mode) -> list[tuple[dict[str, Any], Trial]]:
     """Return the leaderboard of one env, each row with one of its trials."""
     by_name = {trial.name: trial for trial in trials}
     frame = frame_of(trials)
     if metric not in frame:  # none of them got as far as an evaluation
         frame[metric] = math.nan
-    board = leaderboard(trials, frame, metric)
+    board = leaderboard(trials, with_scores(frame, metric), metric, mode)
     rows: list[dict[Any, Any]] = board.drop(columns="example").to_dict("records")
     examples = [by_name[name] for name in board["example"]]
     return [
@@ -37,7 +38,7 @@ def _ranked(trials: Sequence[Trial], metric: str) -> list[tuple[dict[str, Any], 
     ]
 
 
-def _winner_text(experiment: Experiment, best: Trial, env_count: int) -> str:
+def _winner_text(experiment: Experiment, record: SweepRecord | None, best: Trial, env_count: int) -> str:
     """Return an experiment file that trains the best trial's setting."""
     notes = ENV_NOTE.format(count=env_count) if env_count > 1 else ""
     values = best.record["values"]
@@ -45,7 +46,7 @@ def _winner_text(experiment: Experiment, best: Trial, env_count: int) -> str:
         notes += CLONE_NOTE
     else:
         # The plan has the paths as they are now, and the project may have moved since the trial ran.
-        planned = {trial.name: trial.values for trial in plan(experiment)}
+        planned = {trial.name: trial.values for trial in known_trials(experiment, record)}
         values = planned.get(best.name, values)
     winner = varied(experiment, values | {"sweep": None})
     return notes + dump(without_none(winner.stored()))
@@ -64,24 +65,26 @@ def conclude(experiment: Experiment, mirror: Mirror) -> dict[str, Any]:
             message += f" {first_failed}: {failures[first_failed]}"
         raise WorkError(message)
 
+    mode = sweep_of(experiment).mode
     groups = by_env(trials)
     scored = [env for env, group in groups.items() if any(trial.status == "finished" for trial in group)]
     unscored = [env for env in groups if env not in scored]
     rows = []
     winners: dict[str, str] = {}
     for env in scored + unscored:
-        ranked = _ranked(groups[env], experiment.metric)
+        ranked = _ranked(groups[env], experiment.metric, mode)
         rows += [row for row, _ in ranked]
         if env in scored:
             name = f"best-{len(winners) + 1}.yaml" if winners else WINNER_FILE
             _, best = ranked[0]
-            text = _winner_text(experiment, best, env_count=len(groups))
+            text = _winner_text(experiment, read_sweep(mirror.path), best, env_count=len(groups))
             write_whole(mirror.path / name, text.encode())
             winners[env] = (mirror.location / name).text
     mirror.push()
     return {
         "sweep": mirror.location.text,
         "metric": experiment.metric,
+        "mode": mode,
         "trials": dict(statuses),
         "leaderboard": rows,
         "failures": failures,

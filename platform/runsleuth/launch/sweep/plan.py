@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, require_extra
 from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.loader import varied
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.sweep_keys import Dimension, Sweep
 from runsleuth.launch.resume_rules import changed_keys
-from runsleuth.runs.folder import RunFolder, flattened
-from runsleuth.runs.sweeps import PlannedTrial
+from runsleuth.runs.folder import SWEEP_FILE, RunFolder, flattened
+from runsleuth.runs.sweeps import PlannedTrial, SweepRecord
+
+Setting = dict[str, Any]  # a value for each swept key
 
 MOST_TRIALS = 10_000
 # The blocks that a sweep may not vary, with the reason.
@@ -36,6 +38,21 @@ def sweep_of(experiment: Experiment) -> Sweep:
     if experiment.sweep is None:
         raise InputError('the experiment has no "sweep". Add one, such as sweep: {seeds: [0, 1, 2]}')
     return experiment.sweep
+
+
+def is_searched(experiment: Experiment) -> bool:
+    """Tell whether the sweep's settings are chosen as it runs, and not drawn beforehand."""
+    return sweep_of(experiment).search == "optuna"
+
+
+def seeds_of(experiment: Experiment) -> list[int]:
+    """Return the seeds at which each setting is trained."""
+    return sweep_of(experiment).seeds or [experiment.seed]
+
+
+def trials_of_setting(experiment: Experiment, number: int, setting: Setting) -> list[PlannedTrial]:
+    """Return a trial for each seed. Settings are numbered from 1."""
+    return [PlannedTrial(f"setting-{number}-seed-{seed}", seed, setting) for seed in seeds_of(experiment)]
 
 
 def keys_set_by(key: str, dimension: Dimension) -> set[str]:
@@ -79,7 +96,7 @@ def _check_space(experiment: Experiment, space: Mapping[str, Dimension]) -> None
             raise InputError(f'sweep.space sets "{min(shared)}" twice, under "{first}" and "{second}". Keep one.')
 
 
-def _draw(dimension: Dimension, rng: np.random.Generator, *, whole: bool) -> Any:
+def draw(dimension: Dimension, rng: np.random.Generator, *, whole: bool) -> Any:
     """Draw one value of a `choice`, a `uniform` or a `loguniform`."""
     if not dimension.bounds:
         return dimension.options[rng.integers(len(dimension.options))]
@@ -88,14 +105,14 @@ def _draw(dimension: Dimension, rng: np.random.Generator, *, whole: bool) -> Any
     return round(value) if whole else rounded_into(dimension.bounds, value)
 
 
-def _settings(experiment: Experiment, grids: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+def _settings(experiment: Experiment, grids: Mapping[str, list[Any]]) -> list[Setting]:
     """Return the distinct settings. Each sample draws the random keys once, for every point of the grid."""
     sweep = sweep_of(experiment)
     rng = np.random.default_rng(experiment.seed)
     is_whole = {key: takes_whole_numbers(experiment, key) for key in sweep.space if key not in grids}
-    settings: list[dict[str, Any]] = []
+    settings: list[Setting] = []
     for _ in range(sweep.samples):
-        drawn = {key: _draw(sweep.space[key], rng, whole=whole) for key, whole in is_whole.items()}
+        drawn = {key: draw(sweep.space[key], rng, whole=whole) for key, whole in is_whole.items()}
         for point in product(*grids.values()):
             values = drawn | dict(zip(grids, point, strict=True))
             setting = {key: values[key] for key in sweep.space}  # in the file's order
@@ -104,27 +121,79 @@ def _settings(experiment: Experiment, grids: Mapping[str, list[Any]]) -> list[di
     return settings
 
 
+def _examples(experiment: Experiment) -> list[PlannedTrial]:
+    """Return trials that have every option of a search between them. They are checked and shipped, and never run."""
+    space = sweep_of(experiment).space
+    rng = np.random.default_rng(experiment.seed)
+    most_options = max(len(dimension.options) for dimension in space.values())
+    examples = []
+    for index in range(max(most_options, 1)):
+        setting = {}
+        for key, dimension in space.items():
+            if dimension.bounds:
+                setting[key] = draw(dimension, rng, whole=takes_whole_numbers(experiment, key))
+            else:
+                setting[key] = dimension.options[index % len(dimension.options)]
+        examples.append(PlannedTrial(f"example-{index + 1}", seeds_of(experiment)[0], setting))
+    return examples
+
+
 def plan(experiment: Experiment) -> list[PlannedTrial]:
-    """Return a sweep's trials. More samples or seeds only add trials, so a resumed sweep keeps those that it has."""
+    """Return a sweep's trials. More samples or seeds only add trials, so a resumed sweep keeps those that it has.
+
+    A search has not chosen its trials yet, and gets examples in their place.
+    """
     sweep = sweep_of(experiment)
     _check_space(experiment, sweep.space)
-    seeds = sweep.seeds or [experiment.seed]
+    seeds = seeds_of(experiment)
     grids = {key: dimension.grid for key, dimension in sweep.space.items() if dimension.grid is not None}
     grid_points = math.prod(len(options) for options in grids.values())
     count = grid_points * sweep.samples * len(seeds)
     if count > MOST_TRIALS:
         raise InputError(f"the sweep would have {count:,} trials, and the most is {MOST_TRIALS:,}")
-    settings = _settings(experiment, grids)
-    return [
-        PlannedTrial(f"setting-{number}-seed-{seed}", seed, setting)
-        for seed in seeds
-        for number, setting in enumerate(settings, start=1)
-    ]
+    if is_searched(experiment):
+        require_extra("optuna", "sweep.search: optuna", "optuna")
+        return _examples(experiment)
+    settings = enumerate(_settings(experiment, grids), start=1)
+    trials = [trial for number, setting in settings for trial in trials_of_setting(experiment, number, setting)]
+    return sorted(trials, key=lambda trial: seeds.index(trial.seed))
+
+
+def _as_of_now(experiment: Experiment, record: SweepRecord, trial: PlannedTrial) -> Setting:
+    """Return a stored trial's setting with each option as the file has it now, since the project may have moved."""
+    stored_space = sweep_of(checked(record.experiment)).space
+    space = sweep_of(experiment).space
+    setting = dict(trial.values)
+    for key, stored in stored_space.items():
+        value = setting.get(key)
+        if stored.bounds:
+            fits = isinstance(value, int | float) and stored.bounds[0] <= value <= stored.bounds[1]
+        else:
+            fits = value in stored.options
+        if not fits or setting.keys() != stored_space.keys():
+            raise InputError(f"{SWEEP_FILE} is damaged: the values of {trial.name} are not those of its sweep.space")
+        # If the file's space is another, the rules for resuming say so.
+        if not stored.bounds and key in space and len(space[key].options) == len(stored.options):
+            setting[key] = space[key].options[stored.options.index(value)]
+    return setting
+
+
+def known_trials(experiment: Experiment, record: SweepRecord | None) -> list[PlannedTrial]:
+    """Return the plan, or under a search, the settings that the record has so far at each of today's seeds."""
+    if not is_searched(experiment):
+        return plan(experiment)
+    if record is None or not record.trials:
+        return []
+    first_seed = record.trials[0].seed
+    settings = [_as_of_now(experiment, record, trial) for trial in record.trials if trial.seed == first_seed]
+    numbered = enumerate(settings[: sweep_of(experiment).samples], start=1)
+    return [trial for number, setting in numbered for trial in trials_of_setting(experiment, number, setting)]
 
 
 def trial_experiment(experiment: Experiment, seed: int, values: Mapping[str, Any]) -> Experiment:
-    """Return one trial's experiment. Of the sweep it keeps only the metric, by which its best checkpoint is chosen."""
-    return varied(experiment, {**values, "seed": seed, "sweep": {"metric": experiment.metric}})
+    """Return one trial's experiment. Of the sweep it keeps only the ranking, by which its best checkpoint is chosen."""
+    ranking = {"metric": experiment.metric, "mode": sweep_of(experiment).mode}
+    return varied(experiment, {**values, "seed": seed, "sweep": ranking})
 
 
 def _is_absolute_path(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Builds the Tune scheduler that a sweep asks for. Each acts at the trials' milestones, on the evaluation's metric."""
+"""Builds the Tune scheduler that a sweep asks for. Each acts at the trials' milestones, on the sweep's metric."""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +15,10 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.sweep_keys import Dimension
 from runsleuth.launch.resume_rules import share_done
 from runsleuth.launch.sweep.plan import keys_set_by, rounded_into, sweep_of, takes_whole_numbers
-from runsleuth.launch.sweep.trial import MILESTONES, PERCENT, SCORE
+from runsleuth.launch.sweep.scoring import merit_of
+from runsleuth.launch.sweep.trial import MERIT, MILESTONES, PERCENT
 from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.scores import is_evaluated, latest_score
 
 PERCENT_PER_MILESTONE = 100 // MILESTONES
 # PBT mutates the keys that start in these ways. A clone inherits all others, since its weights depend on them.
@@ -28,11 +30,12 @@ RESAMPLED_SHARE = 0.25  # This share of the mutations draw a value afresh, and t
 def _milestone_results(experiment: Experiment, run: RunFolder) -> Iterator[dict[str, float]]:
     """Yield what a stored trial told its scheduler at each milestone that it passed."""
     last_milestone = 0
-    for row in run.unbroken_results():
+    rows = run.unbroken_results()
+    for count, row in enumerate(rows, start=1):
         milestone = int(share_done(experiment, row) * MILESTONES)
-        score = row.get(experiment.metric)
-        if milestone > last_milestone and score is not None:
-            yield {PERCENT: milestone * PERCENT_PER_MILESTONE, SCORE: score}
+        if milestone > last_milestone and is_evaluated(row):
+            score = latest_score(experiment.metric, rows[:count])
+            yield {PERCENT: milestone * PERCENT_PER_MILESTONE, MERIT: merit_of(experiment, score)}
         last_milestone = milestone
 
 
@@ -43,7 +46,7 @@ def _asha(experiment: Experiment, earlier_runs: Iterable[RunFolder]) -> TrialSch
     """
     scheduler = ASHAScheduler(
         time_attr=PERCENT,
-        metric=SCORE,
+        metric=MERIT,
         mode="max",
         max_t=101,  # beyond the end, because a trial ends itself
         grace_period=PERCENT_PER_MILESTONE,
@@ -107,7 +110,7 @@ def _pbt(experiment: Experiment) -> TrialScheduler:
     mutations = {key: _as_tune_space(dimension) for key, dimension in mutable.items() if key not in block_keys}
     return PopulationBasedTraining(
         time_attr=PERCENT,
-        metric=SCORE,
+        metric=MERIT,
         mode="max",
         perturbation_interval=PERCENT_PER_MILESTONE,
         hyperparam_mutations={"plan": {"values": mutations}},

@@ -4,6 +4,7 @@ A trial's state is in its own run folder, so a trial that is retried or resumed 
 """
 
 import json
+import math
 import sys
 import time
 from contextlib import ExitStack
@@ -23,11 +24,13 @@ from runsleuth.experiment.source import EnvFacts
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.launch.run_record import record_start, recording_failure
 from runsleuth.launch.sweep.plan import sweep_of, trial_experiment
+from runsleuth.launch.sweep.scoring import has_metric, merit_of, why_unknown
 from runsleuth.launch.trainer import Surroundings, Training
 from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.lock import claimed
 from runsleuth.runs.resume_point import resume_point
+from runsleuth.runs.scores import is_evaluated, latest_score
 from runsleuth.runs.storage import Location
 
 MILESTONES = 5  # A scheduler compares trials after each fifth of their run.
@@ -37,6 +40,9 @@ OWNER_FILE = "owner.json"  # names the trial that wrote one of Tune's checkpoint
 # The keys of the result that a trial gives Tune.
 PERCENT = "percent"  # the last milestone passed, which is the schedulers' measure of time
 SCORE = "score"  # the sweep's metric. Only a result at a milestone has it.
+MERIT = "merit"  # the score as the schedulers take it: finite, and more is better
+HAS_METRIC = "has_metric"  # true once the trial's results are known to have the metric's column
+UNKNOWN_METRIC = "unknown_metric"  # a line that says that they lack it, though they should have it by now
 SHARE_DONE = "share_done"
 ERROR = "error"
 DONE = "done"
@@ -50,7 +56,8 @@ class SweepContext:
     location: Location
     resources: Resources
     seeds: dict[str, int]  # by trial
-    first_env_indices: dict[str, int] = field(default_factory=dict)  # by trial
+    # By trial. Under a search, each trial is told its own in its config instead.
+    first_env_indices: dict[str, int] = field(default_factory=dict)
     stopping: SharedFlag = field(default_factory=SharedFlag)  # set at Ctrl-C, for the trials that are stuck in a step
 
 
@@ -106,6 +113,7 @@ class TrialTrainable(tune.Trainable):
         self._stack = ExitStack()
         self._training: Training | None = None
         self._donation: _Donation | None = None
+        self._has_metric = False
 
     def _say(self, text: str) -> None:
         print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)  # Ray passes this on to the driver.
@@ -117,7 +125,8 @@ class TrialTrainable(tune.Trainable):
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
         clones = run.record().get("clones", [])
         values = self.config["plan"]["values"]
-        first_env_index = context.first_env_indices[self.trial_name]
+        indices = self.config.get("first_env_indices", context.first_env_indices)
+        first_env_index = indices[self.trial_name]
         unresolved = trial_experiment(context.experiment, context.seeds[self.trial_name], values)
         experiment, facts = resolved_trial(context, unresolved, first_env_index)
 
@@ -141,34 +150,43 @@ class TrialTrainable(tune.Trainable):
         )
         return Training(experiment, facts, run, checkpoint, surroundings)
 
-    def _score(self, training: Training) -> float:
-        """Return the sweep's metric from the evaluation that has just ended."""
+    def _look_for_metric(self) -> dict[str, Any]:
+        """Return what the results so far show of the metric's name, which only the driver can judge for all trials."""
         metric = self._context.experiment.metric
-        if not training.evaluator.scores():
-            raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
-        if metric not in training.row:
-            offered = ", ".join(name for name in training.row if name.startswith("eval/"))
-            raise InputError(f'the evaluation gives no "{metric}", only {offered}')
-        score: float = training.row[metric]
-        return score
+        rows = self._run.results()
+        self._has_metric = has_metric(metric, rows)
+        return {HAS_METRIC: self._has_metric, UNKNOWN_METRIC: why_unknown(metric, rows)}
 
     def _advance(self, training: Training) -> dict[str, Any]:
         """Train until the next milestone, the end, or the time to report."""
-        milestones = 1 if sweep_of(self._context.experiment).scheduler == "none" else MILESTONES
+        experiment = self._context.experiment
+        milestones = 1 if sweep_of(experiment).scheduler == "none" else MILESTONES
         deadline = time.monotonic() + REPORT_SECONDS
         passed_before = int(training.share_done * milestones)
         passed = passed_before
         while training.share_done < 1 and passed == passed_before and time.monotonic() < deadline:
-            training.step(milestones)
+            row = training.step(milestones)
             passed = int(training.share_done * milestones)
+            if is_evaluated(row) and not self._has_metric:
+                break
 
         is_done = training.share_done == 1
-        result = {SHARE_DONE: training.share_done, PERCENT: 100 * passed // milestones, DONE: is_done}
-        if passed > passed_before:
-            result[SCORE] = self._score(training)
-        if is_done:
+        result: dict[str, Any] = {SHARE_DONE: training.share_done, PERCENT: 100 * passed // milestones, DONE: is_done}
+        if is_done and passed == passed_before:  # It was resumed at its end, and this evaluates it again.
             training.finish()
-        return result
+        if is_evaluated(training.row) and not self._has_metric:
+            result |= self._look_for_metric()
+        if not is_done and passed == passed_before:
+            return result
+
+        if not training.evaluator.scores():
+            raise WorkError("no episode of its evaluation ended, so it has no score. Its weights are saved.")
+        score = latest_score(experiment.metric, self._run.results())
+        if is_done and math.isnan(score):
+            return result | {ERROR: f"it ended with no finite {experiment.metric}. Its weights are saved.", PERCENT: 0}
+        if is_done and passed > passed_before:
+            training.finish()
+        return result | {SCORE: score, MERIT: merit_of(experiment, score)}
 
     def step(self) -> dict[str, Any]:
         """Train on, and return a result for Tune.
@@ -215,6 +233,7 @@ class TrialTrainable(tune.Trainable):
         self._stack.close()
         self._training = None
         self._donation = None
+        self._has_metric = False
 
     def cleanup(self) -> None:
         """Save the trial, stop its workers and give up its folder."""

@@ -1,0 +1,50 @@
+"""Refuses a `sweep.metric` that the results will not have, as far as that can be known before launch."""
+
+from collections.abc import Sequence
+
+from runsleuth.errors import InputError, suggest
+from runsleuth.runs.scores import COMPONENTS, DEFAULT_METRIC, EVALUATION, TOTALS, is_episode_mean
+
+NAMED_COLUMNS = (
+    *TOTALS,
+    "episodes",
+    "episode_return",
+    "episode_length",
+    "success_rate",
+    "nonfinite_sample_fraction",
+    "action_adjoint_clipped_fraction",
+    "action_adjoint_preclip_mean_norm",
+    "action_adjoint_preclip_max_norm",
+    "action_adjoint_nonfinite_fraction",
+)
+# The env or the algorithm chooses the names under these.
+FAMILIES = (EVALUATION, "metrics/", COMPONENTS, "learner/", "best_worker/", "tracking/")
+EVALUATED_METRICS = "eval/metrics/"  # These are known only once an episode has ended.
+
+
+def column_name(metric: str) -> str:
+    """Return the metric, or raise `ValueError` if no run has a numeric column of such a name."""
+    if metric == "env_steps":
+        raise ValueError('cannot be env_steps, at which settings are compared. For speed, use "seconds" with mode: min')
+    if metric in NAMED_COLUMNS or (metric.startswith(FAMILIES) and not metric.endswith("/")):
+        return metric
+    ending = metric.rpartition("/")[2] or "<name>"
+    if "/" in metric:
+        hint = suggest(metric, [family + ending for family in (*FAMILIES, EVALUATED_METRICS)])
+    else:
+        hint = suggest(metric, [*NAMED_COLUMNS, DEFAULT_METRIC, *(f"{family}<name>" for family in FAMILIES)])
+    raise ValueError(f"names no numeric column of the results. {hint}")
+
+
+def check_metric(metric: str, scores: Sequence[str], *, has_episodes: bool = True) -> None:
+    """Refuse a metric that this source of data cannot give. `scores` are the names of its evaluation's scores."""
+    offered = [EVALUATION + name for name in scores]
+    if is_episode_mean(metric) and not has_episodes:
+        raise InputError(f"learning from logs plays no episode, and so has no {metric}. Use {', '.join(offered)}")
+    if not metric.startswith(EVALUATION) or metric in (*offered, "eval/episodes"):
+        return
+    if has_episodes:
+        if metric.startswith(EVALUATED_METRICS):
+            return
+        offered.append(f"{EVALUATED_METRICS}<name>")
+    raise InputError(f"this evaluation has no {metric}, only {', '.join(offered)}")
