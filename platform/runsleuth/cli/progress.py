@@ -7,6 +7,7 @@ from typing import Any
 from runsleuth.cli.output import console
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
+from runsleuth.runs.scores import score_text
 from runsleuth.runs.storage import Location
 
 SECONDS_BETWEEN_REPORTS = 20
@@ -127,7 +128,9 @@ class SweepReport:
         self._over = over
         self._metric = experiment.metric
         scheduler = "" if experiment.sweep.scheduler == "none" else f" under {experiment.sweep.scheduler}"
-        self._console.print(f"{experiment.name}: {trials} trials{scheduler}, ranked by {self._metric}", style="bold")
+        search = " chosen by Optuna" if experiment.sweep.search == "optuna" else ""
+        ranking = f"{self._metric}, lowest first" if experiment.sweep.mode == "min" else self._metric
+        self._console.print(f"{experiment.name}: {trials} trials{search}{scheduler}, ranked by {ranking}", style="bold")
         self.say(f"sweep folder: {folder}")
         if over:
             self.say(f"{over} trials are already over.")
@@ -154,5 +157,5 @@ class SweepReport:
         share = self._shares.pop(trial, 0)
         self._over += 1
         fate = f"stopped at {share:.0%}" if status == "stopped" else status
-        score = f"{self._metric} {self._scores.get(trial, math.nan):.3f}"
+        score = f"{self._metric} {score_text(self._scores.get(trial, math.nan))}"
         self._line(f"{trial} {fate}: {error.removeprefix('training failed: ') if error else score}")

@@ -12,13 +12,16 @@ from runsleuth.cli.output import Result, console, interval, print_table, quoted,
 LEADERBOARD_ROWS = 20
 
 
-def _print_leaderboard(board: Sequence[Result], metric: str, fates: Sequence[str]) -> None:
+def _print_leaderboard(board: Sequence[Result], metric: str, mode: str, fates: Sequence[str]) -> None:
+    from runsleuth.runs.scores import score_text
+
     say = console().print
-    say(f"{metric} at {board[0]['env_steps']:,} env steps, interquartile mean over seeds:", style="bold")
+    order = ", lowest first" if mode == "min" else ""
+    say(f"{metric} at {board[0]['env_steps']:,} env steps, interquartile mean over seeds{order}:", style="bold")
     rows = [
         [
             row["setting"],
-            "" if math.isnan(row["iqm"]) else row["iqm"],
+            "" if math.isnan(row["iqm"]) else score_text(row["iqm"]),
             interval(row["low"], row["high"]),
             *(row[count] for count in ("seeds", *fates)),
         ]
@@ -40,7 +43,7 @@ def print_standings(result: Result) -> None:
     for env, file in result["winners"].items():
         board = [row for row in result["leaderboard"] if row["env"] == env]
         say(f"\nOn {env}" if has_several_envs else "", style="bold")
-        _print_leaderboard(board, result["metric"], fates)
+        _print_leaderboard(board, result["metric"], result["mode"], fates)
         tied = sum(row["iqm"] == board[0]["iqm"] for row in board)
         winner = f"first of {tied} tied settings" if tied > 1 else "winner"
         where = f" on {env}" if has_several_envs else ""

@@ -19,7 +19,7 @@ from runsleuth.experiment.yaml_reader import Document
 from runsleuth.files import user_path, warn_of_damage
 from runsleuth.launch.main_module import check_trial_can_import, kept_with_its_code
 from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
-from runsleuth.launch.sweep.plan import check_stored_trials, plan, trial_experiment
+from runsleuth.launch.sweep.plan import check_stored_trials, known_trials, plan, trial_experiment
 from runsleuth.launch.trackers.tracking import with_ready_trackers
 from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
@@ -158,7 +158,7 @@ def open_sweep(
     """Yield a checked sweep, its trials, and its folder, which is locked for this process."""
     places = _Places.of(file, out)
     experiment = _loaded(file, overrides, places)
-    trials, experiments = checked_plan(experiment)
+    _, experiments = checked_plan(experiment)
     for trial_settings in experiments:
         check_trial_can_import(trial_settings)
     location = places.location(experiment.name, resume)
@@ -167,8 +167,10 @@ def open_sweep(
         record = read_sweep(mirror.path)
         if record:
             _check_stored(mirror.path / SWEEP_FILE, record.experiment)
+        trials = known_trials(experiment, record)
+        if record:
             check_same_sweep(experiment, trials, record, places.project_folders(mirror))
             check_stored_trials(experiment, trials, mirror.path)
-            for trial, trial_settings in zip(trials, experiments, strict=True):
-                _check_trial(mirror, trial.name, trial_settings)
+            for trial in trials:
+                _check_trial(mirror, trial.name, trial_experiment(experiment, trial.seed, trial.values))
         yield experiment, trials, mirror
