@@ -104,6 +104,28 @@ def test_the_report_ranks_by_a_training_column_with_a_warning_where_the_envs_dif
     assert 'differ in "env.config.wage", which may change the task or its reward weights' in html.unescape(page)
 
 
+def test_the_report_ranks_by_seconds_at_equal_env_steps(tmp_path):
+    for lr, pace, count in ((1, 3, 4), (2, 2, 8)):
+        rows = [{"seconds": pace * number} for number in range(1, count + 1)]
+        ranked_run(tmp_path / str(lr), rows, "seconds", lr=lr)
+    report_on(tmp_path)
+    assert board_in(tmp_path)[["setting", "iqm"]].to_numpy().tolist() == [["training.lr=2", 8], ["training.lr=1", 12]]
+
+
+def test_the_fixed_settings_show_no_password_and_nothing_that_a_resume_changed(tmp_path):
+    config = {"api_key": "dummy-one", "server": "http://me:dummy-two@localhost", "max_tokens": 5}
+    keys = {"env": {"id": "Shop-v0", "config": config}}
+    record = {"earlier": [{"until": 1, "values": {"training.lr": 2}}]}
+    ranked_run(tmp_path / "run", [{"eval/episode_return": 1}] * 2, None, "max", keys, record=record, lr=1)
+    _, page = report_on(tmp_path)
+    assert dict(re.findall("<span>(.*?)=<b>(.*?)</b>", page)) == {
+        "seed": "0",
+        "env.config.api_key": "(not shown)",
+        "env.config.server": "http://localhost",
+        "env.config.max_tokens": "5",
+    }
+
+
 def test_the_report_charts_each_gauge_and_metric_and_says_what_was_run(tmp_path):
     learner = ["approx_kl", "clip_fraction", "explained_variance", "grad_norm", "action_std"]
     row = {f"learner/{name}": 0.5 for name in learner} | {"episode_length": 9, "eval/episode_return": 1}

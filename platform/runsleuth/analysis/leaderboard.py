@@ -22,7 +22,7 @@ def ranking_of(trials: Sequence[Trial], frame: pd.DataFrame) -> tuple[str, Mode]
     ]
     asked.append((DEFAULT_METRIC, "max"))
     for metric, mode in dict.fromkeys(asked):
-        if metric in frame and not metric.startswith("config/") and frame[metric].notna().any():
+        if metric in frame and pd.api.types.is_numeric_dtype(frame[metric]) and frame[metric].notna().any():
             return metric, mode
     return TRAINING_RETURN, "max"
 

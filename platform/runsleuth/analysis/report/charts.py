@@ -36,7 +36,7 @@ HEIGHT = 3.2
 LEGEND_LINE = 0.19
 LEGEND_CHARACTERS = 64  # that fit across a chart
 LEGEND_HANDLE_CHARACTERS = 6  # the room that an entry takes beside its text
-LABEL_CHARACTERS = 36  # that fit along the y axis
+LABEL_CHARACTERS = 30  # that fit along the y axis
 MOST_CATEGORIES = 6  # a swept number with more values than this is drawn to scale
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
