@@ -121,7 +121,7 @@ def test_set_still_replaces_a_block(tmp_path):
 def test_a_key_inside_a_swept_block_holds_wherever_it_is_listed(tmp_path):
     space = "sweep.space={model.hidden.0: {grid: [3]}, model: {grid: [{hidden: [8, 8]}]}}"
     [trial] = trials_of(tmp_path, {}, space)
-    assert trial.model.model_dump() == {"hidden": [3, 8], "activation": "relu"}
+    assert trial.model.model_dump(exclude_defaults=True) == {"hidden": [3, 8], "activation": "relu"}
 
 
 def test_a_minibatch_that_the_file_does_not_give_follows_the_swept_batch(tmp_path):
