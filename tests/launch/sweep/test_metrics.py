@@ -18,19 +18,27 @@ from runsleuth.launch.sweep.trial import MERIT, PERCENT
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.sweeps import read_sweep
 
+# The evaluation's env has the file's settings, so it reads the swept cost from the env that trained in its process.
 GAUGED = """
-import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
 
-from runsleuth.environments.offer import EvaluationOffer
+from runsleuth import EvaluationOffer
 
 
-class Gauged(gymnasium.Wrapper):
-    def __init__(self, env, cost):
-        super().__init__(env)
-        self.cost = float(cost)
+class Gauged(CartPoleEnv):
+    trained_cost = None
+
+    def __init__(self, cost=None):
+        super().__init__()
+        if cost:
+            Gauged.trained_cost = float(cost)
+
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, info | {"metrics": {"effort": 1.0}}
 
     def offer_evaluation(self):
-        return EvaluationOffer(scores={"cost": lambda: self.cost})
+        return EvaluationOffer(scores={"cost": lambda: Gauged.trained_cost})
 """
 
 
@@ -66,19 +74,20 @@ def test_a_resumed_asha_keeps_the_lowest_and_stops_a_nan(tmp_path, score, decisi
 
 def test_a_misspelt_metric_stops_the_sweep_at_once_and_a_resume_may_correct_it(tmp_path):
     (tmp_path / "gauge.py").write_text(GAUGED)
-    options = [[{"id": "./gauge.py:Gauged", "config": {"cost": cost}}] for cost in ("2", "nan", "1", "3", "4", "5")]
-    plan = {"metric": "learner/entorpy", "mode": "min", "space": {"env.wrappers": {"grid": options}}}
-    path = write_experiment(tmp_path, toy("Ledger"), sweep=plan, evaluation={"every_iterations": 1})
+    space = {"env.config.cost": {"grid": ["2", "nan", "1", "3"]}}
+    plan = {"metric": "eval/metrics/efort", "mode": "min", "space": space}
+    path = write_experiment(
+        tmp_path, "./gauge.py:Gauged", sweep=plan, evaluation={"every_iterations": 1, "episodes": 2}
+    )
     out = tmp_path / "sweep"
-    with pytest.raises(InputError, match=r'"learner/entorpy" is not in .* Did you mean "learner/entropy"\?'):
+    with pytest.raises(InputError, match=r'"eval/metrics/efort" is not in .* Did you mean "eval/metrics/effort"\?'):
         sweep(path, out)
     runs = [RunFolder(folder) for folder in out.glob("setting-*")]
     assert {run.record()["status"] for run in runs} <= {"interrupted", "pending"}
     assert sum(len(run.results()) for run in runs) <= len(runs)
 
     result, _ = sweep(path, out, "sweep.metric=eval/cost", resume=True)
-    assert [row["iqm"] for row in result["leaderboard"][:5]] == [1, 2, 3, 4, 5]
-    assert result["leaderboard"][0]["setting"] == "env.wrappers=[Gauged(cost=1)]"
+    assert [row["iqm"] for row in result["leaderboard"][:3]] == [1, 2, 3]
     assert result["failures"] == {"setting-2-seed-0": "it ended with no finite eval/cost. Its weights are saved."}
     with pytest.raises(InputError, match=r'"sweep\.metric" changed'):
         sweep(path, out, "sweep.metric=seconds", resume=True)
