@@ -3,6 +3,7 @@
 import math
 import shutil
 import signal
+import threading
 from statistics import fmean
 
 import pytest
@@ -124,7 +125,11 @@ def test_the_chosen_settings_follow_a_moved_project_and_may_only_grow(tmp_path):
 
 
 class Impatient(Listener):
-    """Presses Ctrl-C when the third trial has ended."""
+    """Presses Ctrl-C when the third trial has ended. Like a console, it cannot be pickled."""
+
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.RLock()
 
     def ended(self, trial, status, error):
         super().ended(trial, status, error)

@@ -25,6 +25,9 @@ class TrialSource(Searcher):
         self._waiting = deque(waiting)
         self._next_env_index = 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its searcher, for a kind of restoring that is not used here.
+
     def fill(self) -> bool:
         """Choose settings until a trial waits, and tell whether one does."""
         while not self._waiting and not self._search.is_complete:
