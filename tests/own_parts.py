@@ -122,7 +122,7 @@ class Stamps(RLlibCallback):
 class CountsEpisodes(RLlibCallback):
     def on_episode_end(self, *, episode, metrics_logger, **kwargs):
         metrics_logger.log_value(("counted", "episodes"), 1, reduce="sum")
-        metrics_logger.log_dict({"length": len(episode)})
+        metrics_logger.log_dict({"length": episode.t})
 
 
 class Stumbles(RLlibCallback):

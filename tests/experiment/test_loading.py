@@ -13,6 +13,7 @@ from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.explanations import known_keys
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.sb3_names import ADVICE, RENAMED
 from runsleuth.experiment.yaml_reader import Document, dump
 from runsleuth.launch.run_record import without_none
 
@@ -247,3 +248,30 @@ def test_a_default_that_was_turned_off_stays_off_in_the_stored_file(tmp_path):
     path = write_experiment(tmp_path, "CartPole-v1", algorithm="appo", training={"grad_clip": None})
     path.write_text(dump(without_none(load_experiment(path).stored())))
     assert load_experiment(path).training.grad_clip is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ("training: {batch_size: 64}", 'Here that is "training.minibatch_size"'),
+        ("training: {clip_range_vf: 0.2}", 'Here that is "training.vf_clip_range"'),
+        ("n_envs: 8", 'Here that is "workers.envs_per_runner"'),
+        ("n_steps: 8", "times the number of envs"),
+        ("model: {ortho_init: false}", "model.initialization"),
+        ("training: {lr: lin_2.5e-4}", r"as \[\[0, 2.5e-4\], \[the last env step, 0\]\]"),
+        ("algorithm: reinforce\ntraining: {learning_rate: 0.1}", 'Here that is "training.lr"'),
+        ("algorithm: reinforce\nbatch_size: 64", 'It belongs under "training"'),
+        ("algorithm: appo\ntraining: {batch_size: 64}", "It is only for algorithm reinforce"),
+    ],
+)
+def test_a_name_of_stable_baselines3_gets_ours_as_the_hint(load, keys, hint):
+    with pytest.raises(InputError, match=hint):
+        load(f"env: {{id: CartPole-v1}}\nstop: {{iterations: 1}}\n{keys}")
+
+
+def test_each_ported_name_is_in_the_docs_and_leads_to_a_real_key():
+    page = (ROOT / "docs" / "porting.md").read_text()
+    assert [name for name in [*RENAMED, *ADVICE] if not re.search(rf"`{name}\b", page)] == []
+    keys = {".".join([*place, key]) for place, key in known_keys(ALGORITHMS["ppo"].keys)}
+    named = {*RENAMED.values(), *re.findall(r'"(\w+\.\w+)', " ".join(ADVICE.values()))}
+    assert named - keys == set()

@@ -127,3 +127,47 @@ def test_a_weight_that_would_overflow_gives_a_finite_gradient(mode):
     log_weights = torch.tensor([200.0, 0.0], requires_grad=True)
     objectives.clamp_weights(log_weights, 3, mode).sum().backward()
     assert log_weights.grad.tolist() == [0, 1]
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.integers(0, 99))
+def test_several_choices_add_up_as_torchs_own_categoricals(counts, seed):
+    torch.manual_seed(seed)
+    logits = 3 * torch.randn(5, sum(counts))
+    each = [Categorical(logits=part) for part in logits.split(counts, dim=1)]
+    actions = torch.stack([choice.sample() for choice in each], dim=1)
+    log_probabilities = sum(choice.log_prob(taken) for choice, taken in zip(each, actions.T, strict=True))
+    expected = (log_probabilities, sum(choice.entropy() for choice in each))
+    torch.testing.assert_close(distributions.multi_categorical(logits, actions, counts), expected)
+
+
+def test_draws_follow_each_choices_probabilities_and_never_land_on_filling_or_a_masked_value():
+    logits = distributions.masked(torch.tensor([[0.25, 0.75, 0.2, 0.5, 0.8]]).log(), torch.tensor([[1, 1, 1, 0, 1]]))
+    uniform = (torch.arange(1, 101) / 100).repeat_interleave(2)[:, None]
+    rows = distributions.one_choice_a_row(logits.expand(100, -1), [2, 3])
+    first, second = distributions.sample_categorical(rows, uniform - 1e-4).view(100, 2).T
+    assert (first.bincount().tolist(), second.bincount().tolist()) == ([25, 75], [20, 0, 80])
+    assert distributions.sample_categorical(rows[:2], torch.ones(2, 1)).tolist() == [1, 2]
+
+
+def test_a_clipped_value_gains_nothing_beyond_its_reach_and_is_pulled_back_from_the_wrong_side():
+    values = torch.tensor([0.1, 0.5, -0.5], requires_grad=True)
+    losses = ppo.clipped_value_loss(values, torch.zeros(3), torch.ones(3), reach=0.2, limit=1e6)
+    losses.sum().backward()
+    assert losses.tolist() == pytest.approx([0.81, 0.64, 2.25])
+    assert values.grad.tolist() == pytest.approx([-1.8, 0, -3])
+
+
+def test_the_approximate_kl_estimates_the_true_one_and_rows_that_are_not_valid_count_for_nothing():
+    old, new = torch.tensor([0.25, 0.75]), torch.tensor([0.35, 0.65])
+    log_ratios = (new / old).log()[[0, 1, 1, 1]]  # drawn just as often as the old policy would
+    expected = {"approx_kl": (old * (old / new).log()).sum(), "clip_fraction": torch.tensor(0.25)}
+    torch.testing.assert_close(ppo.ratio_figures(log_ratios, 0.2), expected)
+    padded = torch.cat([log_ratios, torch.tensor([math.nan, 9])])
+    torch.testing.assert_close(ppo.ratio_figures(padded, 0.2, valid=torch.arange(6) < 4), expected)
+
+
+def test_explained_variance_is_1_for_a_shifted_copy_0_for_a_constant_and_undefined_without_spread():
+    targets = torch.tensor([1.0, 2.0, 6.0])
+    assert objectives.explained_variance(torch.full((3,), 5.0), targets) == 1
+    assert objectives.explained_variance(targets - 7, targets) == pytest.approx(0)
+    assert math.isnan(objectives.explained_variance(targets, torch.ones(3)))

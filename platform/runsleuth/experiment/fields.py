@@ -34,6 +34,8 @@ def _checked_schedule(value: Any) -> float | list[list[float]]:
     """Accept a constant, or the `[env steps, value]` points between which RLlib interpolates."""
     if _is_number(value, least=0):
         return float(value)
+    if isinstance(value, str) and value.startswith("lin_"):  # as RL Baselines3 Zoo writes a linear decay
+        raise ValueError(f"takes a linear decay as [[0, {value.removeprefix('lin_')}], [the last env step, 0]]")
     if not isinstance(value, list) or not all(isinstance(point, list) and len(point) == 2 for point in value):
         raise ValueError(f"must be a number from 0 up, or a list of [env steps, value] pairs, not {value!r}")
     if len(value) < 2 or not all(_is_number(number, least=0) for point in value for number in point):

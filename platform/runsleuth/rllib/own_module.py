@@ -83,12 +83,16 @@ class OwnModule(PolicyModule):
 
     @torch.no_grad()
     def _try(self, initial_state: Tensor | None) -> None:
+        """Check its outputs. This also sizes any lazy layers, so a critic is run even where none is used."""
+        uses_critic = self.has_critic
+        self.has_critic = isinstance(self.network, ValueFunctionAPI)
         self.eval()
         for rows in TRIAL_ROWS:
             mask = torch.ones(rows, self.input_width) if self.masked else None
             state = None if initial_state is None else initial_state.expand(rows, -1)
             self.run(torch.zeros(rows, self.entries), mask, state)
         self.train()
+        self.has_critic = uses_critic
 
     def run(
         self, observations: Tensor, mask: Tensor | None, state: Tensor | None = None, sequences: Sequences | None = None

@@ -1,0 +1,18 @@
+# MiniGrid, with the settings of RL Baselines3 Zoo. It needs the package minigrid.
+env:
+  id: minigrid:MiniGrid-DoorKey-5x5-v0
+  wrappers: ["minigrid.wrappers:ImgObsWrapper"]   # keeps the 7 x 7 view, and drops the mission's text
+model: {hidden: [64, 64]}
+training:
+  lr: 2.5e-4
+  train_batch_size_per_learner: 1024
+  minibatch_size: 64
+  num_epochs: 10
+  grad_clip: 0.5
+  adam_epsilon: 1e-5
+  standardize_advantages: minibatch
+  normalize_observations: true
+  normalize_rewards: true
+workers: {envs_per_runner: 8}
+evaluation: {episodes: 100, every_iterations: 25}
+stop: {env_steps: 100_000}

@@ -1,0 +1,58 @@
+"""What to write in place of a setting of Stable-Baselines3, its Zoo or CleanRL. docs/porting.md has the same table."""
+
+# These mean the same as a key of ours.
+RENAMED = {
+    "learning_rate": "training.lr",
+    "batch_size": "training.minibatch_size",
+    "n_epochs": "training.num_epochs",
+    "update_epochs": "training.num_epochs",
+    "gae_lambda": "training.lambda_",
+    "clip_range": "training.clip_param",
+    "clip_coef": "training.clip_param",
+    "clip_range_vf": "training.vf_clip_range",
+    "ent_coef": "training.entropy_coeff",
+    "vf_coef": "training.vf_loss_coeff",
+    "max_grad_norm": "training.grad_clip",
+    "n_envs": "workers.envs_per_runner",
+    "num_envs": "workers.envs_per_runner",
+    "n_timesteps": "stop.env_steps",
+    "total_timesteps": "stop.env_steps",
+    "env_id": "env.id",
+    "env_kwargs": "env.config",
+    "env_wrapper": "env.wrappers",
+    "callback": "callbacks",
+    "net_arch": "model.hidden",
+    "activation_fn": "model.activation",
+    "lstm_hidden_size": "model.memory_size",
+    "features_extractor_class": "model.encoder",
+    "features_extractor_kwargs": "model.encoder.config",
+    "norm_obs": "training.normalize_observations",
+    "norm_reward": "training.normalize_rewards",
+}
+STEPS_FOR_EACH_ENV = 'Write "training.train_batch_size_per_learner", which is that times the number of envs.'
+STANDARDIZED = 'Write "training.standardize_advantages: minibatch", or "none".'
+NO_SDE = "There is no state-dependent exploration here. Leave it out."
+# These need more than another name.
+ADVICE = {
+    "n_steps": STEPS_FOR_EACH_ENV,
+    "num_steps": STEPS_FOR_EACH_ENV,
+    "num_minibatches": 'Write "training.minibatch_size", which is the batch divided by that.',
+    "normalize_advantage": STANDARDIZED,
+    "norm_adv": STANDARDIZED,
+    "normalize": 'Write "training.normalize_observations" and "training.normalize_rewards".',
+    "clip_vloss": 'Write "training.vf_clip_range", with the value of clip_param.',
+    "anneal_lr": 'Give "training.lr" a schedule, as in [[0, 3e-4], [1e6, 0]].',
+    "ortho_init": 'Write "model.initialization: orthogonal", or "uniform".',
+    "policy": 'The network follows from the observations. Change it with "model.encoder" and "model.memory".',
+    "policy_kwargs": 'Its settings go under "model", such as "model.hidden" and "model.log_std_init".',
+    "optimizer_kwargs": 'Write "training.adam_epsilon" and "training.weight_decay".',
+    "frame_stack": 'Add gymnasium.wrappers:FrameStackObservation, with a stack_size, to "env.wrappers".',
+    "vec_env_cls": 'Write "env.vectorization: sync", or "async".',
+    "use_sde": NO_SDE,
+    "sde_sample_freq": NO_SDE,
+}
+
+
+def porting_hint(name: str) -> str | None:
+    """Return a sentence about a setting of those libraries, or None for any other name."""
+    return f'Here that is "{RENAMED[name]}".' if name in RENAMED else ADVICE.get(name)
