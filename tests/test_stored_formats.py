@@ -1,10 +1,12 @@
 """What users stored with a release must open in every later one. Add fixtures here, and never regenerate them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from commands import latest_checkpoint, train
 from runsleuth import load_policy
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.analysis import load, summarize
@@ -16,6 +18,7 @@ from runsleuth.environments.resolver import make_env
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.runs.episodes import read_episodes
+from runsleuth.runs.folder import RunFolder
 from runsleuth.slates.logs import Logs
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -64,3 +67,18 @@ def test_format_1_logs_are_read_and_a_format_1_ranker_values_them_as_it_did():
         Logs(str(RUN.with_name("logs-format-1.parquet"))), "train", None
     )
     assert scores["snips"] == pytest.approx(0.522968, abs=1e-5)
+
+
+def test_a_run_that_began_on_the_stock_path_with_an_image_read_as_a_vector_plays_and_resumes(tmp_path):
+    run = shutil.copytree(FIXTURES / "stock-run-format-1", tmp_path / "run")
+    before = latest_checkpoint(RunFolder(run))
+    assert evaluate_named(str(run))["episode_return"] == pytest.approx(load(run)["eval/episode_return"].iloc[-1])
+
+    train(None, run, "stop.iterations=3", "training.lr=0", resume=True)
+    after = latest_checkpoint(RunFolder(run))
+    np.testing.assert_equal(after.weights, before.weights)
+    assert after.optimizer["policy.0.weight/step"] == before.optimizer["policy.0.weight/step"] + 2
+    assert load(run)["learner/epochs"].iloc[-1] == 1  # which only the array path reports
+
+    train(run / "experiment.yaml", tmp_path / "new")
+    assert "encoder.images.0.0.weight" in latest_checkpoint(RunFolder(tmp_path / "new")).weights

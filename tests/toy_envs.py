@@ -123,6 +123,7 @@ SPACES = {
         flaps=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3]])]),
         radar=spaces.Box(0, 1, (1, 40, 36), np.float32),
     ),
+    "dashboard": lambda: spaces.Dict(camera=spaces.Box(0, 255, (8, 8, 1), np.uint8), gear=spaces.Discrete(3)),
     "record": lambda: spaces.Dict(speed=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3)),
 }
 

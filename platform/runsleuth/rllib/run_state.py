@@ -143,8 +143,6 @@ def result_row(result: dict[str, Any]) -> dict[str, Any]:
     all_modules = learners.get(ALL_MODULES, {})
     module = learners.get(DEFAULT_MODULE_ID, {})
     stock_losses = {name: module[name] for name in PPO_LOSS_NAMES if name in module}
-    if "vf_explained_var" in module:
-        stock_losses["explained_variance"] = module["vf_explained_var"]
     row = {
         "iteration": result["training_iteration"],
         "env_steps": int(result[NUM_ENV_STEPS_SAMPLED_LIFETIME]),

@@ -10,6 +10,7 @@ from ray.rllib.core.columns import Columns
 from torch import Tensor
 
 from runsleuth.nn.distributions import mean_deviation
+from runsleuth.nn.objectives import explained_variance
 from runsleuth.nn.ppo import ratio_figures
 from runsleuth.rllib.learner_base import OwnLearner
 
@@ -31,11 +32,24 @@ class StockFigures(OwnLearner):
         distribution = module.get_train_action_dist_cls().from_logits(inputs)
         log_ratios = distribution.logp(columns[Columns.ACTIONS]) - columns[Columns.ACTION_LOGP]
         valid = columns[Columns.LOSS_MASK].bool() if Columns.LOSS_MASK in columns else None
+        if not self._figures:  # This is the update's first minibatch, so the values are still those of the sample.
+            self._report_explained_variance(fwd_out[DEFAULT_MODULE_ID], columns, valid)
         for name, value in ratio_figures(log_ratios, self.config.clip_param, valid).items():  # type: ignore[attr-defined]
             self._figures[name].append(value)
         if isinstance(module.action_space, spaces.Box):
             self._figures["action_std"].append(mean_deviation(inputs))
         return losses
+
+    def _report_explained_variance(
+        self, outputs: dict[str, Any], columns: dict[str, Any], valid: Tensor | None
+    ) -> None:
+        """RLlib's own figure also counts padding, and the rows that it adds only to bootstrap from."""
+        if Columns.VF_PREDS not in outputs or Columns.VALUE_TARGETS not in columns:
+            return
+        rows = ... if valid is None else valid
+        targets = columns[Columns.VALUE_TARGETS][rows]
+        errors = targets - outputs[Columns.VF_PREDS].detach()[rows]
+        self.report({"explained_variance": explained_variance(errors, targets)})
 
     def compute_gradients(self, loss_per_module: dict[str, Any], **kwargs: Any) -> dict[Any, Any]:
         """Compute the gradients, and note their norm before any clip of it."""
