@@ -95,7 +95,7 @@ class Memory(nn.Module):
 
         `state` has one row for each sequence. With no `sequences`, each row of `features` is one step of its own.
         """
-        if sequences is None:
+        if sequences is None or sequences.steps == 1:
             return self._step(features, state)
         parts = [part[None].contiguous() for part in state.chunk(2 if self._has_cell else 1, dim=1)]
         outputs, after = self.layer(sequences.padded(features), tuple(parts) if self._has_cell else parts[0])

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import tree
 from ray.rllib.core import COMPONENT_RL_MODULE
-from ray.rllib.core.columns import Columns
-from ray.rllib.core.rl_module import RLModule
 
 from runsleuth.environments.adapter import SpaceAdapter
+from runsleuth.environments.spaces import MASK, OBSERVATIONS
+from runsleuth.rllib.module_base import PolicyModule
 
 
 def live_module(algorithm: Any) -> Any:
@@ -27,22 +26,21 @@ def _one_row(values: np.ndarray) -> torch.Tensor:
 class ModuleAgent:
     """Takes a module's likeliest action, through the same adapter as the runners and the export."""
 
-    def __init__(self, module: RLModule, interface: Mapping[str, Any]) -> None:
-        self._module = module
+    def __init__(self, module: PolicyModule, interface: Mapping[str, Any]) -> None:
+        self._module = module.eval()
         self._adapter = SpaceAdapter(interface)
         self.reset()
 
     def reset(self) -> None:
         """Forget the episode so far."""
-        self._state = tree.map_structure(_one_row, self._module.get_initial_state())
+        initial_state = self._module.initial_state
+        self._state = None if initial_state is None else initial_state[None]
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
         seen = self._adapter.observations.for_network(observation)
-        batch = {Columns.OBS: tree.map_structure(_one_row, seen)}
-        if self._state:  # A module with memory takes sequences, here of one step.
-            batch = tree.map_structure(lambda rows: rows[:, None], batch) | {Columns.STATE_IN: self._state}
-        outputs = self._module.forward_inference(batch)
-        self._state = outputs.get(Columns.STATE_OUT)
-        return self._adapter.actions.greedy(outputs[Columns.ACTION_DIST_INPUTS].flatten().numpy())
+        mask = _one_row(seen[MASK]) if self._module.masked else None
+        values = _one_row(seen[OBSERVATIONS] if self._module.masked else seen)
+        inputs, _, self._state = self._module.run(values, mask, self._state)
+        return self._adapter.actions.greedy(inputs[0].numpy())
