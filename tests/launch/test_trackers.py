@@ -1,6 +1,7 @@
 """Trackers get a run's settings, rows and end: MLflow in its real SQLite store, and W&B in its offline files."""
 
 import json
+import select
 import shutil
 import signal
 import socket
@@ -8,13 +9,14 @@ import sqlite3
 import struct
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
 import pytest
 
-from commands import Listener, rows_in, sweep, train, wait_for, write_experiment
+import flaky_s3
+from commands import Listener, rows_in, runsleuth, sweep, train, wait_for, write_experiment
 from ray_home import use_own_home
 from runsleuth import errors
 from runsleuth.errors import InputError, WorkError
@@ -25,6 +27,7 @@ from runsleuth.launch.run_record import record_start
 from runsleuth.launch.trackers import sender
 from runsleuth.launch.trackers.tracking import Tracking
 from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.storage import Location, mirrored
 
 SECRET = "5ec2e7" + "0" * 34
 MLFLOW = {"mlflow": {"tracking_uri": "sqlite:///mlflow.db"}}
@@ -242,7 +245,8 @@ os.kill(os.getpid(), 9)
 def test_each_trial_of_a_sweep_is_a_run_in_the_sweeps_group(tmp_path):
     """On two cores, two trials race to make the store, and the third reuses a process."""
     file = write_experiment(tmp_path, "CartPole-v1", trackers=BOTH, sweep={"seeds": [0, 1, 2]})
-    sweep(file, tmp_path / "seeds")
+    done = runsleuth("sweep", file, "--out", tmp_path / "seeds")  # Ray keeps the token of the first home that it sees.
+    assert done.returncode == 0, done.stderr
     runs, points = mlflow_runs(tmp_path)
     assert [run.info.run_name for run in runs] == [f"setting-1-seed-{seed}" for seed in range(3)]
     for seed, run in enumerate(runs):
@@ -251,6 +255,19 @@ def test_each_trial_of_a_sweep_is_a_run_in_the_sweeps_group(tmp_path):
         [session] = wandb_sessions(tmp_path / "seeds" / run.info.run_name)
         assert (session["run"].run_group, session["config"]["seed"], len(session["rows"])) == ("seeds", seed, 2)
     assert load_experiment(tmp_path / "seeds/best.yaml").trackers.wandb.group is None
+
+
+def test_offline_files_and_the_tracked_run_follow_a_run_on_s3(tmp_path, monkeypatch):
+    file = write_experiment(tmp_path, "CartPole-v1", trackers={"wandb": {"mode": "offline"}})
+    with flaky_s3.serving() as server:
+        for name, value in server.environment().items():
+            monkeypatch.setenv(name, value)
+        for iterations in (1, 2):
+            train(file, "s3://bucket/run", f"stop.iterations={iterations}", resume=True)
+        with mirrored(Location("s3://bucket/run")) as mirror:
+            first, second = wandb_sessions(mirror.path)
+    assert first["run"].run_id == second["run"].run_id
+    assert [(len(session["rows"]), session["exit"]) for session in (first, second)] == [(1, [0]), (1, [0])]
 
 
 def trained_beside(folder, trackers, **options):
@@ -262,18 +279,33 @@ def trained_beside(folder, trackers, **options):
 
 
 def test_servers_that_hang_are_given_up_and_leave_no_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(sender, "CLOSING_SECONDS", 5)
+    monkeypatch.setattr(sender, "CLOSING_SECONDS", 0.5)
     before = set(psutil.Process().children(recursive=True))
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        monkeypatch.setenv("WANDB_BASE_URL", url)
-        said = trained_beside(tmp_path, {"wandb": {}, "mlflow": {"tracking_uri": url}})
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        wandb_url, mlflow_url = (f"http://127.0.0.1:{server.getsockname()[1]}" for server in servers)
+        monkeypatch.setenv("WANDB_BASE_URL", wandb_url)
+
+        def await_both_calls(*_):
+            wait_for(lambda: len(select.select(servers, [], [], 0)[0]) == 2)
+
+        monkeypatch.setattr(Listener, "iterated", await_both_calls)
+        said = trained_beside(tmp_path, {"wandb": {}, "mlflow": {"tracking_uri": mlflow_url}})
     assert [line.partition(".")[0] for line in said] == [
         "Cannot write to W&B: it gave no answer",
         "Cannot write to MLflow: it gave no answer",
     ]
     assert set(psutil.Process().children(recursive=True)) <= before
     assert not files_with_secret(tmp_path)
+
+
+def test_ctrl_c_in_the_wait_for_a_tracker_leaves_the_run_finished(project, monkeypatch):
+    monkeypatch.setattr(sender.Sender, "wait", lambda _: signal.raise_signal(signal.SIGINT))
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(KeyboardInterrupt):
+        train(write_experiment(project, "CartPole-v1", trackers=MLFLOW), project / "run")
+    assert RunFolder(project / "run").record()["status"] == "finished"
+    assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_a_closed_port_and_no_login_are_said_once_and_a_resume_sends_the_rows(project, monkeypatch):

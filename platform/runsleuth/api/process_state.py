@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 RAYS_LOGGERS = ("ray", "ray.tune", "ray.rllib")
-RAYS_VARIABLES = ("RAY_", "TUNE_", "CUBLAS_")  # how the names of those that Ray and RLlib set begin
+RAYS_VARIABLES = ("RAY_", "TUNE_", "CUBLAS_", "PYTHONBREAKPOINT")  # how the names of those that Ray sets begin
 # Calls share Ray's one connection and the global random streams, so those from several threads take turns.
 _one_at_a_time = threading.RLock()
 

@@ -92,7 +92,7 @@ def recording_failure(run: RunFolder) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if run.exists():
+        if run.exists() and run.record()["status"] != "finished":  # It may only be waiting for a tracker.
             run.update(status="interrupted")
         raise
     except Exception as error:
