@@ -36,6 +36,10 @@ class Unpaid(gymnasium.RewardWrapper):
         os.environ["UNPAID"] = "1"
         return 0.0
 
+class Narrow(torch.nn.Linear):
+    def __init__(self, observation_space):
+        super().__init__(observation_space.shape[0], 3)
+
 small = {
     "env": {"id": Pole, "wrappers": [Unpaid]},
     "model": {"hidden": [16]},
@@ -64,6 +68,7 @@ def changes(before):
 before = state()
 """,
     "train": "run = runsleuth.train(small, 'first')",
+    "own encoder": "runsleuth.train(small, 'narrow', {'model.encoder': Narrow})",
     "evaluate": "print(json.dumps(runsleuth.evaluate(run, episodes=3)))",
     "interrupt": """
 Pole.steps_to_interrupt = 300
@@ -113,6 +118,7 @@ def test_in_a_notebook(notebook):
     assert "run folder: first" in printed(notebook, "train")
     assert "100%" in printed(notebook, "train")
     assert [row["episode_return"] for row in rows_in(folder / "first")] == [0, 0]
+    assert RunFolder(folder / "narrow").record()["experiment"]["model"]["encoder"]["id"] == "__main__:Narrow"
     assert json.loads(printed(notebook, "evaluate"))["episodes"] == 3
 
     last = rows_in(folder / "long")[-1]["iteration"]
