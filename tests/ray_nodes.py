@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from commands import wait_for
+from ray_home import quiet_home
 
 BIN = Path(sys.executable).parent
 TOKEN = "a-token-that-must-reach-no-log"
@@ -39,6 +40,8 @@ def kill_tree(process):
 
 @contextmanager
 def node(log, env, *options, prefix=()):
+    home = Path(env["HOME"])
+    env = env | {"HOME": quiet_home(Path(log).parent if home == Path.home() else home)}
     command = [
         *prefix,
         BIN / "ray",

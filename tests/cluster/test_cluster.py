@@ -19,6 +19,9 @@ def test_a_private_cluster_listens_on_loopback_alone():
         assert ray.get(ray.remote(lambda: 7).remote()) == 7
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         connections = [connection for process in processes for connection in process.net_connections("tcp")]
+        commands = [" ".join(process.cmdline()) for process in processes]
+    assert any("gcs_server" in command for command in commands)
+    assert not any("UsageStatsHead" in command for command in commands)  # which asks the clouds' metadata addresses
     listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
     assert listening
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)

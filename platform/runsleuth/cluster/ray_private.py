@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 from ray._common import deprecation
-from ray._private import ray_constants, utils
+from ray._private import node, ray_constants, utils
 from ray._private.runtime_env import packaging
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 from ray._private.thirdparty.pathspec import PathSpec as PathSpec  # how Ray reads .gitignore
@@ -33,7 +33,12 @@ def loopback_only() -> Iterator[None]:
 
     Ray swaps a requested 127.0.0.1 for the machine's outer address, unless its multi-node switch is off.
     Child processes read that switch from the environment, and this one read it on import.
+
+    Without a dashboard, Ray still starts a process for usage statistics. Even when those are off, it asks the
+    metadata addresses of three clouds where it runs. So that process is not started.
     """
+    start_api_server = node.Node.start_api_server
+    node.Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
     variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     before = os.environ.get(variable)
     was_enabled = ray_constants.ENABLE_RAY_CLUSTER
@@ -42,6 +47,7 @@ def loopback_only() -> Iterator[None]:
     try:
         yield
     finally:
+        node.Node.start_api_server = start_api_server  # type: ignore[method-assign]
         ray_constants.ENABLE_RAY_CLUSTER = was_enabled
         if before is None:
             del os.environ[variable]

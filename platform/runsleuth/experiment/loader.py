@@ -68,7 +68,7 @@ class Draft:
         key, equals, text = assignment.partition("=")
         if not equals or not all(key.strip().split(".")):
             raise InputError(f"--set {assignment}: write KEY=VALUE, as in training.lr=1e-3")
-        quoted = key if key.startswith("runtime_env") else assignment  # Its value may be a secret.
+        quoted = key if key.startswith(("runtime_env", "trackers")) else assignment  # Its value may be a secret.
         value = Document(f"--set {quoted}", numbered=False)
         parent, location = self._place(key.strip(), value.source)
         value.parse(text, root=location)

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from runsleuth.cluster.ray_private import autoscaler_refuses, autoscales
-from runsleuth.cluster.session import job_runtime_env, ray_session
+from runsleuth.cluster.session import job_runtime_env, ray_session, user_is_connected
 from runsleuth.environments.parts import find_part
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.experiment.named_parts import named_parts
@@ -36,6 +36,9 @@ def _print(text: str) -> None:
 @contextmanager
 def joined_cluster(address: str | None, experiments: Sequence[Experiment], say: Say = _print) -> Iterator[None]:
     """Join a cluster and ship the experiments' files. A job that brings its own modules has been shipped already."""
+    if user_is_connected():  # Its runtime_env is the user's, and nothing can be added to that.
+        yield
+        return
     job = job_runtime_env()
     with ExitStack() as stack:
         if "py_modules" in job or "working_dir" in job:

@@ -156,6 +156,7 @@ def _run_tune(
             callbacks=[recorder],
             stop=guard,
             verbose=0,
+            progress_reporter=tune.CLIReporter(),  # The one for notebooks would clear what we have printed.
         ),
     )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The watcher says in one line how each trial ends.
