@@ -194,3 +194,20 @@ def test_a_script_is_not_run_again_and_its_stuck_envs_end_when_it_is_killed(tmp_
         assert script.communicate(timeout=60)[0] == b"started\n"
     assert script.returncode == -signal.SIGKILL
     assert_no_process_is_left(tmp_path)
+
+
+def test_ctrl_c_with_a_stuck_process_leaves_a_checkpoint_and_no_process(tmp_path):
+    config = {"folder": str(tmp_path), "how": "holds_the_lock"}
+    keys = {"workers": {"envs_per_runner": 4}, "evaluation": {"env": {"how": None}}}
+    arguments = ["-m", "runsleuth", "train", write(tmp_path, "Mishap", config, **keys), "--out", tmp_path / "run"]
+    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        try:
+            wait_for((tmp_path / "happened").exists)
+            os.killpg(process.pid, signal.SIGINT)
+            _, errors = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert process.returncode == 130, errors
+    assert "Traceback" not in errors
+    assert [int(folder.name) for folder in checkpoints_in(tmp_path / "run")] == [1]
+    assert_no_process_is_left(tmp_path)
