@@ -4,7 +4,7 @@ env:
   wrappers: ["./tasks.py:HideVelocities"]
 model: {memory: lstm, memory_size: 64, hidden: [64]}
 training:
-  lr: [[0, 2e-3], [200_000, 0]]
+  lr: [[0, 2e-3], [120_000, 0]]
   gamma: 0.98
   lambda_: 0.8
   train_batch_size_per_learner: 512
@@ -14,6 +14,6 @@ training:
   grad_clip: 0.5
   normalize_observations: true
   normalize_rewards: true
-evaluation: {episodes: 50, every_iterations: 100}
+evaluation: {every_iterations: 100}
 checkpoint: {every_iterations: 100}
-stop: {env_steps: 200_000}
+stop: {env_steps: 120_000}

@@ -10,13 +10,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from commands import ROOT, runsleuth, toy, write_experiment
+from commands import ROOT, latest_checkpoint, runsleuth, toy, write_experiment
 from ray_nodes import BIN, TOKEN, environment, free_ports, node
 from runsleuth.analysis import load
 from runsleuth.cluster import ray_private
 from runsleuth.cluster.ray_private import JOB_CONFIG_VARIABLE, local_cpus
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.launch.jobs.driver import claim_cores
+from runsleuth.runs.folder import RunFolder
 from shipped_projects import env_source, write_files
 
 
@@ -64,6 +65,13 @@ def shop(machine, **keys):
     return write_experiment(machine / "project", "./shop.py:Shop", stop={"iterations": 1}, **keys)
 
 
+def log_of(head, submission):
+    """Wait for the job to end."""
+    assert submission.returncode == 0, submission.stderr
+    follow = [BIN / "ray", "job", "logs", "--follow", "--address", head.url, json.loads(submission.stdout)["job"]]
+    return subprocess.run(follow, env=environment(), capture_output=True, text=True, timeout=600).stdout
+
+
 def returns_in(folder):
     frame = load(folder)
     return {*frame["episode_return"], *frame["eval/episode_return"]}
@@ -76,12 +84,25 @@ def test_a_job_reads_what_train_would_while_the_original_files_are_gone(head, tm
     done = runsleuth("submit", path, *arguments, **options)
     (tmp_path / "machine").rename(tmp_path / "gone")
     assert "Shipping runsleuth and 8 files" in done.stderr
-    follow = [BIN / "ray", "job", "logs", "--follow", "--address", head.url, json.loads(done.stdout)["job"]]
-    log = subprocess.run(follow, env=environment(), capture_output=True, text=True, timeout=600).stdout
-    assert "succeeded" in log, log
+    assert "succeeded" in log_of(head, done)
     assert returns_in(tmp_path / "run") == {451}
     (tmp_path / "gone").rename(tmp_path / "machine")
     assert load_experiment(tmp_path / "run" / "experiment.yaml").env == load_experiment(path).env
+
+
+def test_the_example_with_its_own_encoder_wrapper_metric_and_callback_runs_as_a_job(head, tmp_path):
+    project = shutil.copytree(ROOT / "experiments" / "upright", tmp_path / "project")
+    changes = ["--set", "stop={iterations: 2}", "--set", "workers={env_runners: 1, envs_per_runner: 4}"]
+    arguments = ["--address", head.url, "--out", tmp_path / "run", "--no-wait", "--json", *changes]
+    done = runsleuth("submit", project / "upright.yaml", *arguments, cwd=tmp_path, env=environment())
+    project.rename(tmp_path / "gone")
+    assert "succeeded" in log_of(head, done)
+
+    last = load(tmp_path / "run").iloc[-1]
+    assert last["metrics/upright"] == pytest.approx(last["reward_components/bonus"] / 200)
+    assert 0 < last["eval/metrics/torque"] < last["metrics/torque"] < 2  # Greedy actions have no noise.
+    phases = latest_checkpoint(RunFolder(tmp_path / "run")).weights["encoder.network.phases.weight"]
+    assert last["metrics/frequency"] == pytest.approx(abs(phases).mean())
 
 
 def test_a_sweep_at_an_address_reads_what_train_would_and_runs_the_users_hook(head, tmp_path):
