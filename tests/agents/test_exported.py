@@ -11,10 +11,11 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 import runsleuth
 from commands import DEBUGGER, built, config_of, train, write_experiment
-from runsleuth.agents.trained import export, open_trained
+from runsleuth.agents.trained import open_trained
 from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 
 ACT = """import pickle, sys; sys.modules.update(ray=None, torch=None); import runsleuth
 policy = runsleuth.load_policy(sys.argv[1])
@@ -70,6 +71,6 @@ def test_nothing_is_overwritten_and_damage_and_newer_formats_are_refused(exporte
     (tmp_path / "weights.safetensors").write_bytes(pickle.dumps("anything"))
     with pytest.raises(InputError, match=r"weights\.safetensors is damaged"):
         runsleuth.load_policy(tmp_path)
-    (tmp_path / "policy.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "policy.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(InputError, match="Upgrade runsleuth"):
         runsleuth.load_policy(tmp_path)

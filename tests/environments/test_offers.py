@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from commands import DEBUGGER, ROOT, rows_in, runsleuth, train, write_experiment
-from runsleuth.agents.trained import export
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 from runsleuth.runs.episodes import read_episodes
 
 WRAPPED = f'''

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 import foreign_envs
 from commands import built, config_of, train, write_experiment
 from runsleuth import load_policy
-from runsleuth.agents.trained import export
 from runsleuth.environments.actions import ActionAdapter
 from runsleuth.environments.spaces import describe
 from runsleuth.errors import InputError
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 from runsleuth.rllib.run_state import restore
 from runsleuth.rllib.stock_runner import StockEnvRunner
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint

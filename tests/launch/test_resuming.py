@@ -7,11 +7,11 @@ import pytest
 
 from commands import DEBUGGER, latest_checkpoint, rows_in, toy, train, write_experiment
 from made_up_runs import contents
-from runsleuth.agents.trained import export
 from runsleuth.analysis import load
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.workers import Resources, resolve_workers
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 from runsleuth.launch.preparation import open_run
 from runsleuth.launch.trainer import Surroundings, Training
 from runsleuth.runs.checkpoint import checkpoints_in

@@ -3,9 +3,9 @@ import pytest
 
 import runsleuth
 from commands import latest_checkpoint, rows_in, running, sweep, train, write_experiment
-from runsleuth.agents.trained import export
 from runsleuth.errors import InputError
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 from runsleuth.rllib.run_state import optimizer_of, result_row, weights_of
 from runsleuth.runs.folder import RunFolder
 from slate_logs import sorting_logs

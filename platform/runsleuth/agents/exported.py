@@ -1,29 +1,80 @@
-"""An exported policy's format: a folder with the weights in safetensors and the rest in JSON. Nothing is pickled."""
+"""An exported policy's format: a folder with the weights in safetensors and the rest in JSON. Nothing is pickled.
 
+Format 2 adds the networks and spaces that came after the first release, and an ONNX graph for a user's own network.
+A policy that needs none of that is still written as format 1, which that release reads.
+"""
+
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from runsleuth.environments.actions import LARGEST_REAL_BOUND
+from runsleuth.environments.spaces import STRETCH, Description
 from runsleuth.errors import InputError
 from runsleuth.files import read_json, write_whole
 from runsleuth.runs.checkpoint import pack_tensors, unpack_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 POLICY_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
+GRAPH_FILE = "graph.onnx"
+GRAPH_DIGEST = "graph_sha256"
 FOR_TRAINING_ONLY = ("value.", "value_memory.", "return_moments.", "baseline.", "target.")
 
 
+def ranks_slates(description: Mapping[str, Any]) -> bool:
+    """Say whether a stored policy orders candidates, and does not play an env."""
+    return description.get("kind") == "slates"
+
+
+def has_separate_images(weights: Mapping[str, Any]) -> bool:
+    """Say whether each image inside a Dict or Tuple has a CNN. The first release read them as vectors."""
+    return any(name.startswith("encoder.images.") for name in weights)
+
+
+def _format_1_has_actions(action: Description) -> bool:
+    """Format 1 knows choices in int64, and Boxes of floats with either all their bounds or none."""
+    if "parts" in action:
+        return all(map(_format_1_has_actions, action["parts"]))
+    if action["kind"] != "box":
+        return "dtype" not in action
+    bounds = np.array([action.get("low", 0), action.get("high", 0)], np.float64)  # A missing one becomes NaN.
+    has_real_bounds = bool((np.abs(bounds) <= LARGEST_REAL_BOUND["f"]).all())
+    return np.dtype(action["dtype"]).kind == "f" and has_real_bounds and STRETCH not in action
+
+
+def _oldest_format(description: Mapping[str, Any], weights: Mapping[str, Any]) -> int:
+    """Return the oldest format whose readers act rightly on a policy."""
+    if ranks_slates(description):
+        return 1
+    has_new_layers = any(description.get(key) for key in ("encoder", "memory", "module"))
+    masks_several_choices = description["masked"] and description["action"]["kind"] != "discrete"
+    if has_new_layers or has_separate_images(weights) or masks_several_choices:
+        return 2
+    return 1 if _format_1_has_actions(description["action"]) else 2
+
+
 def write_policy(
-    folder: Path, description: Mapping[str, Any], weights: Mapping[str, Any], source: Mapping[str, Any]
+    folder: Path,
+    description: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    source: Mapping[str, Any],
+    graph: bytes | None = None,
 ) -> None:
     """Write a policy into a folder. `source` says what it was trained on, and is evaluated on."""
     content, digest = pack_tensors(
         {name: tensor for name, tensor in weights.items() if not name.startswith(FOR_TRAINING_ONLY)}
     )
-    header = {"format_version": FORMAT_VERSION, "tensors_sha256": digest, "policy": description, "source": source}
+    header = {"format_version": _oldest_format(description, weights), "tensors_sha256": digest}
     write_whole(folder / WEIGHTS_FILE, content)
+    if graph is not None:
+        header[GRAPH_DIGEST] = hashlib.sha256(graph).hexdigest()
+        write_whole(folder / GRAPH_FILE, graph)
+    header |= {"policy": description, "source": source}
     write_whole(folder / POLICY_FILE, json.dumps(header, indent=2).encode())
 
 
@@ -35,3 +86,17 @@ def read_policy(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     if not all(isinstance(header.get(key), dict) for key in ("policy", "source")):
         raise InputError(f"{folder / POLICY_FILE} is damaged: it describes no policy")
     return header, unpack_tensors(folder / WEIGHTS_FILE, header.get("tensors_sha256"))
+
+
+def read_graph(folder: Path, header: Mapping[str, Any]) -> bytes | None:
+    """Return the ONNX graph of the exported policy that has this JSON, or None if it has none."""
+    if GRAPH_DIGEST not in header:
+        return None
+    path = folder / GRAPH_FILE
+    try:
+        graph = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if hashlib.sha256(graph).hexdigest() != header[GRAPH_DIGEST]:
+        raise InputError(f"{path} is damaged: it is not as it was written")
+    return graph

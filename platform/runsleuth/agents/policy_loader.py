@@ -1,29 +1,38 @@
-"""Opens an exported policy of either kind."""
+"""Opens an exported policy of any kind."""
 
 import os
-from typing import Any
 
-from runsleuth.agents.exported import read_policy
+from runsleuth.agents.architecture import has_own_network
+from runsleuth.agents.exported import ranks_slates, read_graph, read_policy
+from runsleuth.agents.graph_policy import GraphPolicy
 from runsleuth.agents.policy import Policy
 from runsleuth.environments.offer import Agent
 from runsleuth.errors import InputError, one_line
 from runsleuth.runs.storage import Location, mirrored
 
-
-def ranks_slates(description: dict[str, Any]) -> bool:
-    """Say whether a stored policy orders candidates, and does not play an env."""
-    return description.get("kind") == "slates"
+__all__ = ["load_policy", "ranks_slates"]
 
 
 def load_policy(path: str | os.PathLike[str]) -> Agent:
-    """Open what `runsleuth export` wrote. Its `act(observation)` needs no Ray, and torch only if it ranks slates."""
+    """Open the folder that `runsleuth export` wrote, and run no code from it.
+
+    Its `act(observation)` needs no Ray, torch only if it ranks slates, and onnxruntime only for a user's own network.
+    """
     with mirrored(Location.of(path)) as mirror:
         header, weights = read_policy(mirror.path)
+        graph = read_graph(mirror.path, header)
+        description = header["policy"]
         try:
-            if not ranks_slates(header["policy"]):
-                return Policy(header["policy"], weights)
+            if graph is not None:
+                return GraphPolicy(description, graph)
+            if has_own_network(description):
+                raise InputError(f"the policy {mirror.path} has its own network, and no graph of it. Export it again.")
+            if not ranks_slates(description):
+                return Policy(description, weights)
             from runsleuth.slates.policy import SlatePolicy
 
-            return SlatePolicy.from_weights(header["policy"], weights)
+            return SlatePolicy.from_weights(description, weights)
+        except InputError:
+            raise
         except (KeyError, RuntimeError, ValueError) as error:
             raise InputError(f"the policy {mirror.path} is damaged: {one_line(error)}") from error

@@ -1,13 +1,16 @@
-"""Opens a trained agent from a run folder or an export, and exports one."""
+"""Opens a trained agent from a run folder or an export."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from runsleuth.agents.exported import POLICY_FILE, read_policy, write_policy
+from runsleuth.agents.architecture import has_own_network
+from runsleuth.agents.exported import POLICY_FILE, read_graph, read_policy
+from runsleuth.agents.graph_policy import GraphPolicy
 from runsleuth.agents.policy import Policy
 from runsleuth.environments.resolver import Env
 from runsleuth.errors import InputError
-from runsleuth.files import make_writable_folder, user_path, warn_of_damage
+from runsleuth.files import user_path, warn_of_damage
 from runsleuth.runs.checkpoint import Checkpoint, fallback_warning, load_checkpoint, newest_usable
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, DROPPED_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
 from runsleuth.runs.relocation import relocated
@@ -21,10 +24,25 @@ class Trained:
     description: dict[str, Any]
     weights: dict[str, Any]
     source: dict[str, Any]  # its `experiment` and `env_steps`, and in a sweep its `evaluation_base`
+    graph: bytes | None = None  # in ONNX. Only the export of a user's own network has one.
 
-    def agent(self, env: Env) -> Policy:
+    @property
+    def needs_users_code(self) -> bool:
+        """Whether it can act only through a network class of the user's."""
+        return self.graph is None and has_own_network(self.description)
+
+    @property
+    def hidden(self) -> list[int]:
+        """The widths of its hidden dense layers, which only its weights record."""
+        biases = {name: bias for name, bias in self.weights.items() if re.fullmatch(r"policy\.\d+\.bias", name)}
+        in_order = sorted(biases, key=lambda name: int(name.split(".")[1]))
+        return [len(biases[name]) for name in in_order[:-1]]
+
+    def agent(self, env: Env) -> Policy | GraphPolicy:
         """Return its policy, once that is known to fit the env."""
-        policy = Policy(self.description, self.weights)
+        if self.needs_users_code:
+            raise InputError('this run has its own network. Give the policy that "runsleuth export" makes of it.')
+        policy = GraphPolicy(self.description, self.graph) if self.graph else Policy(self.description, self.weights)
         policy.check_fits(env)
         return policy
 
@@ -58,25 +76,13 @@ def open_trained(name: str) -> Trained:
     with mirrored(Location(run) if chosen else location, _is_needed) as mirror:
         if (mirror.path / POLICY_FILE).exists():
             header, weights = read_policy(mirror.path)
-            return Trained(header["policy"], weights, header["source"])
+            return Trained(header["policy"], weights, header["source"], read_graph(mirror.path, header))
         if (mirror.path / SWEEP_FILE).exists():
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
         record = relocated(RunFolder(mirror.path).record(), mirror.path)
         checkpoint = _chosen_checkpoint(mirror, chosen) if chosen else _latest_checkpoint(mirror)
     source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
     return Trained(checkpoint.policy, checkpoint.weights, source | {"env_steps": checkpoint.progress["env_steps"]})
-
-
-def export(run: str, out: str) -> dict[str, Any]:
-    """Write a run's policy into a new folder, and return where it is and how long it had trained."""
-    trained = open_trained(run)
-    with mirrored(Location.of(out)) as mirror:
-        make_writable_folder(mirror.path)
-        if any(mirror.path.iterdir()):
-            raise InputError(f"{mirror.path} is not empty, and is never overwritten. Choose another --out.")
-        write_policy(mirror.path, trained.description, trained.weights, trained.source)
-        mirror.push()
-    return {"policy": mirror.location.text, "env_steps": trained.source["env_steps"]}
 
 
 def is_stored(name: str) -> bool:

@@ -1,5 +1,7 @@
 """The `export` command."""
 
+import sys
+from enum import StrEnum, auto
 from typing import Annotated
 
 import typer
@@ -8,19 +10,29 @@ from runsleuth.cli.options import JsonFlag
 from runsleuth.cli.output import Result, console, quoted, run_command
 
 
+class Format(StrEnum):
+    """The forms in which a policy is exported."""
+
+    SAFETENSORS = auto()
+    ONNX = auto()
+
+
 def export(
-    run: Annotated[str, typer.Argument(help="A run folder, for its latest checkpoint, or a checkpoint's folder.")],
-    out: Annotated[str, typer.Option(metavar="POLICY", help="A new folder.")],
+    run: Annotated[str, typer.Argument(help="A run folder, a checkpoint's folder, or an exported policy.")],
+    out: Annotated[str, typer.Option(metavar="POLICY", help="A new folder, or for onnx a new file.")],
+    form: Annotated[Format, typer.Option("--format")] = Format.SAFETENSORS,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a run's policy as safetensors and JSON, for runsleuth.load_policy."""
+    """Write a run's policy as a folder for runsleuth.load_policy, or as one ONNX file."""
 
     def work() -> Result:
-        from runsleuth.agents.trained import export
+        from runsleuth.launch.export import export, export_onnx
 
-        return export(run, out)
+        return export_onnx(run, out) if form is Format.ONNX else export(run, out)
 
     def show(result: Result) -> None:
         console().print(f"Wrote the policy after {result['env_steps']:,} env steps to {quoted(result['policy'])}")
+        if "warning" in result:
+            print(f"warning: {result['warning']}", file=sys.stderr)
 
     run_command(work, show, as_json)

@@ -1,0 +1,68 @@
+"""Exports a trained agent, as a policy's folder or as one ONNX file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from runsleuth.agents.exported import ranks_slates, write_policy
+from runsleuth.agents.graph_policy import GraphPolicy
+from runsleuth.agents.graph_ports import Ports
+from runsleuth.agents.trained import Trained, open_trained
+from runsleuth.environments.parts import blaming
+from runsleuth.errors import InputError, require_extra
+from runsleuth.files import make_writable_folder
+from runsleuth.launch.new_file import new_file
+from runsleuth.launch.stored_module import network_name, stored_module
+from runsleuth.runs.storage import Location, mirrored
+
+ONNX_MODULES = ("onnx", "onnxruntime", "onnxscript")
+
+
+def _graph_of(trained: Trained, purpose: str) -> bytes:
+    require_extra("onnx", purpose, *ONNX_MODULES)
+    if trained.graph is not None:
+        GraphPolicy(trained.description, trained.graph)  # This refuses a graph that we would not run ourselves.
+        return trained.graph
+    from runsleuth.rllib.onnx_graph import onnx_graph
+
+    module = stored_module(trained)
+    with blaming(f"{network_name(trained.description)} cannot be exported to ONNX"):
+        return onnx_graph(module, trained.description)
+
+
+def _summary(trained: Trained, location: Location) -> dict[str, Any]:
+    return {"policy": location.text, "env_steps": trained.source["env_steps"]}
+
+
+def export(run: str, out: str) -> dict[str, Any]:
+    """Write a run's policy into a new folder, and return where it is and how long it had trained."""
+    trained = open_trained(run)
+    with mirrored(Location.of(out)) as mirror:
+        if mirror.path.is_dir() and any(mirror.path.iterdir()):
+            raise InputError(f"{mirror.path} is not empty, and is never overwritten. Choose another --out.")
+        graph = trained.graph
+        if trained.needs_users_code:
+            graph = _graph_of(trained, "exporting your own network")
+        make_writable_folder(mirror.path)
+        write_policy(mirror.path, trained.description, trained.weights, trained.source, graph)
+        mirror.push()
+    return _summary(trained, mirror.location)
+
+
+def _may_lack_bounds(description: Mapping[str, Any]) -> bool:
+    """The first release, which described no `memory`, stored no bound of a Box unless the Box had all of them."""
+    leaves = [port.description for port in Ports(description, has_state=False).actions]
+    return "memory" not in description and any(leaf["kind"] == "box" and "low" not in leaf for leaf in leaves)
+
+
+def export_onnx(run: str, out: str) -> dict[str, Any]:
+    """Write a run's policy as a new ONNX file, and return where it is, how long it had trained, and any warning."""
+    location = Location.of(out)
+    trained = open_trained(run)
+    if ranks_slates(trained.description):
+        raise InputError("a seq2slate policy cannot be exported to ONNX. Leave out --format, for safetensors.")
+    with new_file(location, "--out") as path:
+        path.write_bytes(_graph_of(trained, "--format onnx"))
+    if _may_lack_bounds(trained.description):
+        warning = "this run stored no bounds for its Box actions, so the graph does not clip them to any."
+        return _summary(trained, location) | {"warning": warning}
+    return _summary(trained, location)

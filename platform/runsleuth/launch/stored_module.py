@@ -1,0 +1,95 @@
+"""Builds the torch module of a trained agent again, from what its run has stored."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from runsleuth.agents.architecture import has_own_encoder, has_own_network
+from runsleuth.agents.exported import FOR_TRAINING_ONLY, has_separate_images
+from runsleuth.agents.trained import Trained
+from runsleuth.environments.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.environments.offer import Agent
+from runsleuth.environments.resolver import Env, make_env
+from runsleuth.errors import InputError
+
+if TYPE_CHECKING:
+    from runsleuth.rllib.module_base import PolicyModule
+
+
+def network_name(model: Mapping[str, Any]) -> str:
+    """Name a network in a message, from the keys of `model` or a stored description."""
+    if model.get("module"):
+        return f'the module "{model["module"]["id"]}"'
+    return f'the encoder "{model["encoder"]["id"]}"' if has_own_encoder(model) else "the built-in network"
+
+
+def weight_difference(stored: Mapping[str, Any], module: "PolicyModule") -> str | None:
+    """Put into words the first way in which stored weights do not fit a module's policy. None means that they fit."""
+    from torch.nn.parameter import is_lazy
+
+    before = {name: value for name, value in stored.items() if not name.startswith(FOR_TRAINING_ONLY)}
+    now = {name: value for name, value in module.state_dict().items() if not name.startswith(FOR_TRAINING_ONLY)}
+    for name in sorted(before | now, key=lambda name: "network." not in name):  # The user's layers shape ours.
+        shown = name.split("network.", 1)[-1]
+        if name not in before:
+            return f'its weight "{shown}" was not there in training'
+        if name not in now:
+            return f'its weight "{shown}" was there only in training'
+        if not is_lazy(now[name]) and before[name].shape != now[name].shape:
+            return f'its weight "{shown}" was {list(before[name].shape)} in training and is {list(now[name].shape)} now'
+    return None
+
+
+def _users_network(trained: Trained) -> dict[str, Any]:
+    """Return the keys of a `model_config` that name the user's class, which is made with training's own space."""
+    experiment = trained.source["experiment"]  # Unlike the description, it follows a project that has moved.
+    stored_env = experiment["env"]
+    with make_env(stored_env["id"], stored_env["config"], wrappers=stored_env["wrappers"]) as env:
+        difference = first_difference(trained.description, describe_interface(env))
+        if difference:
+            raise InputError(f'env "{stored_env["id"]}" has changed since training: {difference}')
+        parts = {key: experiment["model"][key] for key in ("encoder", "module")}
+        return parts | {"env_observation_space": env.observation_space}
+
+
+def stored_module(trained: Trained) -> "PolicyModule":
+    """Return the agent's module in evaluation mode, without its critic. Only a user's network needs the env."""
+    from runsleuth.rllib.module import ActorCritic  # Other agents must not wait for torch and Ray.
+    from runsleuth.rllib.own_module import OwnModule
+
+    config = trained.description | {
+        "hidden": trained.hidden,
+        "critic": False,
+        "normalize_observations": "observation_moments.mean" in trained.weights,
+        "separate_images": has_separate_images(trained.weights),
+    }
+    if has_own_network(config):
+        config |= _users_network(trained)
+    adapter = SpaceAdapter(trained.description)
+    module_class = OwnModule if config.get("module") else ActorCritic
+    module = module_class(
+        observation_space=adapter.observations.space, action_space=adapter.actions.space, model_config=config
+    )
+    difference = weight_difference(trained.weights, module)
+    if difference:
+        raise InputError(f"{network_name(config)} has changed since training: {difference}")
+    module.set_state({name: trained.weights[name] for name in module.state_dict()})
+    return module.eval()
+
+
+class Player:
+    """Gives the agent of a run or an export. Make it before the env, which may not open twice at once."""
+
+    def __init__(self, trained: Trained) -> None:
+        self._trained = trained
+        self._module = stored_module(trained) if trained.needs_users_code else None
+
+    def agent(self, env: Env) -> Agent:
+        """Return the agent, once it is known to fit the env."""
+        if self._module is None:
+            return self._trained.agent(env)
+        from runsleuth.rllib.live_agent import ModuleAgent
+
+        difference = first_difference(self._trained.description, describe_interface(env))
+        if difference:
+            raise InputError(f"the agent does not fit this env: {difference}")
+        return ModuleAgent(self._module, self._trained.description)
