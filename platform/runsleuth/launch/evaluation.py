@@ -1,13 +1,13 @@
 """Finds the agent that a name stands for, and evaluates it."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import baselines_of
 from runsleuth.agents.evaluation import evaluate
-from runsleuth.agents.policy_loader import ranks_slates
+from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import Trained, is_stored, open_trained
 from runsleuth.environments.held_out import SPLIT, held_out_settings, hold_out
 from runsleuth.environments.offer import Agent, offer_of
@@ -20,7 +20,11 @@ from runsleuth.experiment.loader import revise
 from runsleuth.experiment.log_source import held_out_split, logs_path
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.yaml_reader import Document
+from runsleuth.launch.stored_module import Player
 from runsleuth.slates.logs import Logs
+
+# An evaluation reads none of these keys, and checking them would import the code that they name.
+FOR_TRAINING_ONLY = ("model", "callbacks", "sweep", "trackers", "init_from")
 
 
 def _as_evaluation_key(assignment: str) -> str:
@@ -57,7 +61,8 @@ def untrained_agent(name: str, env: Env, seed: int = 0) -> Agent:
 
 def _experiment_of(name: str, trained: Trained, overrides: Sequence[str]) -> Experiment:
     """Return the agent's experiment, with no limit on the episodes unless `overrides` sets one."""
-    data = copy.deepcopy(trained.source["experiment"])
+    stored = trained.source["experiment"]
+    data = {key: copy.deepcopy(value) for key, value in stored.items() if key not in FOR_TRAINING_ONLY}
     data["evaluation"]["episodes"] = None
     if data["env"]:
         data["env"]["config"] = trained.source.get("evaluation_base", data["env"]["config"])
@@ -99,13 +104,17 @@ def evaluate_named(
     *,
     default_env: str | None = None,
     reserved_names: Collection[str] = (),
+    shown_env: Callable[[Experiment], Env] | None = None,
 ) -> dict[str, Any]:
     """Evaluate a trained agent on its own evaluation env, and any other on `default_env`, unless `overrides` say else.
 
-    A name in `reserved_names` is a baseline's, even where a folder has that name too.
+    A name in `reserved_names` is a baseline's, even where a folder has that name too. `shown_env` makes the
+    evaluation env in a form that shows its episodes.
     """
     trained = open_trained(name) if name not in reserved_names and is_stored(name) else None
     if trained and ranks_slates(trained.description):
+        if shown_env:
+            raise InputError(f"{name} is a seq2slate policy, which ranks logged slates and has no episodes to show")
         return {"agent": name, **_value_on_logs(trained, _experiment_of(name, trained, overrides), split, episodes)}
 
     overrides = [_as_evaluation_key(assignment) for assignment in overrides]
@@ -115,9 +124,10 @@ def evaluate_named(
         data = {"name": name, "env": {"id": default_env}, "stop": {"iterations": 1}}
         experiment = revise(Document(name, data), Path.cwd(), overrides)
     episodes = episodes or experiment.evaluation.episodes
-    with make_evaluation_env(experiment) as env:
+    player = Player(trained) if trained else None
+    with (shown_env or make_evaluation_env)(experiment) as env:
         chosen_split = _choose_split(env, experiment, split)
-        agent = trained.agent(env) if trained else untrained_agent(name, env, seed)
+        agent = player.agent(env) if player else untrained_agent(name, env, seed)
         # Where there are fixed cases to play, training's limit was only for speed.
         if trained and episodes is None and offer_of(env).cases is None:
             episodes = trained.source["experiment"]["evaluation"].get("episodes")

@@ -28,7 +28,7 @@ def weight_difference(stored: Mapping[str, Any], module: "PolicyModule") -> str 
 
     before = {name: value for name, value in stored.items() if not name.startswith(FOR_TRAINING_ONLY)}
     now = {name: value for name, value in module.state_dict().items() if not name.startswith(FOR_TRAINING_ONLY)}
-    for name in sorted(before | now, key=lambda name: "network." not in name):  # The user's layers shape ours.
+    for name in sorted(now | before, key=lambda name: "network." not in name):  # The user's layers shape ours.
         shown = name.split("network.", 1)[-1]
         if name not in before:
             return f'its weight "{shown}" was not there in training'
@@ -73,7 +73,8 @@ def stored_module(trained: Trained) -> "PolicyModule":
     if difference:
         raise InputError(f"{network_name(config)} has changed since training: {difference}")
     module.set_state({name: trained.weights[name] for name in module.state_dict()})
-    return module.eval()
+    module.eval()
+    return module
 
 
 class Player:

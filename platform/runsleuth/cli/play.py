@@ -1,0 +1,46 @@
+"""The `play` command."""
+
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from runsleuth.cli.options import JsonFlag, Overrides
+from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
+
+VIDEO_KEYS = ("video", "frames")
+
+
+def play(
+    agent: Annotated[
+        str, typer.Argument(help="A run folder, an exported policy, random, rules, oracle, or my_module:MyAgent.")
+    ],
+    video: Annotated[str | None, typer.Option(metavar="FILE", help="A new .mp4 or .gif to record into.")] = None,
+    episodes: Annotated[int | None, typer.Option(min=1, help="Default: 1.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    overrides: Overrides = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show an episode of an agent, or record it as a video. --set changes the env, as for evaluate."""
+
+    def work() -> Result:
+        from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
+        from runsleuth.launch.playback import play_named
+
+        return play_named(
+            agent,
+            partial(print, flush=True),  # An env's text has colour codes of its own, which rich would spoil.
+            video=video,
+            episodes=episodes,
+            seed=seed,
+            overrides=overrides or (),
+            default_env=ENV_ID,
+            reserved_names=BASELINE_NAMES,
+        )
+
+    def show(result: Result) -> None:
+        print_scores({agent: {name: value for name, value in result.items() if name not in VIDEO_KEYS}})
+        if "video" in result:
+            console().print(f"Wrote {result['frames']:,} frames to {quoted(result['video'])}")
+
+    run_command(work, show, as_json)
