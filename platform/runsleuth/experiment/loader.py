@@ -22,6 +22,7 @@ from runsleuth.experiment.sweep_keys import Dimension
 from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
 from runsleuth.runs.folder import flattened
+from runsleuth.runs.storage import Location
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 # The keys that name parts, with what a message calls each. A key may hold one part, or a list of them.
@@ -107,6 +108,13 @@ class Draft:
     def _anchored(self, location: KeyPath, path: str) -> Path:
         """Paths in a file are relative to the file, and those on the command line to the current folder."""
         return user_path((Path() if self._override_of(location) else self._folder) / os.path.expanduser(path))
+
+    def _anchored_location(self, location: KeyPath, place: str) -> str:
+        """Return a folder's absolute path, or an S3 address as it is."""
+        try:
+            return Location.of(place if "://" in place else self._anchored(location, place)).text
+        except InputError as error:
+            raise self._error(location, str(error)) from error
 
     def _validated(self) -> Experiment:
         try:
@@ -214,6 +222,7 @@ class Draft:
         self._anchor_runtime_env()
         for key in experiment.PATH_KEYS:
             self._anchor_all(key, self._anchored)
+        self._anchor_all("init_from", self._anchored_location)
         if experiment.env:
             self._anchor_all("env.id", self._anchored_id)
             self._anchor_path_settings()

@@ -127,6 +127,7 @@ class Experiment(Section):
     workers: Workers = Workers()
     curriculum: CurriculumKeys | None = None
     callbacks: PartList = []
+    init_from: Annotated[str, Field(min_length=1)] | None = None
     evaluation: Evaluation = Evaluation()
     runtime_env: Settings = {}
     checkpoint: Checkpoints = Checkpoints()

@@ -21,6 +21,7 @@ from runsleuth.launch.main_module import check_trial_can_import, kept_with_its_c
 from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
 from runsleuth.launch.sweep.plan import check_stored_trials, known_trials, plan, trial_experiment
 from runsleuth.launch.trackers.tracking import with_ready_trackers
+from runsleuth.launch.warm_start import check_same_source, check_warm_starts, warm_start
 from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import CHECKPOINTS_FOLDER, RECORD_FILE, RESULTS_FILE, SWEEP_FILE, RunFolder
 from runsleuth.runs.lock import claimed, default_folder
@@ -97,7 +98,7 @@ def _warn_of_changed_data(record: dict[str, Any], experiment: Experiment) -> Non
     """Data may be added to on purpose, and an env may write to its own files, so this is no refusal."""
     before = record.get("fingerprints", {})
     for path, digest in fingerprints_of(experiment.stored()).items():
-        if not path.endswith(".py") and before.get(path, digest) != digest:
+        if not path.endswith(".py") and path != experiment.init_from and before.get(path, digest) != digest:
             warn_of_damage(f"{path} has changed since this run last started. Its earlier results were on the old data.")
 
 
@@ -122,10 +123,13 @@ def open_run(
             experiment = experiment or _stored(run.path / RECORD_FILE, followed["experiment"], overrides)
             facts = facts or preflight(experiment, followed.get("evaluation_base"))
             experiment = resumed(experiment, record, facts.provenance, places.project_folders(mirror))
-            resume_point(run, warn=lambda _: None)  # refuses early. Whoever goes on from it gives the warnings.
+            check_same_source(record["experiment"], experiment, places.project_folders(mirror))
             _warn_of_changed_data(record, experiment)
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
+        # These two refuse early. Whoever goes on from the checkpoint gives the warnings.
+        if resume_point(run, warn=lambda _: None) is None:
+            warm_start(experiment, facts)
         yield experiment, facts, mirror
 
 
@@ -173,4 +177,5 @@ def open_sweep(
             check_stored_trials(experiment, trials, mirror.path)
             for trial in trials:
                 _check_trial(mirror, trial.name, trial_experiment(experiment, trial.seed, trial.values))
+        check_warm_starts(experiment, trials, mirror.path)
         yield experiment, trials, mirror

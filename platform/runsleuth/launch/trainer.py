@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from runsleuth.agents.baselines import BaselineError
 from runsleuth.agents.evaluation import Scores
+from runsleuth.agents.exported import has_separate_images
 from runsleuth.environments import watchdog
 from runsleuth.environments.adapter import completed
 from runsleuth.environments.hangs import EnvHungError
@@ -24,6 +25,7 @@ from runsleuth.launch.resume_rules import share_done
 from runsleuth.launch.run_record import recording_failure
 from runsleuth.launch.tensorboard_events import EventFile
 from runsleuth.launch.trackers.tracking import Tracking
+from runsleuth.launch.warm_start import WarmStart, warm_start
 from runsleuth.rllib import run_state
 from runsleuth.rllib.live_agent import live_module
 from runsleuth.rllib.runner_base import derived_seed, runner_options, training_env_count
@@ -65,8 +67,10 @@ class Training:
         self._run = run
         self._say = surroundings.say
         self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"})
-        if checkpoint and experiment.env:
-            self._description["action"] = completed(checkpoint.policy, facts.interface)["action"]
+        warm = None if checkpoint else warm_start(experiment, facts)
+        earlier = checkpoint or warm
+        if earlier and experiment.env:
+            self._description["action"] = completed(earlier.policy, facts.interface)["action"]
         start = {name: checkpoint.progress[name] if checkpoint else 0 for name in COUNTS}
         rows = run.keep_results_until(start["iteration"])
         self.row: Row = rows[-1] if rows else start
@@ -86,24 +90,27 @@ class Training:
             self._tracking = Tracking(experiment, run, rows, self._say)
             stack.callback(self._tracking.close)
             stack.callback(self.evaluator.close)
-            self.algorithm = self._built(facts, surroundings, checkpoint)
+            self.algorithm = self._built(facts, surroundings, earlier)
             stack.callback(self.algorithm.stop)
             if checkpoint:
                 run_state.restore(self.algorithm, checkpoint)
+            elif warm:
+                self._say(warm.note)
+                run_state.restore(self.algorithm, warm.laid_over(run_state.weights_of(self.algorithm)))
+                self.save()  # From here on, a resume needs no source.
             self._events = EventFile(run.path / EVENTS_FOLDER, start["env_steps"])
             stack.callback(self._events.close)
             self.close = stack.pop_all().close
         self._deadline = Deadline(experiment.stop.seconds, start["seconds"], surroundings.stop_requested, self._say)
         self._published = time.monotonic()
 
-    def _built(self, facts: EnvFacts, surroundings: Surroundings, checkpoint: Checkpoint | None) -> Any:
+    def _built(self, facts: EnvFacts, surroundings: Surroundings, earlier: Checkpoint | WarmStart | None) -> Any:
         config = algorithm_config(self._experiment, facts, surroundings.resources)
         options = runner_options(config)
         options["first_env_index"] = surroundings.first_env_index
         options["actions"] = self._description.get("action")
-        if checkpoint and self._experiment.env:  # The first release read the images inside a Dict as vectors.
-            has_cnns = any(name.startswith("encoder.images.") for name in checkpoint.weights)
-            config.rl_module(model_config={"separate_images": has_cnns})
+        if earlier and self._experiment.env:
+            config.rl_module(model_config={"separate_images": has_separate_images(earlier.weights)})
         if self.row["iteration"]:  # The run's own seed would replay its first episodes.
             config.debugging(seed=derived_seed(self._experiment.seed, self.row["iteration"]))
         return config.build_algo()

@@ -24,6 +24,7 @@ from runsleuth.launch.jobs import cargo
 from runsleuth.launch.jobs.cargo import Limit, listing, shown
 from runsleuth.launch.jobs.rehearsal import rehearse
 from runsleuth.launch.jobs.selection import RAYS_DEFAULT_EXCLUDES, Rules, Selection
+from runsleuth.launch.warm_start import parcels
 
 Say = Callable[[str], None]
 MOST_ENTRIES = 50_000  # of a folder that is shipped unasked
@@ -239,6 +240,17 @@ class _Shipment:
         self._limit.check(self.selection)
         return sorted(self.selection.sizes.keys() - before)
 
+    def add_weights(self, scratch: Path) -> None:
+        """Add the weights that `init_from` names. A single run under `--address` reads them in its own driver."""
+        trials = self._experiments[1:]
+        if not trials and self._limit is not cargo.JOB_LIMIT:
+            return
+        for name, folder in parcels(trials or self._experiments, scratch).items():
+            self._manifest.links[name] = str(folder)
+            self._add_whole(folder)
+            self._say(f"  for init_from, the weights of {shown(Path(name).parent)}")
+        self._limit.check(self.selection)
+
     def write(self, scratch: Path, selection: Selection) -> Path:
         """Write the package of files and runsleuth itself into a folder, and return the root of the first."""
         root = scratch / PACKAGE
@@ -291,6 +303,7 @@ def packed(
     excludes = runtime_env.pop("excludes", [])
     with tempfile.TemporaryDirectory(prefix="runsleuth-") as name:
         scratch = Path(name)
+        shipment.add_weights(scratch / "init_from")
         root = shipment.write(scratch, shipment.selection)
         for path, text in texts.items():
             shipped_copy(root, path).parent.mkdir(parents=True, exist_ok=True)

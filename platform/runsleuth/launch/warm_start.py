@@ -1,0 +1,220 @@
+"""Serves `init_from`: checks another agent's weights against an experiment, and starts a run from them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runsleuth.agents.architecture import NATURE_FEATURES, has_own_encoder, has_own_network
+from runsleuth.agents.exported import has_separate_images, ranks_slates
+from runsleuth.agents.trained import Trained, is_stored, open_trained
+from runsleuth.cluster.shipped import localized
+from runsleuth.environments.adapter import first_difference
+from runsleuth.environments.layout import images_in
+from runsleuth.errors import InputError
+from runsleuth.experiment.algorithm_keys import Model
+from runsleuth.experiment.algorithms import algorithm_of
+from runsleuth.experiment.networks import new_module
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.schema import MODULE_KEYS, Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.launch.moved_files import Moves
+from runsleuth.launch.stored_module import network_name, weight_difference
+from runsleuth.launch.sweep.plan import is_searched, plan, seeds_of, sweep_of, trial_experiment
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, Tensors, load_checkpoint, save_checkpoint
+from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.storage import S3, Location
+from runsleuth.runs.sweeps import PlannedTrial
+
+TARGET = "target."  # before the names of APPO's lagging copy
+OBSERVATION_MOMENTS = "observation_moments.mean"
+RETURN_MOMENTS = "return_moments.mean"
+PARCEL = ".init_from"  # Under this name inside its source, a node finds what has been shipped of that.
+
+
+def _checkpoint(policy: dict[str, Any], weights: Tensors) -> Checkpoint:
+    """Return a checkpoint of these weights in which nothing else has begun."""
+    return Checkpoint(weights, optimizer={}, policy=policy, progress=dict.fromkeys(COUNTS, 0) | {"curriculum": None})
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """The weights from which a run begins, and their description, as a checkpoint has them."""
+
+    policy: dict[str, Any]
+    weights: Tensors
+    note: str  # a line for the user
+
+    def laid_over(self, fresh: Tensors) -> Checkpoint:
+        """Return a checkpoint of a new module's weights, with these in their place. A target gets them as well."""
+        weights = {name: self.weights.get(name.removeprefix(TARGET), value) for name, value in fresh.items()}
+        return _checkpoint(self.policy, weights)
+
+
+@contextmanager
+def _naming_the_key() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from error
+
+
+def _opened(name: str) -> Trained:
+    """Open a source, or on a cluster's node the part of it that was shipped."""
+    if not name.startswith(S3):
+        parcel = localized(Path(name, PARCEL))
+        if parcel.is_dir():
+            checkpoint = load_checkpoint(parcel)
+            return Trained(checkpoint.policy, checkpoint.weights, source={})
+    if not is_stored(name):
+        raise InputError(f"{Location(name)} is not the folder of a run, of a checkpoint or of an exported policy")
+    return open_trained(name)
+
+
+def parcels(experiments: Iterable[Experiment], scratch: Path) -> dict[str, Path]:
+    """Write just the weights of each local source into a folder to ship. Return those, by the name that nodes look up.
+
+    A source that is not here may be on the nodes, or be needed no more.
+    """
+    names = {experiment.init_from for experiment in experiments if experiment.init_from}
+    folders = {}
+    for number, name in enumerate(sorted(name for name in names if not name.startswith(S3) and is_stored(name))):
+        with _naming_the_key():
+            source = _opened(name)
+        weights = {key: value for key, value in source.weights.items() if not key.startswith(TARGET)}
+        folder = save_checkpoint(scratch / str(number), _checkpoint(source.description, weights))
+        folders[str(Path(name, PARCEL))] = folder
+    return folders
+
+
+def _kind_of_encoder(model: Mapping[str, Any]) -> str | None:
+    """Name an encoder as far as that decides what its weights mean. A user's class may have moved or been renamed."""
+    if has_own_encoder(model):
+        return "your own"
+    encoder = model.get("encoder")
+    return encoder and f"{encoder['id']} of {encoder['config'].get('features', NATURE_FEATURES)} features"
+
+
+def _layout(model: Mapping[str, Any], *, normalizes: bool) -> dict[str, object]:
+    """Return the settings that must be the same on both sides, by their keys in an experiment."""
+    layout: dict[str, object] = {
+        "model.module": "your own" if model["module"] else None,
+        "training.normalize_observations": normalizes,
+    }
+    if model["module"]:
+        return layout
+    return layout | {
+        "model.encoder": _kind_of_encoder(model),
+        "model.memory": model["memory"],
+        "model.memory_size": model["memory"] and model["memory_size"],
+        "model.hidden": model["hidden"],
+        "model.activation": model["activation"] if model["hidden"] else None,
+    }
+
+
+def _has_critic(source: Trained) -> bool:
+    """Say whether the weights hold one of our value networks, or the normaliser that goes with a user's."""
+    return any(name.startswith(("value.", RETURN_MOMENTS)) for name in source.weights)
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "unset"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _setting_difference(source: Trained, experiment: Experiment) -> str | None:
+    training = experiment.training.model_dump()
+    stored_model = Model().model_dump() | source.description | {"hidden": source.hidden}
+    before = _layout(stored_model, normalizes=OBSERVATION_MOMENTS in source.weights)
+    now = _layout(experiment.model.model_dump(), normalizes=bool(training.get("normalize_observations")))
+    if _has_critic(source) and algorithm_of(experiment).has_critic:  # Values are learned on this scale.
+        before["training.normalize_rewards"] = RETURN_MOMENTS in source.weights
+        now["training.normalize_rewards"] = bool(training.get("normalize_rewards"))
+    for key, value in now.items():
+        if before[key] != value:
+            return f"{key} was {_shown(before[key])} in training and is {_shown(value)} here"
+    if experiment.model.log_std_init not in (0, stored_model["log_std_init"]):
+        return "it brings its own deviations, so model.log_std_init would have no effect. Leave that out."
+    return None
+
+
+def _difference(source: Trained, experiment: Experiment, facts: EnvFacts) -> str | None:
+    """Put into words the first way in which a source does not fit. None means that it does."""
+    if ranks_slates(source.description):
+        return "it ranks slates, and does not act in an env"
+    difference = first_difference(source.description, facts.interface) or _setting_difference(source, experiment)
+    model = experiment.model.model_dump()
+    if difference or not has_own_network(model):
+        return difference
+    difference = weight_difference(source.weights, new_module(experiment, facts, critic=False))
+    return difference and f"{network_name(model)} has other layers: {difference}"
+
+
+def _note(name: Location, source: Trained, experiment: Experiment) -> str:
+    note = f"Starting from the weights of {name}."
+    needs_our_critic = algorithm_of(experiment).has_critic and not experiment.model.module
+    if needs_our_critic and not _has_critic(source):
+        return f"{note} It has no value network, so that starts afresh."
+    return note
+
+
+def warm_start(experiment: Experiment, facts: EnvFacts) -> WarmStart | None:
+    """Return what `init_from` gives a run that has no checkpoint, or raise `InputError` if that does not fit."""
+    if experiment.init_from is None:
+        return None
+    if not experiment.env:
+        raise InputError(f"init_from does not apply to {experiment.algorithm}, which learns from logs")
+    with _naming_the_key():
+        source = _opened(experiment.init_from)
+    name = Location(experiment.init_from)
+    difference = _difference(source, experiment, facts)
+    if difference:
+        raise InputError(f"init_from {name} does not fit this experiment: {difference}")
+    note = _note(name, source, experiment)
+    if not has_separate_images(source.weights) and _has_images_in_parts(experiment, facts):
+        note += " Like it, this run reads the images in its observations as vectors."
+    return WarmStart(source.description, source.weights, note)
+
+
+def _has_images_in_parts(experiment: Experiment, facts: EnvFacts) -> bool:
+    observation = facts.interface["observation"]
+    is_built_in = not has_own_network(experiment.model.model_dump())
+    return is_built_in and "parts" in observation and bool(images_in(observation))
+
+
+def _yet_to_begin(sweep: Experiment, known: Sequence[PlannedTrial], folder: Path) -> list[PlannedTrial]:
+    """Return the trials that have no checkpoint, and examples of those that a search has still to choose."""
+    runs = {trial.name: RunFolder(folder / trial.name) for trial in known}
+    begun = {name for name, run in runs.items() if run.exists() and run.record().get("checkpointed")}
+    will_choose = is_searched(sweep) and len(known) < sweep_of(sweep).samples * len(seeds_of(sweep))
+    return [trial for trial in known if trial.name not in begun] + (plan(sweep) if will_choose else [])
+
+
+def check_warm_starts(sweep: Experiment, known: Sequence[PlannedTrial], folder: Path) -> None:
+    """Refuse a sweep if a trial that is yet to begin does not fit its source."""
+    if not sweep.init_from and "init_from" not in sweep_of(sweep).space:
+        return
+    distinct = {}
+    for planned in _yet_to_begin(sweep, known, folder):
+        trial = trial_experiment(sweep, planned.seed, planned.values)
+        if trial.init_from:
+            normalizers = trial.training.model_dump(include=MODULE_KEYS)
+            distinct[repr((trial.init_from, trial.algorithm, trial.env, trial.model, normalizers))] = trial
+    for trial in distinct.values():
+        try:
+            facts = preflight(trial)
+        except InputError:
+            continue  # The sweep records such a trial as failed, and goes on with the others.
+        warm_start(trial, facts)
+
+
+def check_same_source(stored: Mapping[str, Any], experiment: Experiment, project_folders: Sequence[Path]) -> None:
+    """Refuse to resume a run from another source than it began with. Leaving the key out changes nothing."""
+    asked = experiment.init_from
+    if asked and not Moves(project_folders, fingerprints={}).is_same("init_from", stored.get("init_from"), asked):
+        raise InputError(
+            f'cannot resume with "init_from" changed from {_shown(stored.get("init_from"))} to {asked}: '
+            "the run has weights of its own by now"
+        )
