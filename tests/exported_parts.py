@@ -27,9 +27,7 @@ ACTIONS = {
     "bounded": spaces.Box(np.float32([0, -3]), np.float32([10, 1])),
     "mixed": spaces.Dict(
         open=spaces.Box(np.float32([[0, -INF, -INF]]), np.float32([[INF, -2, INF]])),
-        rest=spaces.Tuple(
-            [spaces.Box(1, 5, (2,), np.uint8), spaces.MultiBinary(2), spaces.Box(2, 3, (1,), np.float64)]
-        ),
+        rest=spaces.Tuple([spaces.Box(1, 5, (2,), np.uint8), spaces.MultiBinary(2), spaces.Box(2, 3, (1,), float)]),
     ),
 }
 

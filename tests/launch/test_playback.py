@@ -1,7 +1,10 @@
 """`runsleuth play`."""
 
 import json
+import os
+from unittest.mock import patch
 
+import gymnasium
 import imageio.v3 as imageio
 import imageio_ffmpeg
 import numpy as np
@@ -18,9 +21,11 @@ from runsleuth.launch.playback import play_named
 
 
 @pytest.fixture(autouse=True)
-def _no_display(monkeypatch):
-    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
-        monkeypatch.delenv(name, raising=False)
+def _no_display():
+    with patch.dict(os.environ):  # A recording sets SDL's variables.
+        for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+            os.environ.pop(name, None)
+        yield
 
 
 def shown(agent, env_id, *overrides, **options):
@@ -83,6 +88,8 @@ def test_a_log_is_printed_once_and_a_board_at_each_step():
 
     scores, text = shown("random", "FrozenLake-v1", seed=3)
     assert text.count("FFG") == scores["episode_length"] + 1
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi-"))  # Its first board is a line shorter.
+    assert shown("random", taxi, "max_episode_steps=5")[1].count("+---------+") == 2 * 6
 
 
 def test_a_window_needs_a_display_and_otherwise_the_steps_are_listed(monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The `play` command."""
 
-from functools import partial
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -9,6 +10,14 @@ from runsleuth.cli.options import JsonFlag, Overrides
 from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
 
 VIDEO_KEYS = ("video", "frames")
+
+
+def _say(text: str) -> None:
+    """Print an env's text as it is, since rich would spoil its colour codes."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def play(
@@ -29,7 +38,7 @@ def play(
 
         return play_named(
             agent,
-            partial(print, flush=True),  # An env's text has colour codes of its own, which rich would spoil.
+            _say,
             video=video,
             episodes=episodes,
             seed=seed,

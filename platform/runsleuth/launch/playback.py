@@ -119,7 +119,8 @@ class _AsItsText(_Shown):
             self._heights = {len(lines)}
             self._previous = []
         self._heights.add(len(lines))
-        is_a_board = len(self._heights) == 1  # It is drawn anew each time, at one height.
+        # A board is drawn anew each time at one height, but for a line that names the last action.
+        is_a_board = max(self._heights) - min(self._heights) <= 1
         repeated = 0 if is_a_board else _count_shared(self._previous, lines)
         self._previous = lines
         self._say("\n".join(lines[repeated:]) + "\n")
@@ -169,6 +170,10 @@ def _shown_env(experiment: Experiment, say: Say) -> Env:
 
 
 def _recorded_env(experiment: Experiment, path: Path) -> _Recorded:
+    # pygame would look for a sound card and a display, and complain at length of a server that has neither.
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if not _has_display():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     env, modes = _rendering_env(experiment, [IMAGE])
     if env.render_mode == IMAGE:
         return _Recorded(env, path)
