@@ -109,7 +109,7 @@ def inputs_of(observations, masked):
 def test_onnxruntime_picks_the_modules_actions_at_any_batch_size(tmp_path, capfd, settings, model, normalize, names):
     module, interface = stored(tmp_path, settings, model, normalize)
     capfd.readouterr()
-    export_onnx(str(tmp_path / "stored"), str(tmp_path / "policy.onnx"))
+    assert "warning" not in export_onnx(str(tmp_path / "stored"), str(tmp_path / "policy.onnx"))
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert capfd.readouterr() == ("", "")
     input_names = [port.name for port in session.get_inputs()]
@@ -163,6 +163,14 @@ def test_a_run_of_the_first_release_is_exported_without_its_env_and_nothing_is_o
         export_onnx(str(tmp_path / "old"), str(tmp_path / "old.onnx"))
     with pytest.raises(InputError, match="a seq2slate policy cannot be exported to ONNX"):
         export_onnx(str(FIXTURES / "ranker-format-1"), str(tmp_path / "ranker.onnx"))
+
+
+def test_actions_that_the_first_release_stored_without_bounds_get_a_warning(tmp_path):
+    stored(tmp_path, {"actions": "bounded"}, {"hidden": []})
+    header = json.loads((tmp_path / "stored" / "policy.json").read_text())
+    del header["policy"]["memory"], header["policy"]["action"]["low"], header["policy"]["action"]["high"]
+    (tmp_path / "stored" / "policy.json").write_text(json.dumps(header))
+    assert "does not clip" in export_onnx(str(tmp_path / "stored"), str(tmp_path / "policy.onnx"))["warning"]
 
 
 @pytest.mark.parametrize(("fault", "reason"), [("branches", "data-dependent"), ("mixes rows", "picks other actions")])
