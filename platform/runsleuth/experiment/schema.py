@@ -20,9 +20,9 @@ from runsleuth.experiment.fields import AUTO, Count, CountFromZero, PartList, Po
 from runsleuth.experiment.sweep_keys import Sweep
 from runsleuth.experiment.tracker_keys import Trackers
 from runsleuth.rllib.clip_default import DEFAULT_ADJOINT_CLIP
+from runsleuth.runs.scores import DEFAULT_METRIC
 
 DEFAULT_ALGORITHM = "ppo"
-DEFAULT_METRIC = "eval/episode_return"
 KNOWN_ALGORITHMS = "algorithms"  # in the context of a validation: the names that `algorithm` may have
 MODULE_KEYS = {"normalize_observations", "normalize_rewards", "max_seq_len"}  # keys of `training` for the network
 SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)

@@ -66,7 +66,8 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         stack.enter_context(terminating_as_interrupt())
         if joins:
             await_resources(worker_bundles(experiment, resources), watcher.say)
-        if experiment.workers.env_runners and (joins or experiment.ray_runtime_env()):
+        has_remote_workers = experiment.workers.env_runners or experiment.workers.learners
+        if has_remote_workers and (joins or experiment.ray_runtime_env()):
             check_nodes(experiment, None, watcher.say)
         if experiment.overlaps and not joins:
             _leave_cores_to_runners(experiment, resources)
