@@ -2,11 +2,13 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol, TypedDict, TypeVar
 
 import numpy as np
 import ray
+import torch
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from runsleuth.cluster.ray_private import adopt_env
@@ -183,6 +185,19 @@ class AdaptedRunner(SingleAgentEnvRunner):
         finally:
             self.env.unwrapped.closed = True  # Otherwise a failed close is tried again by the garbage collector.
 
+    @contextmanager
+    def _leaving_cores_to_envs(self) -> Iterator[None]:
+        """Keep torch to one thread beside the envs' processes. Its idle threads would spin on their cores."""
+        threads = torch.get_num_threads()
+        if threads == 1 or runner_options(self.config)["vectorization"] != "async":
+            yield
+            return
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
+
     def watched(self, sample: Callable[[], Sample]) -> Sample:
         """Return `sample()`. Whenever an env hangs or its process dies, replace all the envs and begin again."""
         limit = runner_options(self.config)["hang_seconds"]
@@ -196,7 +211,8 @@ class AdaptedRunner(SingleAgentEnvRunner):
                 with watching_env(self.config.env, limit, last_resort):
                     if not self._open or self.env.unwrapped.closed:  # Envs in processes end when one is cut off.
                         self.make_env()
-                    return sample()
+                    with self._leaving_cores_to_envs():
+                        return sample()
             except EnvHungError as hang:
                 try_to_close(self.config.env, self.stop)
                 hangs += 1
