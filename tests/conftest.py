@@ -1,3 +1,4 @@
+import os
 import signal
 from importlib.util import find_spec
 
@@ -9,6 +10,8 @@ if find_spec("hypothesis"):  # tests/cuda needs only torch and pytest
 
     settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
     settings.load_profile("seeded")
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports onnxruntime
 
 # A shell ignores SIGINT in its background jobs, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -108,6 +108,14 @@ def test_auto_steps_side_by_side_only_where_that_pays_and_works(tmp_path, config
     assert resolved.env.vectorization == expected
 
 
+@pytest.mark.parametrize(("wait", "vectorization", "envs"), [(0.02, "auto", 32), (0.02, "sync", 16), (0, "async", 16)])
+def test_an_env_that_waits_side_by_side_gets_more_copies(tmp_path, wait, vectorization, envs):
+    keys = {"workers": {"envs_per_runner": "auto"}, "training": {"train_batch_size_per_learner": 4096}}
+    experiment = load_experiment(write(tmp_path, "Chores", {"wait": wait}, vectorization, **keys))
+    resolved = resolve_workers(experiment, preflight(experiment), Resources(cpus=1, gpus=0, can_grow=False))
+    assert resolved.workers.envs_per_runner == envs
+
+
 def test_computing_needs_cores_and_waiting_does_not():
     assert StepTime(wall=0.005, cpu=0.005).speedup(envs=16, cores=1) < 1
     assert StepTime(wall=0.005, cpu=0.005).speedup(envs=16, cores=4) == pytest.approx(80 / 21.6)

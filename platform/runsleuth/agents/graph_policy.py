@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.agents.graph_ports import GRAPH_VERSION, NEXT_STATE, STATE, VERSION_KEY, Ports, nested
+from runsleuth.agents.graph_ports import GRAPH_VERSION, NEXT_STATE, STATE, VERSION_KEY, Ports
+from runsleuth.environments.actions import nested
 from runsleuth.environments.adapter import SpaceAdapter, describe_interface, first_difference
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.spaces import MASK, choice_counts, has_legal_choices

@@ -55,14 +55,6 @@ def _leaves(description: Description, path: KeyPath = ()) -> Iterator[tuple[KeyP
         yield from _leaves(part, (*path, key))
 
 
-def nested(description: Description, leaves: Iterator[Any]) -> Any:
-    """Put one value for each leaf back into a space's dicts and tuples."""
-    if "parts" not in description:
-        return next(leaves)
-    parts = [nested(part, leaves) for part in description["parts"]]
-    return dict(zip(description["keys"], parts, strict=True)) if "keys" in description else tuple(parts)
-
-
 class Ports:
     """Lists the graph's inputs and outputs in their order. No two of them have the same name."""
 

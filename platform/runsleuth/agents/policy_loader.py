@@ -10,8 +10,6 @@ from runsleuth.environments.offer import Agent
 from runsleuth.errors import InputError, one_line
 from runsleuth.runs.storage import Location, mirrored
 
-__all__ = ["load_policy", "ranks_slates"]
-
 
 def load_policy(path: str | os.PathLike[str]) -> Agent:
     """Open the folder that `runsleuth export` wrote, and run no code from it.

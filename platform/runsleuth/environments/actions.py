@@ -38,7 +38,7 @@ class _Choices:
         return np.stack([choice.argmax(axis=1) for choice in each_choice], axis=1)
 
 
-class _Amounts:
+class Amounts:
     """A Box. The network acts around 0 on a scale of 1, whatever the bounds are.
 
     Each entry is scaled by itself. With two bounds, [-1, 1] is stretched over them. With one, the entry starts
@@ -57,12 +57,12 @@ class _Amounts:
         # None becomes NaN here, which fmax and fmin pass over.
         low = np.array(description.get("low"), np.float64).ravel()
         high = np.array(description.get("high"), np.float64).ravel()
-        self._low = np.fmax(low, -largest)
-        self._high = np.fmin(high, largest)
+        self.low = np.fmax(low, -largest)
+        self.high = np.fmin(high, largest)
         # An entry is origin + (chosen + shift) * radius.
-        self._origin = np.zeros(size)
-        self._shift = np.zeros(size, np.float32)
-        self._radius = np.ones(size)
+        self.origin = np.zeros(size)
+        self.shift = np.zeros(size, np.float32)
+        self.radius = np.ones(size)
         if description.get(STRETCH, True):
             self._stretch(low, high)
 
@@ -73,31 +73,31 @@ class _Amounts:
         both = np.isfinite(low + high)
         # Half a unit more at each end gives the lowest and the highest integer as wide a share as the others.
         margin = 0.5 if self._whole else 0.0
-        self._origin = np.where(both, low - margin, np.fmin(np.fmax(0, low + 1), high - 1))
-        self._shift = both.astype(np.float32)
-        self._radius = np.where(both, (high - low) / 2 + margin, 1)
+        self.origin = np.where(both, low - margin, np.fmin(np.fmax(0, low + 1), high - 1))
+        self.shift = both.astype(np.float32)
+        self.radius = np.where(both, (high - low) / 2 + margin, 1)
 
     def for_env(self, chosen: Array) -> Array:
-        values = self._origin + (chosen + self._shift) * self._radius
+        values = self.origin + (chosen + self.shift) * self.radius
         if self._whole:
             values = values.round()
-        return np.asarray(values.clip(self._low, self._high), self._dtype).reshape(-1, *self._shape)
+        return np.asarray(values.clip(self.low, self.high), self._dtype).reshape(-1, *self._shape)
 
     def greedy(self, outputs: Array) -> Array:
         return outputs[:, : self.outputs // 2]
 
 
-def _leaves(description: Description) -> list[_Choices | _Amounts]:
+def _leaves(description: Description) -> list[_Choices | Amounts]:
     if "parts" in description:
         return [leaf for part in description["parts"] for leaf in _leaves(part)]
-    return [_Amounts(description) if description["kind"] == "box" else _Choices(description)]
+    return [Amounts(description) if description["kind"] == "box" else _Choices(description)]
 
 
-def _nested(description: Description, values: Iterator[Any]) -> Any:
+def nested(description: Description, values: Iterator[Any]) -> Any:
     """Put one value for each leaf back into the space's dicts and tuples."""
     if "parts" not in description:
         return next(values)
-    parts = [_nested(part, values) for part in description["parts"]]
+    parts = [nested(part, values) for part in description["parts"]]
     return dict(zip(description["keys"], parts, strict=True)) if "keys" in description else tuple(parts)
 
 
@@ -117,7 +117,7 @@ class ActionAdapter:
         """Map a batch of the network's actions to a batch that a vector env takes."""
         batches = chosen if self._has_parts else [chosen]
         actions = (leaf.for_env(np.asarray(batch)) for leaf, batch in zip(self._leaves, batches, strict=True))
-        return _nested(self._description, actions)
+        return nested(self._description, actions)
 
     def greedy(self, outputs: Array) -> Any:
         """Return the likeliest action for one env, from the inputs of the network's action distribution."""
@@ -126,4 +126,4 @@ class ActionAdapter:
         for leaf, end in zip(self._leaves, ends, strict=True):
             action = leaf.for_env(leaf.greedy(outputs[None, end - leaf.outputs : end]))[0, ...]
             actions.append(int(action) if isinstance(leaf.space, spaces.Discrete) else action)
-        return _nested(self._description, iter(actions))
+        return nested(self._description, iter(actions))

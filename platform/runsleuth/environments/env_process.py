@@ -119,7 +119,12 @@ class _Server:
         return result if _can_be_sent(result) else None
 
     def private_bytes(self) -> int:
-        return int(psutil.Process().memory_full_info().uss)
+        this = psutil.Process()
+        total = 0
+        for process in (this, *this.children(recursive=True)):  # The env may have started a simulator.
+            with suppress(psutil.Error):
+                total += process.memory_full_info().uss
+        return total
 
     def close(self) -> None:
         if self._is_open:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 FAST_SECONDS = 0.0005  # A quicker step is never worth a process.
 MESSAGE_SECONDS = 0.0001  # what the runner spends on one env's request and answer
+BUSY_SHARE = 0.2
 LEAST_STEPS = 5
 MOST_STEPS = 20
 MEASURING_SECONDS = 1  # after the first step, and unless LEAST_STEPS take longer
@@ -16,6 +17,11 @@ class StepTime(NamedTuple):
 
     wall: float
     cpu: float
+
+    @property
+    def mostly_waits(self) -> bool:
+        """Whether the step leaves its core free for nearly all of its time."""
+        return self.cpu < BUSY_SHARE * self.wall
 
     def speedup(self, envs: int, cores: float) -> float:
         """Estimate how many times as fast `envs` copies step side by side as in turn. Waiting needs no core."""

@@ -94,7 +94,7 @@ def _try_steps(experiment: Experiment, env: Env) -> StepTime | None:
         watching_env(keys.id, experiment.workers.hang_seconds),
     ):
         player = _RandomPlayer(env, experiment.seed)
-        if keys.vectorization == AUTO and experiment.workers.envs_per_runner != 1:
+        if keys.vectorization in (AUTO, "async") and experiment.workers.envs_per_runner != 1:
             return time_slow_step(player.timed_step)
         player.timed_step()
     return None

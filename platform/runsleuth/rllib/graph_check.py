@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runsleuth.agents.graph_policy import first_state, open_session
-from runsleuth.agents.graph_ports import STATE, Port, Ports, nested
-from runsleuth.environments.actions import ActionAdapter
+from runsleuth.agents.graph_ports import STATE, Port, Ports
+from runsleuth.environments.actions import ActionAdapter, nested
 from runsleuth.environments.adapter import SpaceAdapter
 from runsleuth.environments.spaces import MASK, OBSERVATIONS, choice_counts, unmasked
 from runsleuth.errors import InputError

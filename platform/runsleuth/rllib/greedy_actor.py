@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from runsleuth.agents.graph_ports import Port, Ports
-from runsleuth.environments.actions import _Amounts
+from runsleuth.environments.actions import Amounts
 from runsleuth.rllib.module_base import PolicyModule
 
 
@@ -71,15 +71,15 @@ class _GreedyAmounts(nn.Module):
 
     def __init__(self, port: Port) -> None:
         super().__init__()
-        amounts = _Amounts(port.description)
+        amounts = Amounts(port.description)
         self._shape = port.shape
         self._dtype = _torch_dtype(port)
         self.width = amounts.outputs
-        self.origin = nn.Buffer(torch.tensor(amounts._origin, dtype=torch.float64))
-        self.shift = nn.Buffer(torch.tensor(amounts._shift))
-        self.radius = nn.Buffer(torch.tensor(amounts._radius, dtype=torch.float64))
-        self.low = nn.Buffer(torch.tensor(amounts._low))
-        self.high = nn.Buffer(torch.tensor(amounts._high))
+        self.origin = nn.Buffer(torch.tensor(amounts.origin, dtype=torch.float64))
+        self.shift = nn.Buffer(torch.tensor(amounts.shift))
+        self.radius = nn.Buffer(torch.tensor(amounts.radius, dtype=torch.float64))
+        self.low = nn.Buffer(torch.tensor(amounts.low))
+        self.high = nn.Buffer(torch.tensor(amounts.high))
 
     def forward(self, outputs: Tensor) -> Tensor:
         means = outputs[:, : self.width // 2]

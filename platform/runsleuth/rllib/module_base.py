@@ -95,7 +95,10 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         self.counts: list[int] = []  # the number of values of each choice, where an action is made of several
         if isinstance(self.action_space, spaces.MultiDiscrete):
             self.counts = self.action_space.nvec.tolist()
-        self.register_buffer("initial_state", self.build_networks(), persistent=False)
+        initial_state = self.build_networks()
+        # A user's first state may be drawn at random, and must then travel with the weights.
+        is_stored = initial_state is not None and bool(initial_state.any())
+        self.register_buffer("initial_state", initial_state, persistent=is_stored)
 
     def build_networks(self) -> Tensor | None:
         """Make the layers, and return their state at an episode's start, or None if they have no memory."""

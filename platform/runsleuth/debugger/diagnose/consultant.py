@@ -1,6 +1,6 @@
 """Finds the agent that `diagnose --agent` names."""
 
-from runsleuth.agents.policy_loader import ranks_slates
+from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import is_stored, open_trained
 from runsleuth.debugger.agents.rules import RulesAgent
 from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
@@ -8,6 +8,7 @@ from runsleuth.environments.offer import Agent
 from runsleuth.environments.resolver import make_env
 from runsleuth.errors import InputError
 from runsleuth.launch.evaluation import untrained_agent
+from runsleuth.launch.stored_module import Player
 
 
 def consultant(name: str) -> Agent:
@@ -22,4 +23,4 @@ def consultant(name: str) -> Agent:
     trained = open_trained(name)
     if ranks_slates(trained.description):
         raise InputError(f"{name} ranks slates, and cannot play the debugger env")
-    return trained.agent(env)
+    return Player(trained).agent(env)

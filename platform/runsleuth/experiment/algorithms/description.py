@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 MOST_NATIVE_ENVS = 256
 MOST_LOOPED_ENVS = 16
+MOST_WAITING_ENVS = 32  # in processes of their own, where waiting costs no core
+WAITING_ENVS_BYTES = 2 * 10**9  # the most that the processes of so many may take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,13 @@ class Batch:
 
 def most_envs(facts: EnvFacts) -> int:
     """Return how many envs are worth giving to one runner of the array path."""
-    return MOST_NATIVE_ENVS if facts.natively_vectorised and not facts.stock_reason else MOST_LOOPED_ENVS
+    if facts.stock_reason:
+        return MOST_LOOPED_ENVS
+    if facts.natively_vectorised:
+        return MOST_NATIVE_ENVS
+    waits = facts.slow_step is not None and facts.slow_step.mostly_waits
+    is_small = facts.process_bytes is not None and MOST_WAITING_ENVS * facts.process_bytes < WAITING_ENVS_BYTES
+    return MOST_WAITING_ENVS if waits and is_small else MOST_LOOPED_ENVS
 
 
 @dataclass(frozen=True, kw_only=True)
