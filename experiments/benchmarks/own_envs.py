@@ -21,8 +21,8 @@ from runsleuth.cluster.ray_private import loopback_only
 from sides import Progress, Setup
 
 CORES = len(os.sched_getaffinity(0))
-ENVS = 16
-ROUNDS = 7
+ENV_COUNTS = {"Warehouse": [16], "SlowCartPole": [8, 16, 32]}  # The last of each is what `auto` takes.
+ROUNDS = 5
 OURS = "runsleuth"
 THEIRS = "Stable-Baselines3"
 
@@ -72,8 +72,8 @@ def steps_a_second(setup: Setup, training: Progress, steps_so_far: dict[Setup, i
     return (steps_so_far[setup] - before) / (time.perf_counter() - start)
 
 
-def report(env_name: str) -> None:
-    candidates = {side: [Setup(side, ENVS, threads) for threads in sorted({1, CORES})] for side in SIDES}
+def report(env_name: str, envs: int) -> None:
+    candidates = {side: [Setup(side, envs, threads) for threads in sorted({1, CORES})] for side in SIDES}
     with ExitStack() as stack:
         live = {}
         for side, setups in candidates.items():
@@ -96,5 +96,6 @@ def report(env_name: str) -> None:
 
 if __name__ == "__main__":
     with loopback_only():
-        for name in ("Warehouse", "SlowCartPole"):
-            report(name)
+        for name, counts in ENV_COUNTS.items():
+            for count in counts:
+                report(name, count)

@@ -9,9 +9,10 @@ from contextlib import closing, suppress
 import numpy as np
 import psutil
 import pytest
+import torch
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from commands import ROOT, built, config_of, rows_in, train, wait_for, write_experiment
+from commands import ROOT, built, config_of, rows_in, toy, train, wait_for, write_experiment
 from runsleuth.environments.copies import Recipe
 from runsleuth.environments.side_by_side import SideBySideEnvs
 from runsleuth.environments.timing import StepTime, time_slow_step
@@ -62,6 +63,21 @@ def test_sync_and_async_train_alike_and_a_resume_may_change_between_them(tmp_pat
     assert ours[-1]["reward_components/wage"] >= 10
     ours, theirs = (load_checkpoint(checkpoints_in(tmp_path / run)[-1]).weights for run in ("sync", "async"))
     np.testing.assert_equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"), [("Masked", {}), ("Shapes", {"observations": "record", "actions": "bounded"})]
+)
+def test_envs_that_step_in_groups_give_the_fragments_of_envs_that_step_in_turn(tmp_path, name, config):
+    def fragments(vectorization):
+        env = {"id": toy(name), "config": config, "vectorization": vectorization}
+        keys = {"env": env, "workers": {"envs_per_runner": 9}, "model": {"memory": "gru", "memory_size": 3}}
+        with built(config_of(write_experiment(tmp_path, None, **keys))) as algorithm:
+            runner = algorithm.env_runner
+            assert vectorization == "sync" or runner.env.unwrapped.groups == [slice(0, 4), slice(4, 9)]
+            return [runner.sample(num_timesteps=rows).columns for rows in (50, 1, 70)]
+
+    torch.testing.assert_close(fragments("async"), fragments("sync"), atol=1e-5, rtol=0)
 
 
 @pytest.mark.usefixtures("cluster")

@@ -45,9 +45,10 @@ class SelfResetting:
         return stepped
 
 
-def _stacked(space: Space[Any], values: Sequence[Any]) -> Any:
+def stacked(space: Space[Any], values: Sequence[Any]) -> Any:
+    """Return one value of the space for each env as a batch."""
     if isinstance(space, spaces.Dict):
-        return {key: _stacked(part, [value[key] for value in values]) for key, part in space.spaces.items()}
+        return {key: stacked(part, [value[key] for value in values]) for key, part in space.spaces.items()}
     return np.array(values, space.dtype)
 
 
@@ -74,7 +75,7 @@ def joined(space: Space[Any], steps: Sequence[Step], list_infos: bool) -> Any:
     """Return a vector env's step, in new arrays. With `list_infos`, each env's info stays as it is, in a list."""
     observations, rewards, terminated, truncated, infos = zip(*steps, strict=True)
     return (
-        _stacked(space, observations),
+        stacked(space, observations),
         np.array(rewards, np.float64),
         np.array(terminated, bool),
         np.array(truncated, bool),

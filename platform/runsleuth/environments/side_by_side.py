@@ -20,7 +20,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper, batch_space, iterate
 
 from runsleuth.environments import env_process
-from runsleuth.environments.batches import Seeds, joined, seed_for_each
+from runsleuth.environments.batches import Seeds, joined, seed_for_each, stacked
 from runsleuth.environments.copies import Recipe
 from runsleuth.environments.env_process import Assignment, Failure
 from runsleuth.environments.hangs import EnvCrashedError, asking_elsewhere, note_answer, starting_processes
@@ -34,6 +34,9 @@ LAUNCHER = (
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 WHEREABOUTS_SECONDS = 1  # for a stuck env's process to say where it is
 MAIN = "__main__"
+# Each group of envs costs the runner one more pass through its network for each step.
+SMALLEST_GROUP = 4
+MOST_GROUPS = 4
 
 Request = tuple[Any, ...]  # the name of a method of the env's server, and then its arguments
 
@@ -50,6 +53,12 @@ def _assignment(recipe: Recipe, seed: int | None) -> bytes:
     return pickle.dumps(CloudpickleWrapper(lambda: assignment))  # type: ignore[arg-type, return-value]
 
 
+def _groups(envs: int) -> list[slice]:
+    """Divide the envs into groups that are as equal as can be."""
+    count = min(max(envs // SMALLEST_GROUP, 1), MOST_GROUPS)
+    return [slice(envs * number // count, envs * (number + 1) // count) for number in range(count)]
+
+
 class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
     """Gives the same answers as `LoopedEnvs`. After any failure or interruption it is closed.
 
@@ -63,6 +72,8 @@ class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._list_infos = list_infos
         self._requests: list[Connection] = []
         self._questions: list[Connection] = []  # These are answered even while the env is stuck.
+        self._latest: list[Any] = [None] * self.num_envs  # each env's step, while they are stepped in groups
+        self.groups = _groups(self.num_envs)
         self._awaited = 0  # the env whose answer comes next
         assignment = _assignment(recipe, seed)
         self._launcher = self._launch()
@@ -95,11 +106,11 @@ class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def _open(self, assignment: bytes, env_indices: range) -> None:
         """Import the code side by side, but make the envs in turn: constructors may not expect to race."""
-        with starting_processes(), self._talking():
+        with starting_processes(), self.talking():
             for connection in self._requests:
                 self._send(connection, assignment)
             self._ask_all(("load",))
-        with self._talking():
+        with self.talking():
             spaces = []
             for number, env_index in enumerate(env_indices):
                 self._send(self._requests[number], pickle.dumps(("make", env_index, number)))
@@ -109,7 +120,7 @@ class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = spaces[0]
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def talking(self) -> Iterator[None]:
         """Answers that are left unread would be taken for later ones, so a block that fails gives the envs up."""
         try:
             with asking_elsewhere(self._whereabouts):
@@ -137,7 +148,7 @@ class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def _ask(self, requests: Iterable[Request]) -> list[Any]:
         """Send each env its request, and only then wait for the answers."""
-        with self._talking():
+        with self.talking():
             for connection, request in zip(self._requests, requests, strict=True):
                 self._send(connection, pickle.dumps(request))
             return [self._answer(number) for number in range(self.num_envs)]
@@ -164,6 +175,20 @@ class SideBySideEnvs(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Step every env, or reset it if its episode has just ended."""
         steps = self._ask(("step", action) for action in iterate(self.action_space, actions))
         return joined(self.single_observation_space, steps, self._list_infos)
+
+    def send_actions(self, group: slice, actions: Any) -> None:
+        """Set some envs stepping. Call this and `await_observations` in turn, within one `talking` block."""
+        for connection, action in zip(self._requests[group], iterate(self.action_space, actions), strict=True):
+            self._send(connection, pickle.dumps(("step", action)))
+
+    def await_observations(self, group: slice) -> Any:
+        """Wait for the steps of some envs, and return their observations."""
+        self._latest[group] = [self._answer(number) for number in range(self.num_envs)[group]]
+        return stacked(self.single_observation_space, [step[0] for step in self._latest[group]])
+
+    def latest_step(self) -> Any:
+        """Return what `step` would have, once the observations of every group have been awaited."""
+        return joined(self.single_observation_space, self._latest, self._list_infos)
 
     def call(self, name: str, *arguments: Any, **options: Any) -> Sequence[Any]:
         """Call a method of each env, or read an attribute. A result that cannot be pickled comes back as None."""

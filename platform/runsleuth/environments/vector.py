@@ -26,13 +26,14 @@ class AdaptedVectorEnv(VectorWrapper):
     def __init__(self, envs: VectorEnv, actions: Description | None = None) -> None:
         super().__init__(envs)
         interface = describe_spaces(envs.single_observation_space, envs.single_action_space)
-        self._actions = SpaceAdapter(interface | {"action": actions or interface["action"]}).actions
-        self.single_action_space = self._actions.space
-        self.action_space = batch_space(self._actions.space, envs.num_envs)
+        adapter = SpaceAdapter(interface | {"action": actions or interface["action"]}).actions
+        self.for_envs = adapter.for_envs
+        self.single_action_space = adapter.space
+        self.action_space = batch_space(adapter.space, envs.num_envs)
 
     def step(self, actions: Any) -> Any:
         """Step every env with the network's action, mapped into the env's own space."""
-        stepped = self.env.step(self._actions.for_envs(actions))
+        stepped = self.env.step(self.for_envs(actions))
         note_answer()
         return stepped
 

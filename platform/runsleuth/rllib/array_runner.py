@@ -4,7 +4,7 @@ The vector env resets on the step after an episode's end. That step is not "live
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -13,15 +13,17 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.utils import metrics as metric_names
 
 from runsleuth.agents.architecture import VARIANCE_FLOOR
-from runsleuth.environments.spaces import MASK, OBSERVATIONS, has_legal_choices
+from runsleuth.environments.side_by_side import SideBySideEnvs
+from runsleuth.environments.spaces import MASK, has_legal_choices
 from runsleuth.environments.steps import empty_mask
 from runsleuth.environments.vector import AdaptedVectorEnv, VectorEnv
 from runsleuth.nn import distributions, objectives
 from runsleuth.nn.memory import sequence_starts
 from runsleuth.nn.objectives import Moments
 from runsleuth.rllib import nonfinite
+from runsleuth.rllib.acting import Choice, Sight, choose
 from runsleuth.rllib.callback_state import runner_state, send_totals
-from runsleuth.rllib.module_base import STATE, Pass, PolicyModule
+from runsleuth.rllib.module_base import STATE, PolicyModule
 from runsleuth.rllib.runner_base import ACTION_STREAM, TRAINING_ENV_STREAM, AdaptedRunner, RunnerConfig, runner_options
 from runsleuth.rllib.tally import ArrayTally, Totals
 
@@ -117,68 +119,75 @@ class ArrayEnvRunner(AdaptedRunner):
             self._observation, _ = self.env.reset(seed=self.seed_for(TRAINING_ENV_STREAM))
         steps = Steps()
         self._record_observation(steps)
+        if isinstance(self.env.unwrapped, SideBySideEnvs):
+            self._step_in_groups(self.env.unwrapped, steps, wanted)
+            return steps
         while wanted > 0:
             wanted -= int(np.count_nonzero(self._live))
-            self._observation, rewards, terminated, truncated, info = self.env.step(self._act(steps))
-            self._live = ~(terminated | truncated)
-            steps.rewards.append(rewards.copy())
-            steps.terminated.append(terminated.copy())
-            steps.infos.append(info)
-            self._record_observation(steps)
+            self._record_step(steps, self.env.step(self._act(steps)))
         return steps
+
+    def _step_in_groups(self, envs: SideBySideEnvs, steps: Steps, wanted: int) -> None:
+        """Take the same steps as a plain loop would, but choose for one group of envs while the others are stepping.
+
+        This is the double buffering of Petrenko et al. (2020), "Sample Factory".
+        """
+        to_envs = cast(AdaptedVectorEnv, self.env).for_envs
+        with envs.talking():
+            envs.send_actions(slice(None), to_envs(self._act(steps)))
+            while wanted > 0:
+                wanted -= int(np.count_nonzero(self._live))
+                choices = []
+                for group in envs.groups:
+                    observations = envs.await_observations(group)
+                    if wanted > 0:
+                        state = None if self._state is None else self._state[group]
+                        choices.append(choose(self.module, Sight.of(observations), state, self._rng))
+                        envs.send_actions(group, to_envs(choices[-1].actions.numpy()))
+                self._record_step(steps, envs.latest_step())
+                if choices:
+                    self._record_choice(steps, Choice.joined(choices))
+
+    def _record_step(self, steps: Steps, stepped: Any) -> None:
+        """Append what a vector env's `step` has returned."""
+        self._observation, rewards, terminated, truncated, info = stepped
+        self._live = ~(terminated | truncated)
+        steps.rewards.append(rewards.copy())
+        steps.terminated.append(terminated.copy())
+        steps.infos.append(info)
+        self._record_observation(steps)
 
     def _record_observation(self, steps: Steps) -> None:
         """Append the present observation to `steps`, with its mask and flags."""
-        observations = self._observation
-        if self.module.masked:
-            mask = observations[MASK] != 0
+        self._sight = Sight.of(self._observation)
+        if self._sight.mask is not None:
             counts = self.module.counts or [self.module.input_width]
-            if not (has_legal_choices(mask, counts) | ~self._live).all():
+            if not (has_legal_choices(self._sight.mask, counts) | ~self._live).all():
                 raise empty_mask(self.config.env)
-            steps.masks.append(mask)
-            observations = observations[OBSERVATIONS]
-        # This is a copy either way, since envs may write the next observation into the same array.
-        observations = observations.astype(np.uint8 if observations.dtype == np.uint8 else np.float32)
-        if observations.dtype == np.uint8 or np.isfinite(observations).all():
-            steps.nonfinite.append(np.zeros(self.num_envs, bool))
-        else:
-            finite = np.isfinite(observations)
-            steps.nonfinite.append(~finite.reshape(self.num_envs, -1).all(axis=1))
-            observations[~finite] = 0
-        steps.observations.append(observations)
+            steps.masks.append(self._sight.mask)
+        steps.observations.append(self._sight.observations)
+        steps.nonfinite.append(self._sight.nonfinite)
         steps.live.append(self._live)
 
-    def _pass(self, steps: Steps) -> Pass:
-        """Run the module on the last observation in `steps`, without moving its memory on."""
+    def _act(self, steps: Steps) -> Array:
+        """Sample each env's action for the present observation, append it to `steps`, and return it."""
         if self._state is None and self.module.initial_state is not None:
             self._state = self.module.initial_state.expand(self.num_envs, -1)
-        mask = torch.from_numpy(steps.masks[-1]) if steps.masks else None
-        return self.module.run(torch.from_numpy(steps.observations[-1]), mask, self._state)
+        choice = choose(self.module, self._sight, self._state, self._rng)
+        self._record_choice(steps, choice)
+        return choice.actions.numpy()
 
-    def _act(self, steps: Steps) -> Array:
-        """Sample each env's action for the last observation in `steps`, append it there, and return it."""
-        inputs, value_features, next_state = self._pass(steps)
-        actions = self._sampled(inputs)
-        steps.distribution_inputs.append(inputs)
-        steps.value_features.append(value_features)
-        steps.actions.append(actions)
-        if next_state is not None:
+    def _record_choice(self, steps: Steps, choice: Choice) -> None:
+        """Append the actions for the present observation, and move the memory on."""
+        steps.distribution_inputs.append(choice.inputs)
+        steps.value_features.append(choice.value_features)
+        steps.actions.append(choice.actions)
+        if choice.next_state is not None:
             assert self._state is not None
             assert self.module.initial_state is not None
             steps.states.append(self._state)
             # An episode's last observation is still valued with its memory. That is forgotten as the env resets.
-            self._state = next_state.where(torch.from_numpy(self._live)[:, None], self.module.initial_state)
-        return actions.numpy()
-
-    def _sampled(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.module.is_gaussian:
-            noise = self._rng.standard_normal((self.num_envs, inputs.shape[1] // 2), np.float32)
-            return distributions.sample_gaussian(inputs, torch.from_numpy(noise))
-        counts = self.module.counts
-        logits = distributions.one_choice_a_row(inputs, counts) if counts else inputs
-        uniform = 1 - self._rng.random((len(logits), 1), np.float32)
-        choices = distributions.sample_categorical(logits, torch.from_numpy(uniform))
-        return choices.view(self.num_envs, -1) if counts else choices
+            self._state = choice.next_state.where(torch.from_numpy(self._live)[:, None], self.module.initial_state)
 
     def _scale_rewards(self, rewards: Array, live: Array) -> tuple[Array, Moments | None]:
         """Divide rewards by the running deviation of the discounted return, if the module normalises rewards.
@@ -206,7 +215,8 @@ class ArrayEnvRunner(AdaptedRunner):
         """
         observations = np.concatenate(steps.observations)
         nonfinite_observations = np.array(steps.nonfinite)
-        value_features = torch.cat([*steps.value_features, self._pass(steps).value_features])
+        last_features = self._sight.through(self.module, self._state).value_features
+        value_features = torch.cat([*steps.value_features, last_features])
         values = self.module.values_from(value_features).view(live.shape)
         values = values.masked_fill(torch.from_numpy(nonfinite_observations), torch.nan)
         scaled_rewards, return_moments = self._scale_rewards(rewards, live)
