@@ -53,10 +53,13 @@ class Unsound(nn.Module):
     def __init__(self, observation_space, fault):
         super().__init__()
         self.fault = fault
+        self.projection = torch.randn(5, 5)
         self.layer = nn.Linear(99 if fault == "width" else 4, 5)
 
     def forward(self, observations):
         features = self.layer(observations)
+        if self.fault == "loose tensor":
+            return features @ self.projection
         if self.fault == "in place":
             return features.sigmoid().mul_(2)
         return {"axes": features[:, None], "squeeze": features.squeeze(), "pair": (features, None)}[self.fault]
@@ -108,8 +111,9 @@ class Stamps(RLlibCallback):
             with open(self.diary, "a") as diary:
                 print(line, file=diary)
 
-    def on_train_result(self, *, result, **kwargs):
-        result["doubled"] = 2 * result["episode_return"]
+    def on_train_result(self, *, algorithm, result, metrics_logger, **kwargs):
+        result["doubled"] = 2 * torch.tensor(result["episode_return"])
+        metrics_logger.log_dict({"iteration": algorithm.iteration}, window=1)
         result["remark"] = "not a number"
 
     def on_evaluate_end(self, *, evaluation_metrics, **kwargs):
@@ -123,6 +127,16 @@ class CountsEpisodes(RLlibCallback):
     def on_episode_end(self, *, episode, metrics_logger, **kwargs):
         metrics_logger.log_value(("counted", "episodes"), 1, reduce="sum")
         metrics_logger.log_dict({"length": episode.t})
+
+
+class Misspelt(RLlibCallback):
+    def on_train_results(self, **kwargs):
+        pass
+
+
+class Narrow(RLlibCallback):
+    def on_train_result(self, *, result):
+        pass
 
 
 class Stumbles(RLlibCallback):

@@ -256,6 +256,7 @@ def test_a_default_that_was_turned_off_stays_off_in_the_stored_file(tmp_path):
         ("training: {batch_size: 64}", 'Here that is "training.minibatch_size"'),
         ("training: {clip_range_vf: 0.2}", 'Here that is "training.vf_clip_range"'),
         ("n_envs: 8", 'Here that is "workers.envs_per_runner"'),
+        ("CartPole-v1: {n_timesteps: 1e5}", "a file of RL Baselines3 Zoo.*docs/porting.md"),
         ("n_steps: 8", "times the number of envs"),
         ("model: {ortho_init: false}", "model.initialization"),
         ("training: {lr: lin_2.5e-4}", r"as \[\[0, 2.5e-4\], \[the last env step, 0\]\]"),
@@ -267,6 +268,11 @@ def test_a_default_that_was_turned_off_stays_off_in_the_stored_file(tmp_path):
 def test_a_name_of_stable_baselines3_gets_ours_as_the_hint(load, keys, hint):
     with pytest.raises(InputError, match=hint):
         load(f"env: {{id: CartPole-v1}}\nstop: {{iterations: 1}}\n{keys}")
+
+
+def test_a_wrapper_in_the_zoos_form_gets_ours_as_the_hint(load):
+    with pytest.raises(InputError, match=r'as \{id: "gymnasium.wrappers:TimeLimit", config'):
+        load("env: {id: CartPole-v1, wrappers: [{gymnasium.wrappers.TimeLimit: {steps: 3}}]}\nstop: {iterations: 1}")
 
 
 def test_each_ported_name_is_in_the_docs_and_leads_to_a_real_key():

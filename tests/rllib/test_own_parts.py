@@ -7,6 +7,7 @@ import torch
 
 from commands import built, config_of, rows_in, running, toy, train, write_experiment
 from own_parts import own
+from runsleuth.environments.parts import find_part
 from runsleuth.environments.resolver import make_env
 from runsleuth.environments.vector import network_view
 from runsleuth.errors import InputError, WorkError
@@ -92,6 +93,25 @@ def test_remote_runners_and_two_learners_take_an_encoder_with_memory_and_stop_at
         assert [result_row(algorithm.train())["learner/epochs"] for _ in range(2)] == [1, 1]
 
 
+def test_a_modules_own_max_seq_len_cuts_its_sequences(tmp_path):
+    config = {"fcnet_hiddens": [4], "vf_share_layers": False, "use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 2}
+    keys = {"model": {"module": {"id": RLLIBS_MODULE, "config": config}}, "workers": {"envs_per_runner": 1}}
+    with running(tmp_path, toy("Ledger"), **keys) as algorithm:
+        assert algorithm.env_runner.sample(num_timesteps=5).columns["starts"].tolist() == [1, 0, 1, 0, 1]
+    with pytest.raises(InputError, match="max_seq_len is 3 under training, and 2 in the module's config"):
+        train(tmp_path / "trial.yaml", tmp_path / "run", "training.max_seq_len=3")
+
+
+def test_a_resume_with_a_network_that_has_changed_is_refused_and_changes_nothing(tmp_path, monkeypatch):
+    path = write_experiment(tmp_path, *RECORD, model={"encoder": own("Gears")})
+    train(path, tmp_path / "run")
+    record = (tmp_path / "run" / "run.json").read_text()
+    monkeypatch.setattr(find_part("encoder", own("Gears")).__init__, "__defaults__", (4,))
+    with pytest.raises(InputError, match=r'Gears" has changed: its weight "gears.weight" was \[3, 3\] in training'):
+        train(path, tmp_path / "run", "stop.iterations=3", resume=True)
+    assert (tmp_path / "run" / "run.json").read_text() == record
+
+
 def unsound(fault):
     return {"model": {"encoder": {"id": own("Unsound"), "config": {"fault": fault}}}}
 
@@ -108,6 +128,7 @@ def unsound(fault):
         (unsound("axes"), r"Unsound.*\[rows, features\], and for 3 rows gave .* \[3, 1, 5\]"),
         (unsound("squeeze"), r"Unsound.*for 1 rows gave .* \[5\]"),
         (unsound("pair"), r"Unsound.*gave a tuple"),
+        (unsound("loose tensor"), "Unsound.*two copies with the same weights give different outputs"),
         (unsound("in place"), r"Unsound.* cannot be trained: .*inplace operation"),
         ({"model": {"encoder": "nature_cnn"}}, "nature_cnn needs an image"),
         ({"model": {"encoder": {"id": "nature_cnn", "config": {"width": 3}}}}, 'a whole number of "features"'),
@@ -121,6 +142,8 @@ def unsound(fault):
         ({"model": {"log_std_init": -1}}, "log_std_init needs Box actions"),
         ({"model": {"memory": "gru"}, "algorithm": "reinforce"}, "reinforce cannot train a network with memory"),
         ({"training": {"max_seq_len": 8}}, "max_seq_len needs a network with memory"),
+        ({"callbacks": [own("Misspelt")]}, 'Misspelt.*on_train_results is no hook.*"on_train_result"'),
+        ({"callbacks": [own("Narrow")]}, r"Narrow.*on_train_result must take \*\*kwargs"),
         ({"callbacks": [own("Gears")]}, "Gears.* must be a subclass of RLlib's RLlibCallback"),
         ({"callbacks": [{"id": own("Stamps"), "config": {"dairy": 1}}]}, "cannot make the callback .*Stamps.*dairy"),
         ({"callbacks": [own("CountsEpisodes")], "algorithm": "reinforce"}, "on_episode_end, which reinforce never"),
@@ -159,7 +182,8 @@ def test_a_callback_adds_results_on_the_array_path_and_hears_of_evaluations_and_
     train(path, tmp_path / "run")
     train(path, tmp_path / "run", "stop.iterations=3", resume=True)
     row = rows_in(tmp_path / "run")[-1]
-    assert {name: value for name, value in row.items() if name.startswith("metrics/")} == {"metrics/doubled": 17.5}
+    metrics = {name: value for name, value in row.items() if name.startswith("metrics/")}
+    assert metrics == {"metrics/doubled": 17.5, "metrics/iteration": 3}
     assert diary.read_text().splitlines() == ["evaluated 8.75", "loaded", "evaluated 8.75"]
 
 

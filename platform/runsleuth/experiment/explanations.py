@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from runsleuth.errors import suggest
 from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.fields import Section
-from runsleuth.experiment.sb3_names import RENAMED, porting_hint
+from runsleuth.experiment.sb3_names import RENAMED, WHOLE_TABLE, porting_hint, zoo_hint
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.yaml_reader import KeyPath
 
@@ -55,7 +55,7 @@ def _hint_for_unknown_key(location: KeyPath, schema: type[Experiment]) -> str:
         return f'Write a dotted key, as in "{location[len(SPACE)]}.{key}: {{grid: [1, 2]}}".'
     ported = porting_hint(key)
     if ported and _applies(key, schema):
-        return ported
+        return f"{ported} {WHOLE_TABLE}"
     algorithms = [name for name, algorithm in ALGORITHMS.items() if (parent, key) in known_keys(algorithm.keys)]
     if algorithms:
         return f"It is only for algorithm {' or '.join(algorithms)}."
@@ -96,7 +96,10 @@ def explain(error: ValidationError, schema: type[Experiment]) -> tuple[KeyPath, 
     location = details["loc"]
     name = dotted(location)
     if details["type"] == "extra_forbidden":
-        return location, f'unknown key "{name}". {_hint_for_unknown_key(location, schema)}'
+        return (
+            location,
+            f'unknown key "{name}". {zoo_hint(location, details["input"]) or _hint_for_unknown_key(location, schema)}',
+        )
     if details["type"] == "missing":
         return location, f'the key "{name}" is required'
     if details["type"] == "value_error":

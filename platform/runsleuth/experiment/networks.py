@@ -1,5 +1,6 @@
 """Describes an experiment's network to RLlib, and tries any code of the user's in it before launch."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runsleuth.agents.architecture import NATURE_CNN, cnn_for, has_own_encoder, has_own_network
@@ -11,15 +12,23 @@ from runsleuth.experiment.schema import MODULE_KEYS, Experiment
 from runsleuth.experiment.source import EnvFacts
 
 if TYPE_CHECKING:
-    from runsleuth.rllib.module_base import PolicyModule
+    from runsleuth.rllib.module_base import Pass, PolicyModule
 
 DEFAULT_SEQUENCE_STEPS = 64
 TRIAL_ROWS = 4
+COPY_TOLERANCE = 1e-6
 
 
 def sequence_steps(experiment: Experiment) -> int:
     """Return how many steps back a gradient may reach through the memory."""
-    return getattr(experiment.training, "max_seq_len", None) or DEFAULT_SEQUENCE_STEPS
+    module = experiment.model.module
+    modules_own = module.config.get("max_seq_len") if module else None  # RLlib's users write it there.
+    asked: int | None = getattr(experiment.training, "max_seq_len", None)
+    if modules_own is not None and (type(modules_own) is not int or modules_own < 1):
+        raise InputError(f"model.module.config.max_seq_len must be a whole number from 1 up, not {modules_own!r}")
+    if asked and modules_own and asked != modules_own:
+        raise InputError(f"max_seq_len is {asked} under training, and {modules_own} in the module's config. Keep one.")
+    return asked or modules_own or DEFAULT_SEQUENCE_STEPS
 
 
 def model_config(experiment: Experiment, facts: EnvFacts) -> dict[str, Any]:
@@ -75,24 +84,47 @@ def check_model(experiment: Experiment, facts: EnvFacts) -> None:
             cnn_for(image, model.encoder.named())
 
 
+def _trial_pass(module: "PolicyModule") -> "Pass":
+    """Pass the same few rows through a module each time, with the same random draws."""
+    import torch
+
+    from runsleuth.nn.memory import Sequences
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        mask = torch.ones(TRIAL_ROWS, module.input_width) if module.masked else None
+        state = None if module.initial_state is None else module.initial_state[None]
+        sequences = None if state is None else Sequences(count=1, steps=TRIAL_ROWS)
+        return module.run(torch.rand(TRIAL_ROWS, module.entries), mask, state, sequences)
+
+
+def _check_copy(module: "PolicyModule", copy: "PolicyModule") -> None:
+    """Runners, checkpoints and exports all build the network afresh, and then load its weights."""
+    import torch
+
+    copy.set_state(module.get_state())
+    ours = _trial_pass(module.eval())
+    theirs = _trial_pass(copy.eval())
+    pairs = ((ours.inputs, theirs.inputs), (ours.value_features, theirs.value_features))
+    if not all(torch.allclose(first, second, atol=COPY_TOLERANCE, equal_nan=True) for first, second in pairs):
+        raise InputError(
+            "two copies with the same weights give different outputs. Keep any random tensor in a buffer "
+            "(register_buffer), and any list of layers in an nn.ModuleList."
+        )
+
+
 def try_own_network(experiment: Experiment, facts: EnvFacts, *, critic: bool) -> bool:
     """Pass a few rows forwards and backwards through the user's network. Return whether it has memory.
 
     Our own layers are kept tiny here, since their size has not yet been checked against the memory at hand.
     """
-    import torch
-
-    from runsleuth.nn.memory import Sequences
-
     kind = "module" if experiment.model.module else "encoder"
-    module = new_module(experiment, facts, critic=critic, hidden=[], memory_size=1)
+    build = partial(new_module, experiment, facts, critic=critic, hidden=[], memory_size=1)
+    module = build()
     with blaming(f'the {kind} "{getattr(experiment.model, kind).id}" cannot be trained'):
-        mask = torch.ones(TRIAL_ROWS, module.input_width) if module.masked else None
-        state = None if module.initial_state is None else module.initial_state[None]
-        sequences = None if state is None else Sequences(count=1, steps=TRIAL_ROWS)
-        inputs, value_features, _ = module.run(torch.zeros(TRIAL_ROWS, module.entries), mask, state, sequences)
+        inputs, value_features, _ = _trial_pass(module)
         if not inputs.requires_grad:
             raise InputError("its outputs depend on no trainable weight")
         (inputs.sum() + value_features.sum()).backward()
-        module.set_state(module.get_state())
+        _check_copy(module, build())
     return module.initial_state is not None

@@ -1,5 +1,8 @@
 """What to write in place of a setting of Stable-Baselines3, its Zoo or CleanRL. docs/porting.md has the same table."""
 
+from collections.abc import Sequence
+
+WHOLE_TABLE = "docs/porting.md has all such names."
 # These mean the same as a key of ours.
 RENAMED = {
     "learning_rate": "training.lr",
@@ -56,3 +59,15 @@ ADVICE = {
 def porting_hint(name: str) -> str | None:
     """Return a sentence about a setting of those libraries, or None for any other name."""
     return f'Here that is "{RENAMED[name]}".' if name in RENAMED else ADVICE.get(name)
+
+
+def zoo_hint(location: Sequence[str | int], value: object) -> str | None:
+    """Return a sentence about an unknown key that heads a block of the Zoo's, or None for any other."""
+    key = str(location[-1])
+    if "wrappers" in location and ("." in key or ":" in key):
+        module, _, name = key.rpartition(":" if ":" in key else ".")
+        return f'Write a wrapper with settings as {{id: "{module}:{name}", config: {{...}}}}.'
+    is_env_block = len(location) == 1 and isinstance(value, dict) and "n_timesteps" in value
+    if is_env_block:
+        return f'This looks like a file of RL Baselines3 Zoo. Here the env is "env.id", one to a file. {WHOLE_TABLE}'
+    return None

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from runsleuth.agents.architecture import has_own_network
 from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.loader import load_experiment, revise
@@ -19,6 +20,7 @@ from runsleuth.experiment.yaml_reader import Document
 from runsleuth.files import user_path, warn_of_damage
 from runsleuth.launch.main_module import check_trial_can_import, kept_with_its_code
 from runsleuth.launch.resume_rules import check_same_sweep, is_over, resumed
+from runsleuth.launch.stored_module import check_resumable
 from runsleuth.launch.sweep.plan import check_stored_trials, known_trials, plan, trial_experiment
 from runsleuth.launch.trackers.tracking import with_ready_trackers
 from runsleuth.launch.warm_start import check_same_source, check_warm_starts, warm_start
@@ -127,9 +129,12 @@ def open_run(
             _warn_of_changed_data(record, experiment)
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
-        # These two refuse early. Whoever goes on from the checkpoint gives the warnings.
-        if resume_point(run, warn=lambda _: None) is None:
+        # These refuse early. Whoever goes on from the checkpoint gives the warnings.
+        checkpoint = resume_point(run, warn=lambda _: None)
+        if checkpoint is None:
             warm_start(experiment, facts)
+        else:
+            check_resumable(experiment, facts, checkpoint)
         yield experiment, facts, mirror
 
 
@@ -152,7 +157,9 @@ def _check_trial(mirror: Mirror, name: str, experiment: Experiment) -> None:
     if needs_checkpoint:
         needed = (RECORD_FILE, RESULTS_FILE, CHECKPOINTS_FOLDER)
         with mirrored(mirror.location / name, lambda file: file.startswith(needed)) as trial:
-            resume_point(RunFolder(trial.path), warn=lambda _: None)
+            checkpoint = resume_point(RunFolder(trial.path), warn=lambda _: None)
+        if checkpoint and has_own_network(experiment.model.model_dump()):
+            check_resumable(experiment, preflight(experiment), checkpoint)
 
 
 @contextmanager

@@ -10,6 +10,10 @@ from runsleuth.environments.adapter import SpaceAdapter, describe_interface, fir
 from runsleuth.environments.offer import Agent
 from runsleuth.environments.resolver import Env, make_env
 from runsleuth.errors import InputError
+from runsleuth.experiment.networks import new_module
+from runsleuth.experiment.schema import Experiment
+from runsleuth.experiment.source import EnvFacts
+from runsleuth.runs.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from runsleuth.rllib.module_base import PolicyModule
@@ -37,6 +41,16 @@ def weight_difference(stored: Mapping[str, Any], module: "PolicyModule") -> str 
         if not is_lazy(now[name]) and before[name].shape != now[name].shape:
             return f'its weight "{shown}" was {list(before[name].shape)} in training and is {list(now[name].shape)} now'
     return None
+
+
+def check_resumable(experiment: Experiment, facts: EnvFacts, checkpoint: Checkpoint) -> None:
+    """Refuse to resume a run whose own network no longer takes the checkpoint's weights."""
+    model = experiment.model.model_dump()
+    if not has_own_network(model):
+        return
+    difference = weight_difference(checkpoint.weights, new_module(experiment, facts, critic=False))
+    if difference:
+        raise InputError(f"cannot resume, since {network_name(model)} has changed: {difference}")
 
 
 def _users_network(trained: Trained) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.tune.result import TRAINING_ITERATION
 
 from runsleuth.errors import InputError
 from runsleuth.nn.ppo import PPO_LOSS_NAMES
-from runsleuth.rllib.algorithm_base import OwnAlgorithm
+from runsleuth.rllib.algorithm_base import OWN_STATE_KEY, OwnAlgorithm
 from runsleuth.rllib.callback_state import announce_phase, driver_state
 from runsleuth.rllib.learner_base import REPORT_KEY, OwnLearner
 from runsleuth.rllib.nonfinite import NONFINITE_KEY
@@ -127,7 +128,7 @@ def restore(algorithm: OwnAlgorithm, checkpoint: Checkpoint) -> None:
     earlier.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, progress["env_steps"], reduce="lifetime_sum")
     algorithm.metrics.aggregate([earlier.reduce()], key=ENV_RUNNER_RESULTS)
 
-    algorithm.set_own_state(progress.get("algorithm"), progress["iteration"])
+    algorithm.set_state({TRAINING_ITERATION: progress["iteration"], OWN_STATE_KEY: progress.get("algorithm")})
     if progress["curriculum"]:
         curriculum = driver_state(algorithm).curriculum
         if curriculum is None:
