@@ -64,8 +64,81 @@ def test_the_wrapper_that_raises_is_named_and_not_those_around_it(tmp_path, wher
     assert not (tmp_path / "run").exists()
 
 
+MISFITS = """
+import gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Alone(CartPoleEnv):
+    is_open = False
+
+    def __init__(self):
+        assert not Alone.is_open
+        Alone.is_open = True
+        super().__init__()
+
+    def close(self):
+        Alone.is_open = False
+
+class FourValues(gymnasium.Wrapper):
+    def step(self, action):
+        return self.env.step(action)[:4]
+
+class Mends(gymnasium.Wrapper):
+    def step(self, action):
+        return *self.env.step(action), {}
+
+class NoSeed(gymnasium.Wrapper):
+    def reset(self):
+        return self.env.reset()
+
+class Shorter(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return observation[:2]
+
+class AsText(gymnasium.ObservationWrapper):
+    observation_space = gymnasium.spaces.Text(9)
+
+    def observation(self, observation):
+        return "pole"
+
+class Counted(gymnasium.ObservationWrapper):
+    observation_space = gymnasium.spaces.Discrete(9)
+
+    def observation(self, observation):
+        return len(observation)
+"""
+
+
+@pytest.mark.parametrize(
+    ("names", "faulty"),
+    [
+        ("FourValues TimeAware", "FourValues"),
+        ("TimeAware FourValues", "FourValues"),
+        ("FourValues", "FourValues"),
+        ("NoSeed", "NoSeed"),
+        ("NoSeed TimeAware", "NoSeed"),
+        ("Shorter", "Shorter"),
+        ("FourValues Mends Shorter", "Shorter"),
+        ("AsText NoSeed Counted", "NoSeed"),
+    ],
+)
+def test_a_wrapper_that_breaks_the_protocol_is_named_with_one_env_open_at_a_time(tmp_path, names, faulty):
+    (tmp_path / "misfits.py").write_text(MISFITS)
+    ids = {"TimeAware": "gymnasium.wrappers:TimeAwareObservation"}
+    wrappers = [ids.get(name, f"./misfits.py:{name}") for name in names.split()]
+    with pytest.raises(InputError, match=rf'^the wrapper "[^"]*:{faulty}" fails its first reset and step'):
+        preflight(load_experiment(write(tmp_path, wrappers, "./misfits.py:Alone", {"max_episode_steps": 9})))
+
+
+def test_an_error_without_a_message_is_quoted_with_its_line(tmp_path):
+    with pytest.raises(
+        InputError, match=r"AssertionError: raised in .*\.py, line \d+: assert isinstance\(env\.action_sp"
+    ):
+        preflight(load_experiment(write(tmp_path, ["gymnasium.wrappers:ClipAction"], "CartPole-v1")))
+
+
 def test_an_env_that_raises_is_not_blamed_on_its_wrapper(tmp_path):
-    with pytest.raises(InputError, match=r'^env "[^"]*:Chores" inside its wrappers fails'):
+    with pytest.raises(InputError, match=r'^env "[^"]*:Chores" fails'):
         train(write(tmp_path, [scaled(1)], config={"wait": "long"}), tmp_path / "run")
 
 

@@ -29,7 +29,7 @@ from runsleuth.environments.hangs import refusing_exit, where_stuck
 from runsleuth.environments.parts import import_source
 from runsleuth.environments.random_state import separate_streams
 from runsleuth.environments.resolver import env_class
-from runsleuth.errors import one_line
+from runsleuth.errors import message_of, one_line
 
 GRACE_SECONDS = 3  # for abandoned envs to close, before they are killed
 
@@ -76,6 +76,8 @@ def _failure(error: BaseException) -> Failure:
     is_known_to_runner = type(error).__module__ in ("builtins", "runsleuth.errors")
     if not (is_known_to_runner and _can_be_sent(error)):
         error = RuntimeError(one_line(error))
+    elif not error.args:  # Its traceback, which alone says what went wrong, cannot be sent.
+        error.args = (message_of(error),)
     error.add_note(f"In the env's own process:\n{trace}")
     return Failure(error)
 

@@ -18,6 +18,7 @@ from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import user_path
 
 GYMNASIUMS_POSTSCRIPT = " was raised from the environment creator"  # which goes on to name our internal id
+MAIN_MODULE = "__main__"
 
 
 class NamedPart(TypedDict):
@@ -68,6 +69,14 @@ def import_source(source: str) -> Any:
         return sys.modules[name]
 
 
+def remedy_for_main(name: str) -> str:
+    """Say what to do about a stored run whose code was defined in a script or notebook that is not running now."""
+    return (
+        "If a run was trained with it in another script or notebook, move it to a file of its own, "
+        f'and replace "{MAIN_MODULE}:{name}" with "/path/to/file.py:{name}" in that run\'s run.json.'
+    )
+
+
 def find_part(kind: str, part_id: str) -> Any:
     """Return the class or function that an id names. `kind` is what messages call it, such as "wrapper"."""
     source, _, name = part_id.rpartition(":")
@@ -79,6 +88,8 @@ def find_part(kind: str, part_id: str) -> Any:
     if not callable(found):
         nearest = get_close_matches(name, [key for key in dir(module) if key != name], n=1)
         hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
+        if source == MAIN_MODULE:
+            hint += f" {remedy_for_main(name)}"
         raise InputError(f'the {kind} "{name}" is not a class or function of {source}.{hint}')
     return found
 

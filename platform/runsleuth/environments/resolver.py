@@ -1,6 +1,7 @@
 """Finds and makes the env that an id names: a Gymnasium id, `module:Class` or `./file.py:Class`."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,9 +13,9 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from runsleuth.cluster.shipped import localized
-from runsleuth.environments.parts import NamedPart, blaming, import_source
+from runsleuth.environments.parts import MAIN_MODULE, NamedPart, blaming, import_source, remedy_for_main
 from runsleuth.environments.wrappers import wrapped
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, one_line
 from runsleuth.files import user_path
 
 # Any env may put these in `info`.
@@ -33,6 +34,8 @@ def _unknown_env(env_id: str, name: str, module: object) -> InputError:
     classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
     nearest = get_close_matches(name, [*classes, *gymnasium.registry], n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
+    if env_id.startswith(f"{MAIN_MODULE}:"):
+        hint += f" {remedy_for_main(name)}"
     return InputError(f'unknown env "{env_id}". {hint}')
 
 
@@ -101,7 +104,15 @@ def _bare_env(env_id: str, settings: Mapping[str, Any], env_index: int) -> Env:
         arguments = with_local_paths(env_id, settings)
         if takes_env_index(env_id):
             arguments.setdefault(ENV_INDEX, env_index)
-        return gymnasium.make(spec, disable_env_checker=True, **arguments)
+        try:
+            return gymnasium.make(spec, disable_env_checker=True, **arguments)
+        except FileNotFoundError as error:
+            for name in path_settings(env_id):
+                path = arguments.get(name)
+                if isinstance(path, str) and path in str(error) and not os.path.exists(path):
+                    remedy = f"If it has moved, add --set env.config.{name}=PATH"
+                    raise InputError(f"{one_line(error)}. {remedy}") from error
+            raise
 
 
 def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0, wrappers: Sequence[NamedPart] = ()) -> Env:

@@ -1,15 +1,12 @@
 """Tries an experiment's env in this process, so that a mistake shows before Ray starts."""
 
-import time
 from contextlib import closing
 from typing import Any
 
 from gymnasium import spaces
 
-from runsleuth.agents.baselines import RandomAgent
 from runsleuth.agents.evaluation import COMMON_SCORES
 from runsleuth.environments.adapter import SpaceAdapter, describe_interface, first_difference
-from runsleuth.environments.batches import SelfResetting
 from runsleuth.environments.copies import Recipe
 from runsleuth.environments.hangs import watching_env
 from runsleuth.environments.held_out import SPLIT, held_out_settings
@@ -18,12 +15,11 @@ from runsleuth.environments.parts import blaming
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.side_by_side import SideBySideEnvs
 from runsleuth.environments.spaces import MASK, choice_counts, describe, is_masked
-from runsleuth.environments.timing import StepTime, time_slow_step
-from runsleuth.environments.vector import native_vector_env, network_view
-from runsleuth.environments.wrappers import blaming_layer
+from runsleuth.environments.vector import native_vector_env
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.first_steps import finding_faulty_layer, try_steps
 from runsleuth.experiment.metric_names import check_metric
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import AGENT, EnvFacts, EvaluationBase, Source
@@ -64,40 +60,6 @@ def _check_phases(experiment: Experiment, env: Env) -> None:
         settings |= phase.env
         with blaming(f'the env refuses phase "{phase.name}"'):
             env.get_wrapper_attr("set_phase")(**settings)
-
-
-class _RandomPlayer:
-    """Resets and steps an env as a runner would."""
-
-    def __init__(self, env: Env, seed: int) -> None:
-        self._env = SelfResetting(network_view(env))
-        self._agent = RandomAgent(env, seed)
-        self._observation, *_ = self._env.reset(seed, options=None)
-
-    def timed_step(self) -> StepTime:
-        action = self._agent.act(self._observation)
-        cpu_before = time.process_time()
-        wall_before = time.perf_counter()
-        self._observation, _, terminated, truncated, _ = self._env.step(action)
-        taken = StepTime(wall=time.perf_counter() - wall_before, cpu=time.process_time() - cpu_before)
-        if terminated or truncated:
-            self._observation, *_ = self._env.reset(seed=None, options=None)
-        return taken
-
-
-def _try_steps(experiment: Experiment, env: Env) -> StepTime | None:
-    """Step the env. Where `auto` has a choice to make, return the time of a step unless it is fast."""
-    keys = experiment.env
-    subject = f'env "{keys.id}" inside its wrappers' if keys.wrappers else f'env "{keys.id}"'
-    with (
-        blaming_layer("fails its first reset and step", subject),
-        watching_env(keys.id, experiment.workers.hang_seconds),
-    ):
-        player = _RandomPlayer(env, experiment.seed)
-        if keys.vectorization in (AUTO, "async") and experiment.workers.envs_per_runner != 1:
-            return time_slow_step(player.timed_step)
-        player.timed_step()
-    return None
 
 
 def _try_a_process(experiment: Experiment, env_index: int) -> int | None:
@@ -157,7 +119,7 @@ def _native_metadata(experiment: Experiment) -> dict[str, Any] | None:
 def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_index: int) -> EnvFacts:
     """Check the training env and the evaluation env. Only one of them is open at a time."""
     env_id = experiment.env.id
-    with experiment.env.make(env_index) as env:
+    with finding_faulty_layer(experiment, env_index), experiment.env.make(env_index) as env:
         _check_mask(env_id, env)
         with blaming(f'env "{env_id}" cannot be trained on'):
             interface = describe_interface(env)
@@ -166,7 +128,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
-        slow_step = _try_steps(experiment, env)
+        slow_step = try_steps(experiment, env)
     with make_evaluation_env(experiment, evaluation_base, env_index) as env:
         _check_offer(experiment, env)
         split = held_out_settings(env, experiment.evaluation.env).get(SPLIT)

@@ -1,0 +1,122 @@
+"""Takes an env's first steps before launch. If they fail, it finds the wrapper at fault, or else names the env."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from runsleuth.agents.baselines import RandomAgent
+from runsleuth.environments.adapter import SpaceAdapter, describe_interface
+from runsleuth.environments.batches import SelfResetting
+from runsleuth.environments.hangs import EnvHungError, watching_env
+from runsleuth.environments.parts import blaming
+from runsleuth.environments.resolver import Env, make_env
+from runsleuth.environments.timing import StepTime, time_slow_step
+from runsleuth.environments.vector import network_view
+from runsleuth.environments.wrappers import blaming_layer
+from runsleuth.errors import InputError
+from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.schema import Experiment
+
+PROBLEM = "fails its first reset and step"
+
+
+class _StepsFailedError(Exception):
+    """The first steps have failed with `error`, and the layer at fault is not known yet."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _RandomPlayer:
+    """Resets and steps an env as a runner would."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self._env = SelfResetting(network_view(env))
+        self._agent = RandomAgent(env, seed)
+        self._observation, *_ = self._env.reset(seed, options=None)
+
+    def timed_step(self) -> StepTime:
+        action = self._agent.act(self._observation)
+        cpu_before = time.process_time()
+        wall_before = time.perf_counter()
+        self._observation, _, terminated, truncated, _ = self._env.step(action)
+        taken = StepTime(wall=time.perf_counter() - wall_before, cpu=time.process_time() - cpu_before)
+        if terminated or truncated:
+            self._observation, *_ = self._env.reset(seed=None, options=None)
+        return taken
+
+
+def try_steps(experiment: Experiment, env: Env) -> StepTime | None:
+    """Step the env, inside `finding_faulty_layer`. Where `auto` has a choice to make, return a slow step's time."""
+    keys = experiment.env
+    try:
+        with watching_env(keys.id, experiment.workers.hang_seconds):
+            player = _RandomPlayer(env, experiment.seed)
+            if keys.vectorization in (AUTO, "async") and experiment.workers.envs_per_runner != 1:
+                return time_slow_step(player.timed_step)
+            player.timed_step()
+    except Exception as error:
+        raise _StepsFailedError(error) from error
+    return None
+
+
+def _has_trainable_spaces(env: Env) -> bool:
+    try:
+        SpaceAdapter(describe_interface(env))
+    except Exception:
+        return False
+    return True
+
+
+def _error_inside(experiment: Experiment, wrapper_count: int, env_index: int) -> Exception | None:
+    """Return the error of the first steps with only the innermost wrappers, or None if there is none."""
+    keys = experiment.env
+    with make_env(keys.id, keys.config, env_index, keys.named_wrappers[:wrapper_count]) as env:
+        try:
+            if _has_trainable_spaces(env):
+                try_steps(experiment, env)
+                return None
+            # An outer wrapper makes these spaces trainable, so only Gymnasium's own protocol can be asked for.
+            with watching_env(keys.id, experiment.workers.hang_seconds):
+                _observation, _info = env.reset(seed=experiment.seed, options=None)
+                env.action_space.seed(experiment.seed)
+                _observation, _reward, _terminated, _truncated, _info = env.step(env.action_space.sample())
+        except _StepsFailedError as failure:
+            return failure.error
+        except Exception as error:
+            return error
+    return None
+
+
+def _faulty_layer(experiment: Experiment, env_index: int, error: Exception) -> tuple[str, Exception]:
+    """Return the name of the layer at fault, and its own error.
+
+    Wrappers are taken off from the outside until the steps work, since one may mend a fault of the layer inside it.
+    """
+    wrappers = experiment.env.named_wrappers
+    for count in reversed(range(len(wrappers))):
+        inner_error = _error_inside(experiment, count, env_index)
+        if inner_error is None:
+            return f'the wrapper "{wrappers[count]["id"]}"', error
+        error = inner_error
+    return f'env "{experiment.env.id}"', error
+
+
+@contextmanager
+def finding_faulty_layer(experiment: Experiment, env_index: int) -> Iterator[None]:
+    """Report a failure of `try_steps` as bad input. The block must close its env, since others are then opened."""
+    try:
+        yield
+    except _StepsFailedError as failure:
+        keys = experiment.env
+        if not isinstance(failure.error, EnvHungError):  # Each further try would hang for as long.
+            try:
+                subject, error = _faulty_layer(experiment, env_index, failure.error)
+            except InputError:
+                pass  # The env cannot be made a second time, so the traceback is all there is to go by.
+            else:
+                with blaming(f"{subject} {PROBLEM}"):
+                    raise error from error.__cause__
+        subject = f'env "{keys.id}" inside its wrappers' if keys.wrappers else f'env "{keys.id}"'
+        with blaming_layer(PROBLEM, subject):
+            raise failure.error from failure.error.__cause__
