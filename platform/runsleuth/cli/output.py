@@ -13,6 +13,7 @@ from typing import Any
 
 import typer
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -32,6 +33,7 @@ HEADINGS = {
     "episode_length": "steps",
 }
 NOT_IN_TABLE = ("agent", "split", "success_rate")
+COLUMN_GAP = 3  # the characters between two columns of a table
 
 
 def console() -> Console:
@@ -49,14 +51,36 @@ def quoted(location: str) -> str:
     return shlex.quote(str(Location(location)))
 
 
+def _cell_text(cell: object) -> str:
+    return f"{cell:.3f}" if isinstance(cell, float) else str(cell)
+
+
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print rows under a heading, with floats to three decimals."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, title in enumerate(heading):
         table.add_column(title, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row))
+        table.add_row(*map(_cell_text, row))
     console().print(table)
+
+
+def _print_in_parts(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a table as several if it is too wide, so that no word is split. Each has the first column."""
+    widths = [max(cell_len(_cell_text(cell)) for cell in column) for column in zip(heading, *rows, strict=True)]
+    line_width = console().width
+    room = line_width - min(widths[0], line_width // 2)  # A longer label, such as a path, is folded.
+    parts: list[list[int]] = [[]]
+    for column in range(1, len(heading)):
+        needed = sum(COLUMN_GAP + widths[index] for index in [*parts[-1], column])
+        if parts[-1] and needed > room:
+            parts.append([])
+        parts[-1].append(column)
+    for number, part in enumerate(parts):
+        if number:
+            console().print()
+        columns = [0, *part]
+        print_table([heading[index] for index in columns], [[row[index] for index in columns] for row in rows])
 
 
 def interval(low: float, high: float) -> str:
@@ -83,7 +107,7 @@ def print_scores(scores_by_agent: Mapping[str, Mapping[str, Any]]) -> None:
     offered = [name for name in present if name not in HEADINGS and name not in NOT_IN_TABLE]
     names = [*leading, *offered, last]
     rows = [[agent, *(scores.get(name, "") for name in names)] for agent, scores in scores_by_agent.items()]
-    print_table(["", *(HEADINGS.get(name, name) for name in names)], rows)
+    _print_in_parts(["", *(HEADINGS.get(name, name) for name in names)], rows)
 
 
 @contextmanager
@@ -119,6 +143,8 @@ def _printing_damage_warnings() -> Iterator[None]:
 def _describe(error: Exception) -> str:
     if isinstance(error, InputError | WorkError):
         return " ".join(str(error).splitlines())
+    if not str(error).strip():  # It is quoted with its place already.
+        return f"{one_line(error)} ({DEBUG_VARIABLE}=1 shows the traceback)"
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"{one_line(error)} (at {place.filename}:{place.lineno}; {DEBUG_VARIABLE}=1 shows the traceback)"
 
