@@ -6,7 +6,9 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -19,11 +21,13 @@ import onnxruntime
 
 import runsleuth
 from commands import ROOT, rows_in, train, write_experiment
-from exported_parts import Sampled, part
+from exported_parts import Sampled, Unexportable, part
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.agents.exported import write_policy
 from runsleuth.agents.graph_policy import GraphPolicy
+from runsleuth.agents.graph_ports import Ports
 from runsleuth.agents.trained import open_trained
+from runsleuth.environments.adapter import describe_interface
 from runsleuth.errors import InputError
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.networks import new_module
@@ -31,6 +35,7 @@ from runsleuth.experiment.preflight import preflight
 from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.launch.export import export, export_onnx
 from runsleuth.launch.playback import play_named
+from runsleuth.rllib.graph_check import Sampler
 from runsleuth.rllib.live_agent import ModuleAgent
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -173,7 +178,13 @@ def test_actions_that_the_first_release_stored_without_bounds_get_a_warning(tmp_
     assert "does not clip" in export_onnx(str(tmp_path / "stored"), str(tmp_path / "policy.onnx"))["warning"]
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("branches", "data-dependent"), ("mixes rows", "picks other actions")])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("branches", r"values in a tensor \(.*exported_parts\.py, line \d+: .*if "),
+        ("mixes rows", "picks other actions"),
+    ],
+)
 def test_a_network_that_cannot_be_exported_is_named_and_leaves_nothing(tmp_path, capfd, fault, reason):
     stored(tmp_path, {}, {"encoder": {"id": part("Unexportable"), "config": {"fault": fault}}})
     with pytest.raises(InputError, match=f'^the encoder ".*:Unexportable" cannot be exported to ONNX: .*{reason}.*$'):
@@ -276,3 +287,25 @@ def test_a_damaged_graph_and_one_that_reads_other_files_are_refused(project, tmp
     monkeypatch.chdir(policy)
     with pytest.raises(InputError, match="refers to external data"):
         runsleuth.load_policy(policy)
+
+
+def test_unbounded_float32_observations_are_sampled_without_a_warning():
+    env = gymnasium.make("CartPole-v1")
+    interface = describe_interface(env)
+    with warnings.catch_warnings(action="error"):
+        [observation] = Sampler(interface, Ports(interface, has_state=False), env.observation_space).draw(1)
+    assert observation in env.observation_space
+
+
+def test_a_run_whose_class_was_in_a_script_is_given_a_remedy_that_works(tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    model = {"encoder": {"id": "__main__:Unexportable", "config": {"fault": None}}}
+    with monkeypatch.context() as script:
+        script.setattr(sys.modules["__main__"], "Unexportable", Unexportable, raising=False)
+        train(write_experiment(tmp_path, part("Sampled"), model=model, stop={"iterations": 1}), run)
+    remedy = r'replace "__main__:Unexportable" with "/path/to/file\.py:Unexportable" in that run.s run\.json'
+    with pytest.raises(InputError, match=remedy):
+        export(str(run), str(tmp_path / "policy"))
+    record = run / "run.json"
+    record.write_text(record.read_text().replace("__main__:Unexportable", part("Unexportable")))
+    assert evaluate_named(str(run), episodes=1)["episode_length"] == 6

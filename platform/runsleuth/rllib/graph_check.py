@@ -40,8 +40,9 @@ def _leaf_space(port: Port, env_space: Space[Any] | None) -> Space[Any]:
         if not isinstance(leaf, spaces.Box) or (np.abs([leaf.low, leaf.high], dtype=float) < WIDEST_RANGE).all():
             own: Space[Any] = copy.deepcopy(leaf)
             return own
-        low = np.where(leaf.low > -WIDEST_RANGE, leaf.low, np.minimum(leaf.high, 1) - 2.0)
-        return spaces.Box(low, np.minimum(leaf.high, low + 2.0), dtype=np.float64)
+        high = leaf.high.astype(np.float64)  # Gymnasium warns of an overflow if bounds are narrower than their Box.
+        low = np.where(leaf.low > -WIDEST_RANGE, leaf.low, np.minimum(high, 1) - 2.0)
+        return spaces.Box(low, np.minimum(high, low + 2.0), dtype=np.float64)
     if port.dtype.kind == "f":
         return spaces.Box(-np.inf, np.inf, port.shape)
     return spaces.Box(0, 255 if port.dtype == np.uint8 else 1, port.shape, np.int64)

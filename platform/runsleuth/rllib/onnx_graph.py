@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -15,10 +16,11 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from onnxscript import optimizer
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from runsleuth import __version__
 from runsleuth.agents.graph_ports import GRAPH_VERSION, VERSION_KEY, Ports
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, message_of, quoted_line
 from runsleuth.rllib.graph_check import Sampler, check_graph
 from runsleuth.rllib.greedy_actor import GreedyActor
 from runsleuth.rllib.module_base import PolicyModule
@@ -46,14 +48,19 @@ def _length(value: Sized) -> int:
     return value.shape[0] if isinstance(value, Tensor) else len(value)
 
 
+def _source_modules(network: nn.Module) -> set[str]:
+    """Return the names of the Python modules that define the network's classes, other than torch's and Ray's."""
+    names = {kind.__module__ for layer in network.modules() for kind in type(layer).__mro__}
+    libraries = {"torch", "ray", *sys.stdlib_module_names}
+    return {name for name in names & sys.modules.keys() if name.partition(".")[0] not in libraries}
+
+
 @contextmanager
 def _symbolic_len(network: nn.Module) -> Iterator[None]:
     """Let `len(batch)` stay a variable in the files of the network's classes. Python's own `len` would fix it."""
-    names = {kind.__module__ for layer in network.modules() for kind in type(layer).__mro__}
     with ExitStack() as stack:
-        for name in names & sys.modules.keys():
-            is_library = name.partition(".")[0] in ("torch", "ray") or name in sys.stdlib_module_names
-            if not is_library and not hasattr(sys.modules[name], "len"):
+        for name in _source_modules(network):
+            if not hasattr(sys.modules[name], "len"):
                 stack.enter_context(patch.object(sys.modules[name], "len", _length, create=True))
         yield
 
@@ -92,11 +99,26 @@ def _label(model: onnx_ir.Model, ports: Ports, interface: Mapping[str, Any]) -> 
     model.metadata_props["description"] = json.dumps({key: interface[key] for key in PUBLISHED_KEYS})
 
 
-def _root_cause(error: BaseException) -> str:
+def _users_line(error: BaseException, network: nn.Module) -> str | None:
+    """Return the last line of the user's network that an error has passed through."""
+    names = {name for name in _source_modules(network) if not name.startswith("runsleuth.")}
+    files = {getattr(sys.modules[name], "__file__", None) for name in names}
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
+    return quoted_line(frames[-1]) if frames else None
+
+
+def _root_cause(error: BaseException, network: nn.Module) -> str:
     """Return the first line of the innermost error. The exporter wraps that in pages of advice."""
     while error.__cause__:
         error = error.__cause__
-    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, GuardOnDataDependentSymNode):
+        line = _users_line(error, network)
+        place = f" ({line})" if line else ""
+        return (
+            f"what it does depends on the values in a tensor{place}, and a graph takes the same steps for every input. "
+            "Use torch.where in place of an if or a loop on such a value."
+        )
+    first_line = message_of(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line:.300}"
 
 
@@ -113,5 +135,5 @@ def onnx_graph(module: PolicyModule, interface: Mapping[str, Any]) -> bytes:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(_root_cause(error)) from error
+        raise InputError(_root_cause(error, module)) from error
     return graph
