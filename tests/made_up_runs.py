@@ -1,5 +1,7 @@
 """Run folders with chosen results and checkpoints, for tests that need no training."""
 
+import sys
+
 import numpy as np
 
 from runsleuth.runs.checkpoint import Checkpoint
@@ -41,3 +43,10 @@ def checkpoint_of(iteration):
 def contents(folder):
     """Return every file's bytes, and None for every folder."""
     return {path.relative_to(folder): path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+def forget_imports(folder):
+    """Drop the modules that were imported from a folder, as a new command would not have them."""
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{folder}/"):
+            del sys.modules[name]

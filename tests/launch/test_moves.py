@@ -2,13 +2,16 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import yaml
 
-from made_up_runs import checkpoint_of, contents, row_of
+from made_up_runs import checkpoint_of, contents, forget_imports, row_of
 from runsleuth.analysis import load, summarize
 from runsleuth.errors import InputError
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.files import DamageWarning
 from runsleuth.launch.preparation import checked_plan, open_run, open_sweep
 from runsleuth.launch.run_record import record_start
 from runsleuth.launch.sweep.leaderboard import conclude
@@ -238,3 +241,58 @@ def test_a_resume_of_nothing_leaves_no_folder(tmp_path):
     with pytest.raises(InputError, match="no run to resume"), open_run(None, [], str(tmp_path / "a/b"), True):
         pass
     assert contents(tmp_path) == {}
+
+
+def test_a_winner_follows_its_project_and_a_copy_of_it_is_told_how_to(project, tmp_path):
+    conclude(*begin_sweep(project))
+    copy = shutil.copy(project / "sweep/best.yaml", tmp_path)
+    assert load_experiment(copy).env.id == f"{project}/2023/env.py:Market"
+    moved = project.rename(tmp_path / "moved")
+    forget_imports(project)
+    for file, year in [("best.yaml", 2023), ("best-2.yaml", 2024), ("setting-1-seed-0/experiment.yaml", 2023)]:
+        env = load_experiment(moved / "sweep" / file).env
+        assert (env.id, env.config["prices"]) == (f"{moved}/{year}/env.py:Market", f"{moved}/2023/prices.csv")
+    with pytest.raises(InputError, match=r"add --set env\.id=PATH/TO/FILE\.py:Market$"):
+        load_experiment(copy)
+
+
+def begin_tracked(project, uri="sqlite:///store"):
+    if not find_spec("mlflow"):
+        pytest.skip("needs mlflow")
+    write_file(project, trackers={"mlflow": {"tracking_uri": uri}})
+    begin(project, project / "runs/first")
+    (project / "store").touch()
+
+
+def resumed_uri(run, *overrides):
+    with open_run(None, overrides, str(run), True) as (experiment, _, _):
+        return experiment.trackers.mlflow.tracking_uri
+
+
+@pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize(
+    ("uri", "followed"),
+    [("sqlite:///store?timeout=9", "sqlite:///{}/my work/store?timeout=9"), ("store", "file://{}/my%20work/store")],
+)
+def test_a_local_mlflow_store_follows_its_project(project, tmp_path, move, uri, followed):
+    begin_tracked(project, uri)
+    move(project, tmp_path / "my work")
+    assert resumed_uri(tmp_path / "my work/runs/first") == followed.format(tmp_path)
+
+
+def test_a_run_that_moves_alone_keeps_its_mlflow_store_and_never_starts_another_unnoticed(project, tmp_path):
+    begin_tracked(project)
+    (tmp_path / "other/runs").mkdir(parents=True)
+    (tmp_path / "other/store").touch()
+    run = (project / "runs/first").rename(tmp_path / "other/runs/first")
+    assert resumed_uri(run) == f"sqlite:///{project}/store"
+    (tmp_path / "other/store").unlink()
+    (project / "store").unlink()
+    with pytest.warns(DamageWarning, match="a new one is started"):
+        resumed_uri(run)
+    shutil.move(project / "2023", tmp_path / "other")
+    shutil.rmtree(project)
+    with pytest.raises(InputError, match=r"whose folder is gone.*--set trackers\.mlflow\.tracking_uri="):
+        resumed_uri(run)
+    assert resumed_uri(run, "trackers.mlflow.tracking_uri=sqlite:///new.db") == f"sqlite:///{tmp_path}/new.db"
+    assert not project.exists()

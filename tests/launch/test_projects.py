@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from commands import train, write_experiment
+from made_up_runs import forget_imports
 from runsleuth.errors import InputError
 from runsleuth.files import DamageWarning
 from runsleuth.launch.evaluation import evaluate_named
+from runsleuth.launch.export import export
 
 SHOP = """
 import os
@@ -48,6 +50,21 @@ def test_a_moved_project_is_evaluated_and_resumed_without_its_file(project):
     run = project.rename(project.with_name("moved")) / "runs" / "first"
     assert evaluate_named(str(run))["episode_return"] == 3
     assert resumed_return(run) == 3
+
+
+def test_an_export_follows_its_project_and_one_outside_it_is_told_how_to(project, tmp_path):
+    for policy in (project / "policy", tmp_path / "outside"):
+        export(str(project / "runs" / "first"), str(policy))
+    moved = project.rename(tmp_path / "moved")
+    forget_imports(project)
+    assert evaluate_named(str(moved / "policy"))["episode_return"] == 3
+    remedies = {"env.id": f"{moved}/shop.py:Shop", "env.config.wages": moved / "wages.txt"}
+    overrides = []
+    for key, value in remedies.items():
+        with pytest.raises(InputError, match=f"If it has moved, add --set {key}=PATH"):
+            evaluate_named(str(tmp_path / "outside"), overrides=overrides)
+        overrides.append(f"{key}={value}")
+    assert evaluate_named(str(tmp_path / "outside"), overrides=overrides)["episode_return"] == 3
 
 
 def test_a_copied_project_reads_its_own_files(project):

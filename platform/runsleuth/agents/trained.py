@@ -76,7 +76,8 @@ def open_trained(name: str) -> Trained:
     with mirrored(Location(run) if chosen else location, _is_needed) as mirror:
         if (mirror.path / POLICY_FILE).exists():
             header, weights = read_policy(mirror.path)
-            return Trained(header["policy"], weights, header["source"], read_graph(mirror.path, header))
+            source = relocated(header["source"], mirror.path)
+            return Trained(header["policy"], weights, source, read_graph(mirror.path, header))
         if (mirror.path / SWEEP_FILE).exists():
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
         record = relocated(RunFolder(mirror.path).record(), mirror.path)

@@ -23,6 +23,7 @@ from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
 from runsleuth.runs.folder import flattened
 from runsleuth.runs.storage import Location
+from runsleuth.runs.written_experiments import with_moves_followed
 
 QUICKSTART = Path(__file__).with_name("quickstart.yaml")
 # The keys that name parts, with what a message calls each. A key may hold one part, or a list of them.
@@ -130,6 +131,10 @@ class Draft:
         try:
             find(code_id)
         except InputError as error:
+            is_lost = os.path.isabs(source) and not os.path.exists(localized(file))
+            if is_lost and not self._override_of(location) and location[: len(SPACE)] != SPACE:
+                remedy = f"If it has moved, add --set {dotted(location)}=PATH/TO/FILE.py:{name}"
+                raise self._error(location, f"{str(error).rstrip('.')}. {remedy}") from error
             raise self._error(location, str(error)) from error
         return code_id
 
@@ -280,6 +285,7 @@ def load_experiment(file: str | os.PathLike[str] | None, overrides: Sequence[str
     document = read_document(localized(path), source=QUICKSTART.name if file is None else os.fspath(file))
     if isinstance(document.data, dict):
         document.data.setdefault("name", path.stem)
+        document.data = with_moves_followed(document.data, path)
     return revise(document, path.parent, overrides, home=None if file is None else path.parent)
 
 

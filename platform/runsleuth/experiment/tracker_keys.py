@@ -7,9 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_serializer
 
 from runsleuth.experiment.fields import Section
 from runsleuth.files import user_path
+from runsleuth.runs.local_store import SQLITE
 from runsleuth.uri_secrets import masked
 
-SQLITE = "sqlite:///"
 Text = Annotated[str, Field(min_length=1)]
 
 

@@ -12,6 +12,7 @@ from runsleuth.errors import InputError, require_extra
 from runsleuth.files import make_writable_folder
 from runsleuth.launch.new_file import new_file
 from runsleuth.launch.stored_module import network_name, stored_module
+from runsleuth.runs.relocation import whereabouts
 from runsleuth.runs.storage import Location, mirrored
 
 ONNX_MODULES = ("onnx", "onnxruntime", "onnxscript")
@@ -43,7 +44,8 @@ def export(run: str, out: str) -> dict[str, Any]:
         if trained.needs_users_code:
             graph = _graph_of(trained, "exporting your own network")
         make_writable_folder(mirror.path)
-        write_policy(mirror.path, trained.description, trained.weights, trained.source, graph)
+        source = trained.source | whereabouts(trained.source.get("experiment", {}), mirror.path)
+        write_policy(mirror.path, trained.description, trained.weights, source, graph)
         mirror.push()
     return _summary(trained, mirror.location)
 

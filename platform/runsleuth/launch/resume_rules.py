@@ -1,5 +1,6 @@
 """Decides whether a stored run or sweep has more to do, and which changes to its experiment it can honour."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,9 +9,11 @@ from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked
 from runsleuth.experiment.fields import AUTO
 from runsleuth.experiment.schema import Experiment
+from runsleuth.files import warn_of_damage
 from runsleuth.launch.moved_files import Moves
-from runsleuth.runs.fingerprints import is_path
+from runsleuth.runs.fingerprints import JOB_FOLDER, is_path
 from runsleuth.runs.folder import RunFolder, flattened
+from runsleuth.runs.local_store import URI_KEY, store_path, tracking_uri
 from runsleuth.runs.sweeps import PlannedTrial, SweepRecord
 
 # What a resumed run may not change, with the reason: whole dotted keys, and then all keys that start in a given way.
@@ -88,6 +91,21 @@ def _real_changes(stored: Mapping[str, Any], asked: Experiment, moves: Moves) ->
     return {key: change for key, change in changes.items() if not moves.is_same(key, change.old, change.new)}
 
 
+def _check_store_is_there(stored: Mapping[str, Any], asked: Experiment, project_folders: Sequence[Path]) -> None:
+    """Keep MLflow from starting afresh unnoticed, in the place of a local store that has been moved or deleted."""
+    uri = tracking_uri(asked.stored())
+    store = store_path(uri)
+    if store is None or uri != tracking_uri(stored) or os.path.exists(store):
+        return
+    may_be_on_a_new_machine = any(JOB_FOLDER.match(str(folder)) for folder in project_folders)
+    if not os.path.exists(store.parent) and not may_be_on_a_new_machine:
+        raise InputError(
+            f"cannot resume with the MLflow store {store}, whose folder is gone. "
+            f"Name its new place with --set {URI_KEY}=URI, or go on without it with --set trackers.mlflow=false."
+        )
+    warn_of_damage(f"the MLflow store {store} is gone, so a new one is started there.")
+
+
 def check_same_sweep(
     experiment: Experiment, trials: Sequence[PlannedTrial], record: SweepRecord, project_folders: Sequence[Path]
 ) -> None:
@@ -103,6 +121,7 @@ def check_same_sweep(
             raise InputError(
                 f"cannot resume without the trial {trial.name}: sweep.seeds and sweep.samples may only grow"
             )
+    _check_store_is_there(record.experiment, experiment, project_folders)
 
 
 def _why_fixed(key: str) -> str | None:
@@ -143,6 +162,7 @@ def resumed(
     for key, change in changed_keys(record.get("env", provenance), provenance).items():
         raise _refusal(key, change, "the data is not what the run began on")
     _check_phases(stored, asked)
+    _check_store_is_there(stored, experiment, project_folders)
 
     kept = {key: stored["workers"][key] for key, value in asked["workers"].items() if value == AUTO}
     kept.pop("gpus_per_learner", None)  # A GPU may have come or gone, and changes nothing but the speed.

@@ -15,9 +15,8 @@ from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.yaml_reader import dump
 from runsleuth.files import write_whole
 from runsleuth.launch.resume_rules import changed_keys
-from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import EPISODES_FILE, ERROR_FILE, EXPERIMENT_FILE, RunFolder
-from runsleuth.runs.relocation import FOLDER_KEY
+from runsleuth.runs.relocation import whereabouts
 
 RECORDED_PACKAGES = ("ray", "torch", "gymnasium", "numpy")
 NO_ROOM_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -45,8 +44,7 @@ def record_start(run: RunFolder, experiment: Experiment, iteration: int = 0, **f
     """
     stored = experiment.stored()
     facts["versions"] = _versions()
-    facts["fingerprints"] = fingerprints_of(stored)
-    facts[FOLDER_KEY] = str(run.path)
+    facts |= whereabouts(stored, run.path)
     if run.exists():
         facts["earlier"] = _earlier_settings(run.record(), stored, iteration)
         for stale in (ERROR_FILE, EPISODES_FILE):

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from runsleuth.files import read_json, write_whole
-from runsleuth.runs.fingerprints import fingerprints_of
 from runsleuth.runs.folder import SWEEP_FILE
+from runsleuth.runs.relocation import whereabouts
 from runsleuth.runs.schemas import SweepShape, check_shape
 
 FORMAT_VERSION = 1
@@ -34,8 +34,8 @@ class SweepRecord:
 
 
 def write_sweep(folder: Path, record: SweepRecord) -> None:
-    """Write the sweep's record, with fresh fingerprints of the files that its experiment names."""
-    content = {"format_version": FORMAT_VERSION, **asdict(record), "fingerprints": fingerprints_of(record.experiment)}
+    """Write the sweep's record, with its place and fresh fingerprints of the files that its experiment names."""
+    content = {"format_version": FORMAT_VERSION, **asdict(record), **whereabouts(record.experiment, folder)}
     write_whole(folder / SWEEP_FILE, json.dumps(content, indent=2).encode())
 
 

@@ -161,7 +161,8 @@ class Logs:
         self._root = self.path if self.path.is_dir() else self.path.parent
         self._files = partitions.parquet_files(self.path) if self.path.is_dir() else [self.path]
         if not self.path.exists() or not self._files:
-            raise InputError(f"no logs at {self.path}: give a Parquet file, or a folder of them")
+            remedy = "" if self.path.exists() else ". If an experiment's logs have moved, add --set logs=PATH"
+            raise InputError(f"no logs at {self.path}: give a Parquet file, or a folder of them{remedy}")
         self._widths: Widths | None = None  # set by the first rows read, and required of all others
 
     def _folder_columns(self, path: Path, stored: list[str]) -> dict[str, pa.Scalar]:

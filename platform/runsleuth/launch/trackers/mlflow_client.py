@@ -12,9 +12,9 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from runsleuth.errors import InputError
-from runsleuth.experiment.tracker_keys import SQLITE
 from runsleuth.launch.trackers.client import Point, TrackedRun
 from runsleuth.runs.folder import flattened
+from runsleuth.runs.local_store import SQLITE
 
 ID_TAG = "runsleuth.id"
 STATUSES = {"finished": "FINISHED", "failed": "FAILED"}  # Any other is KILLED.

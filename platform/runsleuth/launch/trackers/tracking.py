@@ -12,10 +12,11 @@ from typing import Any
 
 from runsleuth.errors import InputError, WorkError, require_extra
 from runsleuth.experiment.schema import SECRET_NAME, Experiment
-from runsleuth.experiment.tracker_keys import SQLITE, anchored_uri
+from runsleuth.experiment.tracker_keys import anchored_uri
 from runsleuth.launch.trackers.client import Point, TrackedRun
 from runsleuth.launch.trackers.sender import Sender
 from runsleuth.runs.folder import RunFolder
+from runsleuth.runs.local_store import SQLITE
 from runsleuth.uri_secrets import masked
 
 TRACKERS_FOLDER = "trackers"
