@@ -168,7 +168,7 @@ def test_a_refused_password_is_not_quoted_back(tmp_path):
     done = CliRunner().invoke(app, ["train", str(file), "--set", assignment])
     assert done.exit_code == 2
     for message in (str(refusal.value), done.stderr):
-        assert "postgresql://***@127.0.0.1/db" in message
+        assert "must not hold a password" in message
         assert "hunter2" not in message
 
 

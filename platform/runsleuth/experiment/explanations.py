@@ -96,10 +96,8 @@ def explain(error: ValidationError, schema: type[Experiment]) -> tuple[KeyPath, 
     location = details["loc"]
     name = dotted(location)
     if details["type"] == "extra_forbidden":
-        return (
-            location,
-            f'unknown key "{name}". {zoo_hint(location, details["input"]) or _hint_for_unknown_key(location, schema)}',
-        )
+        hint = zoo_hint(location, details["input"]) or _hint_for_unknown_key(location, schema)
+        return location, f'unknown key "{name}". {hint}'
     if details["type"] == "missing":
         return location, f'the key "{name}" is required'
     if details["type"] == "value_error":

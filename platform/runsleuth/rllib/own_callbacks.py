@@ -4,7 +4,7 @@ RLlib mixes a callback's numbers with hundreds of its own. So each one is logged
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -58,9 +58,9 @@ class _CopyingLogger:
         for name in value_dict:
             self._copy_to_result((*force_tuple(key), name))
 
-    def _copy_to_result(self, key: tuple[str, ...]) -> None:
+    def _copy_to_result(self, key: Sequence[str]) -> None:
         assert self._result is not None
-        self._result.setdefault(OWN_METRICS, {})["/".join(key)] = self._logger.peek(key)
+        self._result.setdefault(OWN_METRICS, {})["/".join(key)] = self._logger.peek(tuple(key))
 
 
 def _call(hook: Callable[..., None], name: str, **arguments: Any) -> None:

@@ -87,7 +87,8 @@ def test_a_job_reads_what_train_would_while_the_original_files_are_gone(head, tm
     assert "succeeded" in log_of(head, done)
     assert returns_in(tmp_path / "run") == {451}
     (tmp_path / "gone").rename(tmp_path / "machine")
-    assert load_experiment(tmp_path / "run" / "experiment.yaml").env == load_experiment(path).env
+    stored = load_experiment(tmp_path / "run" / "experiment.yaml")
+    assert stored.env == load_experiment(path, ["env.vectorization=sync"]).env
 
 
 def test_the_example_with_its_own_encoder_wrapper_metric_and_callback_runs_as_a_job(head, tmp_path):
