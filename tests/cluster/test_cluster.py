@@ -1,3 +1,4 @@
+import inspect
 import ipaddress
 import logging
 import os
@@ -6,6 +7,7 @@ import socket
 import psutil
 import pytest
 import ray
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
 
 from commands import running, runsleuth, toy, write_experiment
 from runsleuth.cluster import ray_private
@@ -40,6 +42,13 @@ def test_a_single_process_run_starts_no_cluster_leaves_no_folder_and_logs_no_not
         assert algorithm.train()["episodes"] > 0
     assert not (tmp_path / "ray_results").exists()
     assert [record.getMessage() for record in records] == []
+
+
+def test_a_connector_keeps_its_arguments_for_checkpoints_without_reading_the_whole_stack(monkeypatch):
+    ray_private.build_connectors_quickly()
+    monkeypatch.setattr(inspect, "stack", lambda: pytest.fail("the whole stack was read"))
+    _, arguments = FrameStackingEnvToModule(num_frames=3).get_ctor_args_and_kwargs()
+    assert arguments["num_frames"] == 3
 
 
 def test_the_core_count_is_this_machines():

@@ -1,13 +1,16 @@
 """Holds every use of a private Ray name. A test fails when one of them moves."""
 
 import importlib
+import inspect
 import json
 import logging
 import os
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -80,6 +83,26 @@ def runner_arguments_by_value() -> Iterator[None]:
         yield
     finally:
         module.ray = before
+
+
+class _InspectWithShortStack:
+    """Stands in for the module `inspect`, with a `stack` of two frames and no source lines."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(inspect, name)
+
+    @staticmethod
+    def stack() -> list[SimpleNamespace]:
+        return [SimpleNamespace(frame=sys._getframe(1)), SimpleNamespace(frame=sys._getframe(2))]
+
+
+def build_connectors_quickly() -> None:
+    """Keep each of RLlib's connectors from reading the whole stack's source, only to find its caller's arguments.
+
+    That searches every imported module for each frame, and can take most of the time of building an algorithm.
+    """
+    module: Any = importlib.import_module("ray.rllib.connectors.connector_v2")
+    module.inspect = _InspectWithShortStack()
 
 
 class NoLogFolder:
