@@ -36,7 +36,7 @@ WHEREABOUTS_SECONDS = 1  # for a stuck env's process to say where it is
 MAIN = "__main__"
 # Each group of envs costs the runner one more pass through its network for each step.
 SMALLEST_GROUP = 4
-MOST_GROUPS = 4
+MOST_GROUPS = 8
 
 Request = tuple[Any, ...]  # the name of a method of the env's server, and then its arguments
 
