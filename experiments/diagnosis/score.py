@@ -1,52 +1,122 @@
-"""Scores the shipped agent and `rules` on a folder of scripts, whose `truth.tsv` has `script`, `cause` and `detail`.
+"""Scores `diagnose` on folders of scripts whose faults are known, with the shipped agent and with `rules`.
 
-python experiments/diagnosis/score.py experiments/diagnosis/scripts
+    python experiments/diagnosis/score.py experiments/diagnosis/scripts [FOLDER]... [--keep REPORTS]
+
+A folder's `truth.tsv` has the columns `script`, `cause` and `detail`. It may also have `folder` (to run the script
+in), `arguments` and `task`. With `--keep`, each probe's report is stored there, and a stored one is not made again.
 """
 
+import argparse
+import contextlib
 import csv
-import sys
+import hashlib
+import json
+import shlex
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from runsleuth.debugger.catalog import HEALTHY
+from runsleuth.debugger.diagnose.checks.run import WatchedRun
+from runsleuth.debugger.diagnose.checks.table import examine
 from runsleuth.debugger.diagnose.consultant import consultant
 from runsleuth.debugger.diagnose.consultation import consult
-from runsleuth.debugger.diagnose.diagnosis import conclude, default_agent
+from runsleuth.debugger.diagnose.diagnosis import default_agent
+from runsleuth.debugger.diagnose.judgement import Ground, Verdict, judge
 from runsleuth.debugger.diagnose.script_run import run_script
-from runsleuth.debugger.evidence.records import Observed
 from runsleuth.environments.offer import Agent
 
-
-def observe(script: Path) -> Observed:
-    """Run a script under the probe, with the command's default limits. Exit if it does not complete."""
-    run = run_script([str(script)], max_steps=3000, timeout=300, quiet=True)
-    if run.observed is None or not run.completed:
-        sys.exit(f"{script} did not train to its end: {run.ending}")
-    return run.observed
+HIGH_CONFIDENCE = 0.9
 
 
-def print_score(agent: Agent, truths: list[dict[str, str]], observations: list[Observed]) -> None:
-    """Print each script that the agent gets wrong, and how many broken and healthy ones it gets right."""
-    verdicts = {"broken": [], "healthy": []}
-    for truth, observed in zip(truths, observations, strict=True):
-        diagnosis = conclude(observed, consult(agent, observed["evidence"]))
-        is_right = diagnosis.cause == truth["cause"] and (diagnosis.detail or "") == truth["detail"]
-        verdicts["healthy" if truth["cause"] == HEALTHY else "broken"].append(is_right)
+@dataclass(frozen=True)
+class Script:
+    """This is one row of a `truth.tsv`."""
+
+    folder: Path
+    arguments: list[str]
+    fault: str  # a cause, a code bug or "healthy"
+    task: str | None
+
+    def __str__(self) -> str:
+        return f"{self.folder.name}/{self.arguments[0]}"
+
+
+def read_truth(folder: Path) -> list[Script]:
+    rows = csv.DictReader((folder / "truth.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE)
+    return [
+        Script(
+            folder=(folder / row.get("folder", "")).resolve(),
+            arguments=[row["script"], *shlex.split(row.get("arguments", ""))],
+            fault=row["detail"] or row["cause"],
+            task=row.get("task"),
+        )
+        for row in rows
+    ]
+
+
+def observe(script: Script, kept: Path | None) -> WatchedRun | None:
+    """Run a script under the probe, with the command's default limits. Print whatever went wrong in doing so."""
+    name = hashlib.sha256(repr((script.folder, script.arguments)).encode()).hexdigest()[:16]
+    path = kept / f"{name}.json" if kept else None
+    if path and path.exists():
+        report = json.loads(path.read_text())
+    else:
+        with contextlib.chdir(script.folder):
+            run = run_script(script.arguments, max_steps=3000, timeout=300, quiet=True)
+        report = {"observed": run.observed, "ending": run.ending, "probe_failure": run.probe_failure}
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(report))
+    if report["ending"] not in ("finished", "step limit") or report["probe_failure"]:
+        print(f"{script} ended as {report['ending']}, and the probe's failure was {report['probe_failure']}")
+    return report["observed"] and WatchedRun(report["observed"], finished=report["ending"] == "finished")
+
+
+def verdict_on(run: WatchedRun | None, agent: Agent | None) -> Verdict:
+    if run is None:
+        return Verdict(doubt="no training was seen")
+    return judge(run, examine(run).signs, consult(agent, run.evidence) if agent else None)
+
+
+def print_score(scripts: list[Script], verdicts: list[Verdict]) -> None:
+    """Print each script that is not named rightly, the totals, and how often each ground was right."""
+    outcomes: Counter[tuple[str, str]] = Counter()
+    by_ground: dict[Ground, list[bool]] = {ground: [] for ground in Ground}
+    confident = []
+    for script, verdict in zip(scripts, verdicts, strict=True):
+        named = verdict.faults[0].name if verdict.faults else None if verdict.doubt else HEALTHY
+        is_right = named == script.fault
+        outcome = "right" if is_right else {None: "no cause", HEALTHY: "called healthy"}.get(named, "wrong fault")
+        outcomes["healthy" if script.fault == HEALTHY else "broken", outcome] += 1
         if not is_right:
-            expected = truth["detail"] or truth["cause"]
-            print(f"  {truth['script']} is {expected}, not {diagnosis.detail or diagnosis.cause}")
-    for kind, rights in verdicts.items():
-        print(f"  {kind}: {rights.count(True)} of {len(rights)} right")
+            print(f"  {script} is {script.fault}, not: {named or verdict.doubt}")
+        if verdict.ground:
+            by_ground[verdict.ground].append(is_right)
+        if verdict.confidence >= HIGH_CONFIDENCE:
+            confident.append(is_right)
+    for (truth, outcome), count in sorted(outcomes.items()):
+        print(f"  {truth} scripts, {outcome}: {count}")
+    for ground, rights in by_ground.items():
+        print(f"  {ground.value}: {sum(rights)} of {len(rights)} right")
+    print(f"  at {HIGH_CONFIDENCE:.0%} confidence or more: {sum(confident)} of {len(confident)} right")
 
 
-def main(folder: Path) -> None:
-    """Run each script once, and score both agents on what was observed."""
-    truths = list(csv.DictReader((folder / "truth.tsv").read_text().splitlines(), delimiter="\t"))
-    observations = [observe(folder / truth["script"]) for truth in truths]
-    agents = {"the shipped agent": default_agent(), "rules": consultant("rules")}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path)
+    parser.add_argument("--keep", type=Path)
+    options = parser.parse_args()
+    scripts = [script for folder in options.folders for script in read_truth(folder)]
+    runs = [observe(script, options.keep and options.keep.resolve()) for script in scripts]
+    for script, run in zip(scripts, runs, strict=True):
+        if run and script.task not in (None, run.observed["task"]):
+            print(f"{script} is {script.task}, not {run.observed['task']}")
+    agents = {"the shipped agent": default_agent(), "rules": consultant("rules"), "no agent": None}
     for name, agent in agents.items():
         print(f"\n{name}")
-        print_score(agent, truths, observations)
+        print_score(scripts, [verdict_on(run, agent) for run in runs])
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

@@ -106,7 +106,7 @@ def _verdicts(attempts: "list[Attempt]", diagnosis: "Diagnosis") -> list[str]:
             f"{verdict}: with {attempt.fix} the final training loss goes from {attempt.before:.3g} to "
             f"{attempt.after:.3g}. An unchanged rerun differs by {attempt.noise:.2g}."
         )
-    if diagnosis.advice and not diagnosis.advised_fixes:
+    if diagnosis.faults and not diagnosis.advised_fixes:
         lines.append("Not verified: hooks cannot make the change above.")
     return lines
 
@@ -127,7 +127,7 @@ def _present(session: "SessionResult", max_steps: int, timeout: float) -> tuple[
 
     lines = [*_notes(run, max_steps, timeout), str(diagnosis)]
     result = asdict(diagnosis) | {"ending": ending, "isolation": run.isolation.mode}
-    del result["curves"]
+    del result["curves"], result["further_changes"]
     if session.attempts is not None:
         lines += _verdicts(session.attempts, diagnosis)
         advised = [attempt for attempt in session.attempts if attempt.fix in diagnosis.advised_fixes]

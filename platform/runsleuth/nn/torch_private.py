@@ -33,6 +33,21 @@ def result_shape(node: Node) -> tuple[int, ...]:
     return tuple(node._input_metadata[0].shape)
 
 
+def saved_by(node: Node, name: str) -> Any:
+    """Return what an autograd node has kept of its operation, such as "self", "result" or "dim", or else None."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def forward_order(node: Node) -> int:
+    """Return a number that grows with each operation of the forward pass."""
+    return node._sequence_nr()
+
+
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    """Remove the hooks that see a module's output. Those that run before it stay, since `weight_norm` is one."""
+    module._forward_hooks.clear()
+
+
 def is_in_function_transform() -> bool:
     """Return whether this call is inside `vmap` or another transform of `torch.func`."""
     return torch._C._functorch.peek_interpreter_stack() is not None

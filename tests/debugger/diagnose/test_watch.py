@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
+from runsleuth.debugger.diagnose.checks.advice import ADVICE
 from torch import nn
 
 import runsleuth
 from commands import ROOT
-from runsleuth.debugger.diagnose.checks.advice import ADVICE
 from runsleuth.debugger.diagnose.diagnosis import conclude
 from runsleuth.debugger.diagnose.script_run import Run
 from runsleuth.debugger.diagnose.verifier import Verifier

@@ -26,7 +26,7 @@ from runsleuth.debugger.diagnose.sandbox.isolation import Isolation
 from runsleuth.debugger.diagnose.sandbox.places import remove_scratch
 from runsleuth.debugger.diagnose.sandbox.refusals import explain_failure, may_hide_refusal, read_notes, refused_paths
 from runsleuth.debugger.diagnose.sandbox.supervisor import end_strays, supervisor_command
-from runsleuth.debugger.evidence.records import Observed
+from runsleuth.debugger.evidence.facts import Observed
 from runsleuth.errors import InputError, WorkError
 
 Ending = Literal["finished", "step limit", "crashed", "blocked", "timeout", "interrupted"]

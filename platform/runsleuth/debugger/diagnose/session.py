@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runsleuth.debugger.catalog import CLIP_FIX
-from runsleuth.debugger.diagnose.checks.advice import ADVICE
+from runsleuth.debugger.diagnose.checks.table import CHECKS
 from runsleuth.debugger.diagnose.consultation import consult
 from runsleuth.debugger.diagnose.diagnosis import Diagnosis, conclude
 from runsleuth.debugger.diagnose.script_run import Run, run_script
@@ -14,7 +14,7 @@ from runsleuth.environments.offer import Agent
 SEED = 0  # for a script that sets none, where reruns must be alike
 RESTARTS = 3  # that the agent may ask for
 # These are the keys of `HOOK_FIXES`. Importing that table would load torch, which the command itself does not need.
-FIXES_BY_HOOKS = {CLIP_FIX, *(fix for advice in ADVICE.values() for fix in advice.fixes)}
+FIXES_BY_HOOKS = {CLIP_FIX, *(fix for check in CHECKS for fix in check.fixes)}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ def diagnose(
     if observed is None:
         return SessionResult(run, diagnosis=None)
     evidence = observed["evidence"]
-    first_diagnosis = conclude(observed, consult(agent, evidence))
+    finished = run.ending == "finished"
+    first_diagnosis = conclude(observed, consult(agent, evidence), finished=finished)
     if not verify or not run.completed:
         return SessionResult(run, first_diagnosis)
 
@@ -47,7 +48,7 @@ def diagnose(
     verifier = Verifier(evidence["curves"], rerun)
     try:
         cause = consult(agent, evidence, restarts=RESTARTS, fixes=FIXES_BY_HOOKS, rerun=verifier.rerun)
-        second_diagnosis = conclude(observed, cause)
+        second_diagnosis = conclude(observed, cause, finished=finished)
         diagnosis = second_diagnosis if second_diagnosis.cause else first_diagnosis
         verifier.try_until_verified(diagnosis.advised_fixes)  # whatever the agent chose to try
         return SessionResult(run, diagnosis, attempts=[verifier.judge(fix) for fix in verifier.tried])

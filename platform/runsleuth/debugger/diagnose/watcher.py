@@ -15,11 +15,12 @@ class Watch:
 
     def __init__(self, probe: ScriptProbe) -> None:
         self._probe = probe
+        self.finished = False  # whether the block has run to its end
 
     def diagnose(self) -> Diagnosis:
         """Diagnose the training so far.
 
-        The result has `cause`, `detail`, `confidence` and `findings`, and prints as text.
+        The result has the keys of `diagnose --json` as attributes, and prints as text.
         """
         if not self._probe.backward_passes:
             raise InputError("nothing has trained inside watch(): there was no backward pass")
@@ -27,11 +28,13 @@ class Watch:
             message = "runsleuth's probe missed part of the run, so the diagnosis may be wrong"
             warnings.warn(f"{message}: {one_line(self._probe.failure)}", RuntimeWarning, stacklevel=2)
         observed = self._probe.observed()
-        return conclude(observed, consult(default_agent(), observed["evidence"]))
+        return conclude(observed, consult(default_agent(), observed["evidence"]), finished=self.finished)
 
 
 @contextmanager
 def watch() -> Iterator[Watch]:
     """Record whatever trains inside the block, without changing any of its numbers. Files are written as usual."""
     with ScriptProbe() as probe:
-        yield Watch(probe)
+        watching = Watch(probe)
+        yield watching
+        watching.finished = True

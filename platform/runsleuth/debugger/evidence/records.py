@@ -128,15 +128,3 @@ class Evidence(TypedDict):
     modes: Modes
     weights: Weights
     code: Code
-
-
-class Observed(TypedDict):
-    """This holds the evidence of a user's script, and what else the probe saw directly."""
-
-    evidence: Evidence
-    steps: int  # optimizer steps
-    lines: dict[str, tuple[str, int]]  # where each kind of call was first made
-    unused_layers: list[str]
-    nonfinite_batches: int
-    never_shuffled: bool
-    several_losses: bool  # optimizers take turns, each after a backward pass of its own, as a GAN's do

@@ -4,10 +4,14 @@ import functools
 import inspect
 import os
 import sysconfig
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
+from types import FrameType
 
 import torch
+
+from runsleuth.debugger.evidence.facts import Line
 
 PACKAGE_FOLDER = Path(str(resources.files("runsleuth")))
 # These folders wrap the user's calls, at whatever depth they lie in the package. The rest of the package counts as the
@@ -26,20 +30,49 @@ def is_probe_file(file: str) -> bool:
     return not WRAPPING_FOLDERS.isdisjoint(folder.relative_to(PACKAGE_FOLDER).parts)
 
 
-def calling_line() -> tuple[str, int]:
+@functools.lru_cache(maxsize=1024)
+def _is_library_file(file: str) -> bool:
+    return file.startswith(LIBRARY_FOLDERS) or "site-packages" in file
+
+
+def _is_script_file(file: str) -> bool:
+    """Return whether a file is part of what is probed. Generated code, such as `<string>`, has no lines to show."""
+    return not file.startswith("<") and not is_probe_file(file)
+
+
+def is_users_file(file: str) -> bool:
+    """Return whether a source file is the user's own, and not a library's."""
+    return _is_script_file(file) and not _is_library_file(file)
+
+
+def stack() -> Iterator[FrameType]:
+    """Yield the frames that led here, from the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> list[FrameType]:
+    """Return the frames of the user's own code, from the innermost outwards."""
+    return [frame for frame in stack() if is_users_file(frame.f_code.co_filename)]
+
+
+def line_of(frame: FrameType) -> Line:
+    """Return the file and line that a frame is at."""
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def calling_line() -> Line:
     """Return the file and line of the innermost frame of the user's own code.
 
     If the stack holds none, the innermost frame of a library other than torch stands in. Failing that, it is ("", 0).
     """
     library_line = None
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in stack():
         file = frame.f_code.co_filename
-        is_generated = file.startswith("<")  # such as <string> or <frozen runpy>
-        if not is_generated and not is_probe_file(file):
-            if not file.startswith(LIBRARY_FOLDERS) and "site-packages" not in file:
-                return file, frame.f_lineno
-            if library_line is None and not file.startswith(TORCH_FOLDER):
-                library_line = (file, frame.f_lineno)
-        frame = frame.f_back
+        if is_users_file(file):
+            return line_of(frame)
+        if library_line is None and _is_script_file(file) and not file.startswith(TORCH_FOLDER):
+            library_line = line_of(frame)
     return library_line or ("", 0)

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.autograd.graph import Node
 
 from runsleuth.nn.torch_private import result_shape
@@ -24,31 +26,50 @@ class Graph:
     broadcast: bool = False  # a hand-written loss takes the difference of [n, 1] and [n]
 
 
-def read_graph(root: Node | None) -> Graph:
-    """Walk the graph back from a tensor's `grad_fn`."""
-    graph = Graph()
+def sources_of(node: Node) -> list[Node]:
+    """Return the nodes that made a node's inputs. An input that takes no gradient has none."""
+    return [source for source, _ in node.next_functions if source is not None]
+
+
+def nodes_behind(root: Node | None, *, stops_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Yield each node of a graph once, from a tensor's `grad_fn` back. A node that it stops at is left out."""
     pending = [root] if root is not None else []
     visited = set(pending)
     while pending:
         node = pending.pop()
-        operation = _operation(node)
-        if hasattr(node, "variable"):  # torch gives only a leaf's node this attribute
-            graph.reached.add(id(node.variable))
+        if stops_at and stops_at(node):
+            continue
+        yield node
+        for source in sources_of(node):
+            if source not in visited:
+                visited.add(source)
+                pending.append(source)
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """Return the tensor whose gradient a node accumulates, or None for the node of an operation."""
+    return getattr(node, "variable", None)
+
+
+def read_graph(root: Node | None) -> Graph:
+    """Walk the graph back from a tensor's `grad_fn`."""
+    graph = Graph()
+    for node in nodes_behind(root):
+        operation = operation_of(node)
+        leaf = leaf_of(node)
+        if leaf is not None:
+            graph.reached.add(id(leaf))
         elif operation in ACTIVATIONS:
             graph.activations[operation.lower()] += 1
         elif operation == "Sub" and not graph.reached and not graph.activations:
             # The walk has met nothing of the model yet, so this subtraction belongs to the loss.
-            graph.broadcast |= _pairs_every_row(node)
+            graph.broadcast |= pairs_every_row(node)
         elif operation in REDUNDANT_BEFORE and _preceding_operation(node) == REDUNDANT_BEFORE[operation]:
             graph.squashed_twice = True
-        for source, _ in node.next_functions:
-            if source is not None and source not in visited:
-                visited.add(source)
-                pending.append(source)
     return graph
 
 
-def _operation(node: Node) -> str:
+def operation_of(node: Node) -> str:
     """Return the name of a node's forward operation, such as "Relu" for "ReluBackward0"."""
     return node.name().partition("Backward")[0]
 
@@ -56,15 +77,15 @@ def _operation(node: Node) -> str:
 def _preceding_operation(node: Node) -> str | None:
     """Return the operation that made a node's first input, looking past any reshapes."""
     source = node.next_functions[0][0]
-    while source is not None and _operation(source) in RESHAPES:
+    while source is not None and operation_of(source) in RESHAPES:
         source = source.next_functions[0][0]
-    return None if source is None else _operation(source)
+    return None if source is None else operation_of(source)
 
 
-def _pairs_every_row(node: Node) -> bool:
-    """Return whether a subtraction turned n predictions into an [n, n] result."""
+def pairs_every_row(node: Node) -> bool:
+    """Return whether an elementwise operation turned n predictions into an [n, n] result."""
     shape = result_shape(node)
-    sources = [source for source, _ in node.next_functions if source is not None]
+    sources = sources_of(node)
     if len(shape) != 2 or len(sources) != 1:
         return False
     predictions = math.prod(result_shape(sources[0]))

@@ -4,16 +4,18 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from runsleuth.debugger.probe.losses import LOSSES, LossCall
+from runsleuth.debugger.probe.losses import LOG_PROBABILITY_LOSSES, LOSSES, LossCall, read_loss_call
 from runsleuth.nn.torch_private import is_fake, is_in_function_transform, outside_dispatch_modes, script_as
 
 Function = Callable[..., Any]  # one of torch's, or the wrapper that takes its place
@@ -35,10 +37,26 @@ LOOP_CALLS = [
 ]
 
 
+@dataclass(frozen=True)
+class ModuleCall:
+    """This is a call of an outermost module."""
+
+    module: nn.Module
+    args: Arguments
+    kwargs: Keywords
+    inputs: list[Tensor]  # the tensors among the arguments, without those named like a label or a mask
+
+
 class Listener:
     """A listener hears of torch's training calls. It ignores each one whose method it does not override."""
 
     hears_every_module = False  # whether `on_any_module` is called, which slows every layer
+
+    def on_parameter(self, module: nn.Module) -> None:
+        """Hear that a module is being given a parameter."""
+
+    def on_outer_call(self, call: ModuleCall) -> None:
+        """Hear of an outermost module's call with all its arguments, just before `before_forward`."""
 
     def before_forward(self, module: nn.Module, inputs: list[Tensor]) -> None:
         """Hear that an outermost module is about to run. `inputs` leaves out what is named like a label or a mask."""
@@ -46,11 +64,14 @@ class Listener:
     def after_forward(self, module: nn.Module, output: object) -> None:
         """Hear what an outermost module returned."""
 
-    def on_any_module(self, module: nn.Module, inputs: list[Tensor]) -> None:
+    def on_any_module(self, module: nn.Module, inputs: list[Tensor], is_outermost: bool) -> None:
         """Hear that a module at any depth is about to run."""
 
     def on_loss(self, call: LossCall) -> None:
         """Hear that one of torch's loss functions has returned."""
+
+    def on_log_probabilities(self, loss_name: str, given: Tensor) -> None:
+        """Hear what was given to one of `LOG_PROBABILITY_LOSSES`."""
 
     def on_comparison(self, first: object, second: object) -> None:
         """Hear that a tensor was compared for equality, as predictions are with labels."""
@@ -92,8 +113,15 @@ def tensors_in(value: object) -> list[Tensor]:
     return []
 
 
+def is_graph_batch(value: object) -> bool:
+    """Return whether a value is one of PyTorch Geometric's containers, without importing that library."""
+    return any(base.__module__.startswith("torch_geometric.data") for base in type(value).__mro__)
+
+
 def _inputs_in(value: object) -> list[Tensor]:
     """Return the tensors in a value, without those named like a label or a mask. A collator may put those first."""
+    if is_graph_batch(value):
+        value = getattr(value, "x", None)
     if isinstance(value, Mapping):
         value = [item for name, item in value.items() if not NOT_INPUTS.search(str(name))]
     if isinstance(value, tuple | list):
@@ -145,6 +173,7 @@ class _Relay:
         self._listener = listener
         self._in_module = False
         self._in_backward = False
+        self._in_listener = False  # what the listener itself does with torch is not reported
 
     def patches(self) -> Iterator[tuple[object, str, Wrap]]:
         """Yield the arguments of `replaced` for each function that is listened to."""
@@ -156,6 +185,8 @@ class _Relay:
             yield owner, name, self._followed_by(self._report_comparison)
         for name in LOSSES:
             yield nn.functional, name, self._followed_by(functools.partial(self._report_loss, name))
+        for name in LOG_PROBABILITY_LOSSES:
+            yield nn.functional, name, self._followed_by(functools.partial(self._report_log_probabilities, name))
         for caller, name, kind in LOOP_CALLS:
             yield caller, name, self._followed_by(functools.partial(self._report_call, kind))
 
@@ -172,13 +203,23 @@ class _Relay:
 
         return hook
 
+    def parameter_hook(self, module: nn.Module, *_: object) -> None:
+        """Report that a module is being given a parameter."""
+        if not _is_symbolic():
+            self._tell(self._listener.on_parameter, module)
+
     def _tell(self, report: Callable[..., None], *arguments: object) -> None:
         """Call the listener. If that raises, the listener decides whether the script sees the error."""
+        if self._in_listener:
+            return
+        self._in_listener = True
         try:
             with outside_dispatch_modes():
                 report(*arguments)
         except Exception as error:
             self._listener.on_error(error)
+        finally:
+            self._in_listener = False
 
     def _wrap_module_call(self, original: Function) -> Function:
         """Report the outermost module's calls. A global forward hook would put every submodule on torch's slow path."""
@@ -186,7 +227,7 @@ class _Relay:
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # A call during a backward pass is activation checkpointing, which repeats one that was reported.
-            if torch.compiler.is_compiling() or self._in_backward:
+            if torch.compiler.is_compiling() or self._in_backward or self._in_listener:
                 return original(module, *args, **kwargs)
             if listener.hears_every_module and not _is_symbolic():
                 self._tell(self._report_any_module, module, args, kwargs)
@@ -238,22 +279,20 @@ class _Relay:
         return wrap
 
     def _report_any_module(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
-        self._listener.on_any_module(module, tensors_in((args, kwargs)))
+        self._listener.on_any_module(module, tensors_in((args, kwargs)), not self._in_module)
 
     def _report_forward(self, module: nn.Module, args: Arguments, kwargs: Keywords) -> None:
         inputs = [tensor for tensor in _inputs_in((args, kwargs)) if _holds_numbers(tensor)]
+        self._listener.on_outer_call(ModuleCall(module, args, kwargs, inputs))
         self._listener.before_forward(module, inputs)
 
     def _report_loss(self, name: str, result: object, args: Arguments, kwargs: Keywords) -> None:
         if isinstance(result, Tensor) and _holds_numbers(result):  # under torch.fx it is a proxy
-            call = LossCall(
-                name=name,
-                prediction=args[0] if args else kwargs["input"],
-                target=args[1] if len(args) > 1 else kwargs["target"],
-                value=result,
-                reduction=kwargs.get("reduction", "mean"),
-            )
-            self._listener.on_loss(call)
+            self._listener.on_loss(read_loss_call(name, args, kwargs, result))
+
+    def _report_log_probabilities(self, name: str, result: object, args: Arguments, kwargs: Keywords) -> None:
+        if isinstance(result, Tensor) and _holds_numbers(result):
+            self._listener.on_log_probabilities(name, tensors_in((args, kwargs))[0])
 
     def _report_comparison(self, result: object, args: Arguments, kwargs: Keywords) -> None:
         if len(args) == 2 and isinstance(result, Tensor) and _holds_numbers(result):
@@ -279,6 +318,7 @@ def listening(listener: Listener) -> Iterator[None]:
     with ExitStack() as hooks:
         for owner, name, wrap in relay.patches():
             hooks.enter_context(replaced(owner, name, wrap))
+        hooks.enter_context(register_module_parameter_registration_hook(relay.parameter_hook))
         hooks.enter_context(register_optimizer_step_pre_hook(relay.step_hook(listener.on_optimizer)))
         hooks.enter_context(register_optimizer_step_post_hook(relay.step_hook(listener.after_step)))
         yield

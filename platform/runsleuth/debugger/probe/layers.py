@@ -109,7 +109,7 @@ class Layers:
                 self._batchnorms.append(module)
             elif isinstance(module, DROPOUTS) and module.p > 0:
                 self._dropouts.append(module)
-            parameters = [parameter for parameter in module.parameters(recurse=False) if _has_values(parameter)]
+            parameters = [parameter for parameter in module.parameters(recurse=False) if has_values(parameter)]
             if parameters and id(module) not in self.by_id:
                 kind = type(module).__name__
                 self.by_id[id(module)] = Layer(prefix + (name or kind), kind, parameters)
@@ -190,7 +190,7 @@ class Layers:
         }
 
 
-def _has_values(parameter: Tensor) -> bool:
+def has_values(parameter: Tensor) -> bool:
     """Return False for a lazy layer that never ran, and for a model on `meta` that `functional_call` fills."""
     return not nn.parameter.is_lazy(parameter) and not parameter.is_meta
 
@@ -198,7 +198,7 @@ def _has_values(parameter: Tensor) -> bool:
 def _is_frozen_on_purpose(batchnorm: nn.Module) -> bool:
     """Return whether it is in eval mode with statistics that it learned before, as in a pretrained backbone."""
     mean = getattr(batchnorm, "running_mean", None)
-    return not batchnorm.training and mean is not None and _has_values(mean) and bool(mean.any())
+    return not batchnorm.training and mean is not None and has_values(mean) and bool(mean.any())
 
 
 def _any_in_eval_mode(modules: list[nn.Module]) -> bool | None:

@@ -1,7 +1,8 @@
 """Reads labels, error rates and mistakes of shape from calls of torch's loss functions."""
 
+import inspect
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,10 @@ MULTICLASS = ("cross_entropy", "nll_loss")
 BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 REGRESSION = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 LOSSES = MULTICLASS + BINARY + REGRESSION
+LOG_PROBABILITY_LOSSES = ("kl_div", "ctc_loss")  # of these only the input is looked at
+IGNORED = -100  # torch's own label for a target that does not count
+
+_PARAMETER_NAMES = {name: list(inspect.signature(getattr(torch.nn.functional, name)).parameters) for name in LOSSES}
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class LossCall:
     target: Tensor
     value: Tensor
     reduction: str
+    ignore_index: int = IGNORED
+    weight: Tensor | None = None  # of each class, or for a binary loss of each entry
+    pos_weight: Tensor | None = None
+    label_smoothing: float = 0.0
 
     def mean(self) -> float:
         """Return the mean loss of a target entry, whatever the reduction was."""
@@ -41,21 +50,25 @@ class LossCall:
             return (target > 0.5).long()
         if self.name in MULTICLASS and target.is_floating_point():
             return _likeliest_class(target)
+        if self.ignore_index != IGNORED:
+            return target.long().masked_fill(target == self.ignore_index, IGNORED)
         return target
 
     def error_rate(self) -> float | None:
         """Return the share of wrong classes, or None for a regression."""
         if self.name in REGRESSION:
             return None
+        labels = self.labels()
+        is_wrong = self.predicted_classes() != labels
+        return is_wrong[labels >= 0].float().mean().item()
+
+    def predicted_classes(self) -> Tensor:
+        """Return a classifier's choices, in the shape of `labels`."""
         prediction = self.prediction.detach()
         if self.name in BINARY:
             threshold = 0.0 if self.name == "binary_cross_entropy_with_logits" else 0.5
-            predicted = prediction > threshold
-        else:
-            predicted = _likeliest_class(prediction)
-        labels = self.labels()
-        is_wrong = predicted != labels
-        return is_wrong[labels >= 0].float().mean().item()
+            return (prediction > threshold).long()
+        return _likeliest_class(prediction)
 
     def broadcasts(self) -> bool:
         """Return whether the loss pairs predictions with other rows' targets, as [n, 1] against [n] does."""
@@ -63,6 +76,25 @@ class LossCall:
             return False
         pairs = np.prod(np.broadcast_shapes(self.prediction.shape, self.target.shape))
         return bool(pairs > max(self.prediction.numel(), self.target.numel()))
+
+
+def read_loss_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], value: Tensor) -> LossCall:
+    """Make the record of a call of the function with this name."""
+    given = dict(zip(_PARAMETER_NAMES[name], args, strict=False)) | kwargs
+    reduction = given.get("reduction", "mean")
+    if given.get("size_average") is False:  # the old way to ask for a sum
+        reduction = "sum"
+    return LossCall(
+        name=name,
+        prediction=given["input"],
+        target=given["target"],
+        value=value,
+        reduction=reduction if value.ndim == 0 else "none",
+        ignore_index=given.get("ignore_index", IGNORED),
+        weight=given.get("weight"),
+        pos_weight=given.get("pos_weight"),
+        label_smoothing=given.get("label_smoothing", 0.0),
+    )
 
 
 def _likeliest_class(scores: Tensor) -> Tensor:

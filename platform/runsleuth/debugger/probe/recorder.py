@@ -176,7 +176,11 @@ class CurveProbe(Listener):
         )
         self._validation.add(self.backward_passes, batch)
         if batch.model_id in self._trained_models:
-            self._validation.sample.add(forward.hashes, forward.inputs, forward.labels())
+            self._on_validation_pass(forward)
+
+    def _on_validation_pass(self, forward: ForwardPass) -> None:
+        """Hear that a model which has been trained ran on a batch without learning from it."""
+        self._validation.sample.add(forward.hashes, forward.inputs, forward.labels())
 
     def before_backward(self, loss: Tensor) -> None:
         """Record the training loss, and the rows that it came from."""
@@ -250,7 +254,7 @@ class Probe(CurveProbe):
         self._is_sampled_step = False  # whether the layers are measured after this backward pass
         self._sampled_output: Tensor | None = None
 
-    def on_any_module(self, module: nn.Module, inputs: list[Tensor]) -> None:
+    def on_any_module(self, module: nn.Module, inputs: list[Tensor], is_outermost: bool) -> None:
         """Note which layers run, so that an unused one can be told from one that is cut off."""
         self._loop.record_module(module, inputs)
 

@@ -114,6 +114,9 @@ class TrainingRows:
                 if known[row_hash] != label_hash:
                     self.conflicts += 1
 
+    def __contains__(self, row_hash: int) -> bool:
+        return row_hash in self._first_label_hashes
+
     def overlap(self, hashes: list[int]) -> float:
         """Return the share of these rows that were trained on."""
         return sum(row_hash in self._first_label_hashes for row_hash in hashes) / max(len(hashes), 1)

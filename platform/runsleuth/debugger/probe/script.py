@@ -1,42 +1,23 @@
 """Probes a user's script. Beside the evidence, it reports plain facts and the source lines that they concern."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from runsleuth.debugger.evidence.records import Evidence, Observed
+from runsleuth.debugger.evidence.facts import Dependence, HeldOut, Line, Observed
+from runsleuth.debugger.evidence.records import Evidence
+from runsleuth.debugger.probe.batch_order import BatchOrder
 from runsleuth.debugger.probe.frames import calling_line
-from runsleuth.debugger.probe.losses import LossCall
+from runsleuth.debugger.probe.held_out import HeldOutRows, Place
+from runsleuth.debugger.probe.hooks import ModuleCall
+from runsleuth.debugger.probe.inquiry import Inquiry
+from runsleuth.debugger.probe.losses import LossCall, loss_from_comparison
 from runsleuth.debugger.probe.recorder import ForwardPass, Probe
-
-# A run that has more than this many updates for each step of its busiest optimizer has losses that take turns.
-UPDATES_A_STEP_WITH_SEVERAL_LOSSES = 1.5
-
-
-class _BatchOrder:
-    """This watches for whole batches that come round again with their rows in the same order."""
-
-    MAX_BATCHES = 2000
-    MIN_ROWS = 4  # a smaller batch can repeat by chance
-    MIN_GAP = 3  # backward passes: a batch that is used twice running, as by a second loss, is no repeat
-    MIN_REPEATS = 3
-
-    def __init__(self) -> None:
-        self._first_seen: dict[int, int] = {}  # the number of the backward pass, by the batch's hash
-        self._repeats = 0
-
-    def add(self, row_hashes: list[int], backward_pass: int) -> None:
-        """Record a batch that was trained on."""
-        batch_hash = hash(tuple(row_hashes))
-        gap = backward_pass - self._first_seen.get(batch_hash, backward_pass)
-        if len(row_hashes) >= self.MIN_ROWS and gap >= self.MIN_GAP:
-            self._repeats += 1
-        if len(self._first_seen) < self.MAX_BATCHES:
-            self._first_seen.setdefault(batch_hash, backward_pass)
-
-    def is_never_shuffled(self, backward_passes: int) -> bool:
-        """Return whether a third of the batches were repeats. Training on one full batch needs no shuffling."""
-        return len(self._first_seen) > 1 and self._repeats >= max(self.MIN_REPEATS, backward_passes / 3)
+from runsleuth.debugger.probe.schedules import Schedules
 
 
 class ScriptProbe(Probe):
@@ -45,11 +26,19 @@ class ScriptProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self.failure: Exception | None = None  # the first error in the probe's own code
-        self._lines: dict[str, tuple[str, int]] = {}  # where each kind of call was first made
-        self._batch_order = _BatchOrder()
+        self._lines: dict[str, Line] = {}  # where each kind of call was first made
+        self._inquiry = Inquiry()
+        self._batch_order = BatchOrder()
+        self._schedules = Schedules()
+        self._held_out = HeldOutRows()
+        self._place: Place | None = None  # in the script, from which the latest pass was made
+        self._first_held_out: list[HeldOut | None] = []  # as it was when a second optimizer took over
         self._nonfinite_batches = 0
-        self._updates = 0  # optimizers that step after the same backward pass make one update between them
-        self._backward_passes_at_last_step = 0
+        self._carries_state = False  # a model is handed what it computed from the batch before
+
+    def __exit__(self, *details: object) -> None:
+        self._inquiry.trace.stop()
+        super().__exit__(*details)
 
     @property
     def steps(self) -> int:
@@ -61,55 +50,135 @@ class ScriptProbe(Probe):
         if self.failure is None:
             self.failure = error.with_traceback(None)  # whose frames would keep a batch alive
 
+    @contextmanager
+    def _sparing_the_curves(self) -> Iterator[None]:
+        """Keep an error in the search for facts from costing the rest of the step's evidence."""
+        try:
+            yield
+        except Exception as error:
+            self.on_error(error)
+
     def _note_line(self, kind: str) -> None:
         if kind not in self._lines:
             self._lines[kind] = calling_line()
 
+    def on_parameter(self, module: nn.Module) -> None:
+        """Note the line that makes a layer."""
+        self._inquiry.census.record_construction(module)
+
+    def on_outer_call(self, call: ModuleCall) -> None:
+        """Show the call to the inquiry."""
+        with self._sparing_the_curves():
+            self._inquiry.on_outer_call(call)
+
+    def on_any_module(self, module: nn.Module, inputs: list[Tensor], is_outermost: bool) -> None:
+        """Also show the call to the inquiry, which listens for more steps than the evidence does."""
+        if self.backward_passes == 0:
+            super().on_any_module(module, inputs, is_outermost)
+        if isinstance(module, nn.RNNBase) and self.backward_passes:
+            self._carries_state |= len(inputs) > 1 and bool(inputs[-1].any())
+        self._inquiry.on_any_module(module, inputs, is_outermost=is_outermost)
+
     def _on_new_pass(self, forward: ForwardPass) -> None:
         super()._on_new_pass(forward)
+        self._inquiry.on_new_pass(forward)
         if forward.with_gradients:
             self._note_line("forward")
         elif self.backward_passes:
             self._note_line("validation")
+        may_be_validation = self.backward_passes and (forward.in_eval_mode or not forward.with_gradients)
+        self._place = self._held_out.current_place() if may_be_validation else None
+
+    def _on_validation_pass(self, forward: ForwardPass) -> None:
+        super()._on_validation_pass(forward)
+        if self._place:
+            self._place.add(forward, self.backward_passes, self._training_rows)
 
     def on_loss(self, call: LossCall) -> None:
-        """Also note the line of the training loss."""
+        """Also note the line of the training loss, and look at its arguments."""
         super().on_loss(call)
         if call.value.requires_grad:
             self._note_line("loss")
+            self._inquiry.on_loss(call)
+
+    def on_log_probabilities(self, loss_name: str, given: Tensor) -> None:
+        """Look at what the loss was given."""
+        if self._inquiry.is_reading:
+            self._inquiry.losses.read_log_probabilities(loss_name, given)
+
+    def on_comparison(self, first: object, second: object) -> None:
+        """Also score a classifier whose loss is hand-written, as if that were the cross-entropy."""
+        super().on_comparison(first, second)
+        forward = self._latest_pass
+        if self._loss_name or not self._place or not forward or forward.output is None:
+            return
+        call = loss_from_comparison("cross_entropy", forward.output, compared=(first, second))
+        if call:
+            self._inquiry.signs.counts_right_answers = True
+            self._place.add_scores(call, self.backward_passes)
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """Also note the line that makes the first optimizer."""
         super().on_optimizer(optimizer)
         self._note_line("optimizer")
+        self._inquiry.on_optimizer(optimizer)
 
     def on_call(self, kind: str, owner: object) -> None:
         """Also note the call's line, unless it is the step that a scheduler takes as it is built."""
         super().on_call(kind, owner)
+        if isinstance(owner, LRScheduler):
+            self._schedules.add(owner)
         if self.backward_passes or kind != "scheduler_step":
             self._note_line(kind)
 
     def before_backward(self, loss: Tensor) -> None:
-        """Also note the line, and check the batch for NaN and for having come before."""
+        """Also note the line, check the batch for NaN and for having come before, and read the step."""
         self._note_line("backward")
         forward = self._training_pass
+        inputs_are_finite = forward is None or bool(np.isfinite(forward.inputs).all())
+        if not inputs_are_finite:
+            self._nonfinite_batches += 1
         if forward:
-            if not np.isfinite(forward.inputs).all():
-                self._nonfinite_batches += 1
-            self._batch_order.add(forward.hashes, self.backward_passes)
+            self._batch_order.add(forward.hashes, forward.inputs, self.backward_passes)
+        step = max(self._loop.optimizer_steps.values(), default=0) + 1
+        with self._sparing_the_curves():
+            self._inquiry.before_backward(loss, forward, step=step, inputs_are_finite=inputs_are_finite)
         super().before_backward(loss)
 
+    def after_backward(self) -> None:
+        """Also let the inquiry see the gradients, and make its experiments."""
+        super().after_backward()
+        self.hears_every_module = self._inquiry.is_reading
+        self._inquiry.after_backward(is_sampled=self._is_sampled_step)
+
     def after_step(self, optimizer: Optimizer) -> None:
-        """Also note the line, and count the step as an update if it follows a new backward pass."""
-        if self.backward_passes > self._backward_passes_at_last_step:
-            self._updates += 1
-        self._backward_passes_at_last_step = self.backward_passes
+        """Also note the line. A later optimizer may train on what an earlier one held out, as in cross-validation."""
+        is_second = len(self._loop.optimizer_steps) == 1 and optimizer not in self._loop.optimizer_steps
+        if is_second and not self._inquiry.is_reading:
+            self._first_held_out.append(self._held_out_facts())
         self._note_line("step")
         super().after_step(optimizer)
+        self._inquiry.after_step(optimizer)
 
-    def evidence(self) -> Evidence:
-        """Return the evidence, corrected for two sound habits of scripts that would look like faults."""
-        evidence = super().evidence()
+    def _held_out_facts(self) -> HeldOut | None:
+        if self._first_held_out:
+            return self._first_held_out[0]
+        return self._held_out.facts(self._training_rows, self._inquiry.classes.commonest_label())
+
+    def _row_mixing(self) -> Dependence | None:
+        """Return the experiment's result, unless what it took for rows may be the positions of one sample."""
+        experiments = self._inquiry.experiments
+        mixing = experiments.row_mixing
+        if mixing and mixing["found"] and experiments.may_be_one_sequence and not self._batch_order.rows_are_samples():
+            return None
+        return mixing
+
+    def _corrected_evidence(self, held_out: HeldOut | None) -> Evidence:
+        """Return the evidence, corrected for sound habits of scripts that would look like faults."""
+        evidence = self.evidence()
+        curves = evidence["curves"]
+        if self._loss_name:
+            curves["constant_loss"] = self._inquiry.baseline.loss() or curves["constant_loss"]
 
         weights_moved = any(layer["travel"] for layer in evidence["weights"]["layers"])
         if weights_moved and not self._loop.optimizer_steps:
@@ -120,26 +189,40 @@ class ScriptProbe(Probe):
             code["discarded_share"] = 0
 
         data = evidence["data"]
-        validated_once = self._validation.round_count == 1
-        if data and data["overlap"] == 1 and validated_once and self._validation.covers(self._training_rows):
-            # Scoring the training set once, at the end, is no validation and so no leak.
-            data["overlap"] = None
+        if data and data["overlap"] and held_out is None:  # scoring the training set is no validation
             data["val_signal"] = None
-            evidence["curves"]["val_loss"] = []
-            evidence["curves"]["val_error"] = []
+            curves["val_loss"] = []
+            curves["val_error"] = []
+        if data:
+            data["overlap"] = held_out["overlap"] if held_out else None
         return evidence
 
     def observed(self) -> Observed:
         """Return all that was seen. If the probe failed before it had recorded any loss, raise that error."""
         if self.failure and not self._losses.values():
             raise self.failure
-        several_optimizers = len(self._loop.optimizer_steps) > 1
+        inquiry = self._inquiry
+        stepped = list(self._loop.optimizer_steps)
+        held_out = self._held_out_facts()
+        never_shuffled = self._batch_order.is_never_shuffled(self.backward_passes)
         return {
-            "evidence": self.evidence(),
+            "evidence": self._corrected_evidence(held_out),
+            "task": inquiry.task(),
             "steps": self.steps,
             "lines": dict(self._lines),
             "unused_layers": self._loop.unused_layers(),
-            "several_losses": several_optimizers and self._updates > UPDATES_A_STEP_WITH_SEVERAL_LOSSES * self.steps,
             "nonfinite_batches": self._nonfinite_batches,
-            "never_shuffled": self._batch_order.is_never_shuffled(self.backward_passes),
+            "never_shuffled": never_shuffled and not self._carries_state,
+            "optimizers": len(stepped),
+            "takes_turns": inquiry.signs.takes_turns,
+            "distinctive_rows": self._batch_order.rows_are_distinctive,
+            "layers": inquiry.census.facts(list(self._optimizers), stepped),
+            "first_layer_input": inquiry.census.first_layer_input,
+            "loss": inquiry.losses.facts.copy(),
+            "nonfinite": inquiry.nonfinite.facts(self.steps, list(inquiry.census.weights())),
+            "sequences": inquiry.sequences(),
+            "row_mixing": self._row_mixing(),
+            "classes": inquiry.classes.scores(inquiry.classes.commonest_label()),
+            "held_out": held_out,
+            "schedule": self._schedules.facts(self._optimizers[-1]) if self._optimizers else None,
         }

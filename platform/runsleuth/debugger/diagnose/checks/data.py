@@ -1,0 +1,192 @@
+"""Checks the rows and labels that the model is trained and judged on."""
+
+from runsleuth.debugger.diagnose.checks.check import LABELLED_TASKS, STEADY_TASKS, Check, Sign, Strength
+from runsleuth.debugger.diagnose.checks.run import SOME_GAIN, WatchedRun, too_few_steps
+from runsleuth.debugger.evidence.records import LabelSignal
+
+LARGE_OVERLAP = 0.25
+CHANCE_CONFLICTS = 0.1  # rows that come back with other labels this often are equal by chance, or mislabelled
+MANY_CONFLICTS = 0.3
+# Prepared alike, two sets' deviations differ by less than this factor, and their means by fewer deviations than that.
+SCALE_FACTOR = 1.7
+MEAN_SHIFT = 0.7
+COMMON_SHARE = 0.7
+ABSORBED_SHARE = 0.6
+# These are root mean squares of the first layer's input.
+LARGE_INPUT = 5
+HUGE_INPUT = 20
+# These are correlations between the labels and simple models' guesses.
+NO_SIGNAL = 0.12
+WEAK_SIGNAL = 0.3
+# Between these travels of the median layer, the learning rate is no reason for a model to have learned nothing.
+SOUND_TRAVEL = (0.02, 3)
+
+
+def no_held_out_rows(run: WatchedRun) -> str | None:
+    """Say that a run showed no validation, if it did not."""
+    return None if run.observed["held_out"] else "no held-out rows were seen"
+
+
+def _conflicts(run: WatchedRun) -> float:
+    data = run.evidence["data"]
+    return (data["label_conflicts"] if data else None) or 0.0
+
+
+def _data_leakage(run: WatchedRun) -> Sign | None:
+    held_out = run.observed["held_out"]
+    if held_out is None or held_out["overlap"] < LARGE_OVERLAP or not run.observed["distinctive_rows"]:
+        return None
+    if run.observed["task"] in LABELLED_TASKS and _conflicts(run) > CHANCE_CONFLICTS:
+        return None
+    message = f"{held_out['overlap']:.0%} of the {held_out['rows']:,} validation rows are exact copies of training rows"
+    return Sign(Strength.CERTAIN if held_out["scored"] else Strength.LIKELY, message, held_out["line"])
+
+
+def _validation_is_worse(run: WatchedRun) -> bool | None:
+    """Return whether the held-out rows score clearly worse than the training rows, or None if that is not known."""
+    held_out = run.observed["held_out"]
+    classes = run.observed["classes"]
+    if held_out and held_out["classes"] and classes and classes["accuracy"] - held_out["classes"]["accuracy"] > 0.1:
+        return True
+    losses = run.curves["val_loss"]
+    return not losses[-1] < run.final_loss + SOME_GAIN * abs(run.baseline) if losses else None
+
+
+def _preprocessing_mismatch(run: WatchedRun) -> Sign | None:
+    held_out = run.observed["held_out"]
+    if held_out is None or held_out["scale"] is None or held_out["training_scale"] is None:
+        return None
+    trained = held_out["training_scale"]
+    judged = held_out["scale"]
+    deviations = sorted([trained["std"], judged["std"]])
+    factor = deviations[1] / max(deviations[0], 1e-12)
+    shift = max(abs(judged["mean"] - trained["mean"]) / max(trained["std"], 1e-12), held_out["column_shift"] or 0)
+    is_worse = _validation_is_worse(run)
+    margin = 1 if is_worse else 2 if is_worse is None else 5
+    if not (factor > margin * SCALE_FACTOR or shift > margin * MEAN_SHIFT):
+        return None
+    message = (
+        f"training inputs have mean {trained['mean']:.3g} and deviation {trained['std']:.3g}, and validation inputs "
+        f"{judged['mean']:.3g} and {judged['std']:.3g}"
+    )
+    if factor < SCALE_FACTOR:
+        message += f". A typical column's mean differs by {shift:.2g} deviations"
+    is_beyond_drift = factor > SCALE_FACTOR and is_worse
+    return Sign(Strength.CERTAIN if is_beyond_drift else Strength.LIKELY, message, held_out["line"])
+
+
+def _takes_sound_steps(run: WatchedRun) -> bool:
+    lowest, highest = SOUND_TRAVEL
+    return run.travel is not None and lowest < run.travel < highest and not run.has_blown_up
+
+
+def _class_imbalance(run: WatchedRun) -> Sign | None:
+    trained = run.observed["classes"]
+    held_out = run.observed["held_out"]
+    if trained is None or trained["commonest_label"] < COMMON_SHARE or not _takes_sound_steps(run):
+        return None
+    is_held_out = held_out is not None and held_out["classes"] is not None
+    scores = held_out["classes"] if held_out and held_out["classes"] else trained
+    absorbed = scores["absorbed"]
+    if absorbed is None or absorbed < ABSORBED_SHARE:
+        return None
+    message = (
+        f"{trained['commonest_label']:.0%} of the training labels are of one class, and {absorbed:.0%} of the "
+        f"{'held-out' if is_held_out else 'training'} rows of other classes are predicted as it"
+    )
+    return Sign(Strength.LIKELY, message, run.line("loss"))
+
+
+def _unnormalized_inputs(run: WatchedRun) -> Sign | None:
+    scale = run.observed["first_layer_input"]
+    if scale is None or not run.layers or "Norm" in run.layers[0]["kind"]:
+        return None
+    size = (scale["mean"] ** 2 + scale["std"] ** 2) ** 0.5
+    if not size > LARGE_INPUT:
+        return None
+    message = f"the first layer's inputs have mean {scale['mean']:.3g} and deviation {scale['std']:.3g}"
+    starts_far_off = run.curves["constant_loss"] is not None and run.first_loss > 3 * run.baseline
+    starts_far_off &= run.observed["task"] != "regression"  # whose targets may be what is large
+    does_harm = not run.fits_well or (starts_far_off and run.gain < 0.9)
+    strength = Strength.LIKELY if size > HUGE_INPUT and does_harm else Strength.POSSIBLE
+    return Sign(strength, message, run.line("forward"))
+
+
+def _best(signal: LabelSignal | None) -> float | None:
+    return max(signal["linear"], signal["neighbours"]) if signal else None
+
+
+def _label_mismatch(run: WatchedRun) -> Sign | None:
+    data = run.evidence["data"]
+    if data is None:
+        return None
+    line = run.line("loss")
+    trained = _best(data["train_signal"])
+    judged = _best(data["val_signal"])
+    losses = run.curves["val_loss"]
+    generalises = min(losses) < (1 - SOME_GAIN) * run.baseline if losses else None
+    if _conflicts(run) > MANY_CONFLICTS and run.observed["distinctive_rows"] and run.gain < 2 * SOME_GAIN:
+        return Sign(Strength.LIKELY, f"{_conflicts(run):.0%} of repeated rows came back with another label", line)
+    if trained is None or (generalises and run.has_learned):
+        return None
+    if judged is not None and min(trained, judged) < NO_SIGNAL and max(trained, judged) > WEAK_SIGNAL + NO_SIGNAL:
+        message = (
+            f"simple models' guesses correlate {trained:.2f} with the training labels, and {judged:.2f} with the "
+            "validation labels"
+        )
+        return Sign(Strength.LIKELY, message, line if trained < judged else run.line("validation"))
+    is_unexplained = _takes_sound_steps(run) and (generalises is False or not run.has_learned)
+    if trained < WEAK_SIGNAL and is_unexplained:
+        message = f"simple models' guesses correlate only {trained:.2f} with the labels"
+        return Sign(Strength.POSSIBLE, message, line)
+    return None
+
+
+DATA_LEAKAGE = Check(
+    name="data_leakage",
+    tasks=STEADY_TASKS - {"graph"},  # a graph's nodes are all shown to the model, whichever are scored
+    subject="the held-out rows",
+    look=_data_leakage,
+    obstacle=no_held_out_rows,
+    summary="Validation rows are also trained on",
+    change="Split first, and only then oversample, augment or duplicate. Remove duplicates across the split.",
+)
+PREPROCESSING_MISMATCH = Check(
+    name="preprocessing_mismatch",
+    tasks=LABELLED_TASKS | {"reconstruction"},
+    subject="the held-out rows",
+    look=_preprocessing_mismatch,
+    obstacle=no_held_out_rows,
+    summary="Validation inputs are prepared differently from training inputs",
+    change="Apply the same scaling to every split, with the statistics of the training rows.",
+)
+CLASS_IMBALANCE = Check(
+    name="class_imbalance",
+    tasks=frozenset({"classification", "graph"}),
+    subject="the share of each class",
+    look=_class_imbalance,
+    obstacle=too_few_steps,
+    summary="The predictions have collapsed onto the common class",
+    change="Weight the classes in the loss, by `weight` or `pos_weight`, or sample them evenly.",
+)
+UNNORMALIZED_INPUTS = Check(
+    name="unnormalized_inputs",
+    basis="inferred",
+    tasks=STEADY_TASKS,
+    subject="the inputs' scale",
+    look=_unnormalized_inputs,
+    obstacle=too_few_steps,
+    summary="The inputs are not normalised",
+    change="Subtract the training inputs' mean and divide by their deviation, for every split.",
+    fixes=("patch_data_loader:normalize_inputs",),
+)
+LABEL_MISMATCH = Check(
+    name="label_mismatch",
+    basis="inferred",
+    tasks=LABELLED_TASKS,
+    subject="that the labels fit their rows",
+    look=_label_mismatch,
+    obstacle=lambda run: too_few_steps(run) if run.evidence["code"]["loss"] else "the loss is hand-written",
+    summary="The labels do not belong to their inputs",
+    change="Shuffle, sort and split inputs and labels with one and the same index.",
+)

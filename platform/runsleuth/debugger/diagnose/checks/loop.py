@@ -1,0 +1,201 @@
+"""Checks that every layer which should learn gets a fresh gradient, and a step that uses it."""
+
+from runsleuth.debugger.diagnose.checks.check import Check, Sign, Strength
+from runsleuth.debugger.diagnose.checks.run import WatchedRun, look_untrained
+from runsleuth.debugger.diagnose.checks.source_search import line_anywhere, line_near
+from runsleuth.debugger.diagnose.sandbox.isolation import name_some
+from runsleuth.debugger.evidence.facts import LayerFacts
+
+MAX_LAYERS_NAMED = 4
+MIN_PASSES = 8  # in fewer, a script that accumulates gradients may not have had a step yet
+MAX_ACCUMULATED = 128  # backward passes that a sound script may make for one step
+STALE_SHARE = 0.4  # under half, since only one of two optimizers may be at fault
+NEARLY_ALL = 0.9
+MOST_WEIGHTS = 0.3  # a share of the model that nobody computes only to ignore it
+CUTS = r"\.detach\(|\.data\b|no_grad|inference_mode|\.numpy\(|\.item\(|torch\.tensor\(|Variable\("
+FREEZES = r"requires_grad\s*=\s*False|requires_grad_\(False|inference_mode\s*=\s*True|\.freeze\("
+
+
+def _names(layers: list[LayerFacts]) -> str:
+    return name_some([layer["name"] for layer in layers], MAX_LAYERS_NAMED)
+
+
+def _size(layers: list[LayerFacts]) -> int:
+    return sum(layer["size"] for layer in layers)
+
+
+def _share_of_weights(layers: list[LayerFacts], run: WatchedRun) -> str:
+    return f"{_size(layers):,} of {_size(run.layers):,} weights"
+
+
+def _learning(run: WatchedRun) -> list[LayerFacts]:
+    return [layer for layer in run.layers if layer["trainable_size"] and layer["reached"]]
+
+
+def _missing_step(run: WatchedRun) -> Sign | None:
+    code = run.evidence["code"]
+    passes = code["counts"]["backward"]
+    if passes < (MIN_PASSES if run.finished else min(MAX_ACCUMULATED, run.observed["steps"] + MIN_PASSES)):
+        return None
+    learning = _learning(run)
+    nothing_moved = bool(learning) and not any(layer["moved"] for layer in learning)
+    idle = [layer for layer in learning if layer["optimized"] and not layer["stepped"] and not layer["moved"]]
+    if idle or (nothing_moved and not run.observed["optimizers"]):
+        message = f"{passes:,} backward passes reached {_names(idle or learning)}, and no step followed"
+        return Sign(Strength.CERTAIN, message, run.line("backward"))
+    is_discarded = code["discarded_share"] >= NEARLY_ALL and run.observed["optimizers"] == 1
+    if is_discarded and (nothing_moved or not run.fits_well):
+        message = f"{code['discarded_share']:.0%} of the gradients are cleared before any step has used them"
+        change = "Call zero_grad(), backward() and step() in that order, once for each batch."
+        return Sign(Strength.CERTAIN if nothing_moved else Strength.LIKELY, message, run.line("zero_grad"), change)
+    return None
+
+
+def _missing_zero_grad(run: WatchedRun) -> Sign | None:
+    share = run.evidence["code"]["stale_share"]
+    if share < STALE_SHARE / max(run.observed["optimizers"] - 1, 1):
+        return None
+    return Sign(Strength.CERTAIN, f"{share:.0%} of steps still held the step before's gradients", run.line("backward"))
+
+
+def _detached_graph(run: WatchedRun) -> Sign | None:
+    # A layer that moves without a gradient is a copy, such as a moving average of another.
+    waiting = [layer for layer in run.layers if layer["trainable_size"] and layer["optimized"] and layer["ran"]]
+    unreached = [layer for layer in waiting if not layer["reached"] and not layer["moved"]]
+    cut_off = [layer for layer in unreached if not layer["side_branch"]]
+    strength = Strength.CERTAIN
+    if not cut_off and _size(unreached) > MOST_WEIGHTS * _size(waiting) and not run.fits_well:
+        cut_off = unreached
+        strength = Strength.LIKELY
+    if not cut_off or run.curves["steps"] < MIN_PASSES:
+        return None
+    is_backbone = not look_untrained(cut_off) and any(layer["matrix"] for layer in cut_off) and bool(_learning(run))
+    if is_backbone and run.has_learned:  # a pretrained model that only supplies features
+        return None
+    places = cut_off[-1]["called_from"]
+    line = line_near(CUTS, places) or (places[0] if places else run.line("forward"))
+    return Sign(strength, f"no gradient reaches {_names(cut_off)} ({_share_of_weights(cut_off, run)})", line)
+
+
+def _is_copy_of_trained_model(layer: LayerFacts, trained: list[LayerFacts]) -> bool:
+    """Return whether a layer belongs to a second model of the class that is trained, as a target network does."""
+    twins = [other for other in trained if other["model_kind"] == layer["model_kind"]]
+    is_container = layer["model_kind"] in ("Sequential", "NoneType", layer["kind"])
+    return bool(twins) and not is_container and all(other["model"] != layer["model"] for other in twins)
+
+
+def _wrong_optimizer_params(run: WatchedRun) -> Sign | None:
+    if "optimizer" not in run.observed["lines"]:
+        return None
+    learning = _learning(run)
+    trained = [layer for layer in learning if layer["optimized"]]
+    left_out = [layer for layer in learning if not layer["optimized"] and not layer["moved"]]
+    unregistered = [layer for layer in left_out if not layer["registered"]]
+    if unregistered and look_untrained(unregistered):
+        message = (
+            f"{_names(unregistered)} ran, but model.parameters() leaves them out, so no optimizer holds them "
+            f"({_share_of_weights(unregistered, run)})"
+        )
+        change = "Keep layers in an nn.ModuleList or nn.ModuleDict made in __init__, and not in a plain list or dict."
+        return Sign(Strength.CERTAIN, message, unregistered[0]["made_at"] or run.line("optimizer"), change)
+    if trained:
+        # Trained weights are often left out on purpose, and so is a network that only makes the targets.
+        fresh = [layer for layer in left_out if layer["matrix"] and layer["matrix"]["untrained"]]
+        fresh = [layer for layer in fresh if not layer["makes_target"]]
+        fresh = [layer for layer in fresh if not _is_copy_of_trained_model(layer, trained)]
+        is_new_head = bool(fresh) and fresh[-1] is run.matrices[-1]
+        left_out = fresh if is_new_head or look_untrained(left_out) else []
+    if not left_out:
+        return None
+    message = f"gradients reach {_names(left_out)}, but no optimizer holds them ({_share_of_weights(left_out, run)})"
+    return Sign(Strength.CERTAIN, message, run.line("optimizer"))
+
+
+def _frozen_parameters(run: WatchedRun) -> Sign | None:
+    frozen = [layer for layer in run.matrices if not layer["trainable_size"] and not layer["moved"]]
+    if not frozen:
+        return None
+    line = line_anywhere(FREEZES, run) or frozen[-1]["made_at"] or run.line("optimizer")
+    learning = _learning(run)
+    if not learning:
+        return Sign(Strength.CERTAIN, f"none of the {_size(run.layers):,} weights takes a gradient", line)
+
+    def starts_at_zero(layer: LayerFacts) -> bool:
+        return layer["matrix"] is not None and layer["matrix"]["gain"] == 0
+
+    adapters = list(filter(starts_at_zero, frozen))
+    if adapters and not any(map(starts_at_zero, learning)):
+        return Sign(Strength.CERTAIN, f"{_names(adapters)} began at zero and are frozen, so they do nothing", line)
+    if any(map(starts_at_zero, learning)):  # adapters are learning in the frozen layers' stead
+        return None
+
+    random = [layer for layer in frozen if layer["matrix"] and layer["matrix"]["untrained"]]
+    random = [layer for layer in random if not _is_copy_of_trained_model(layer, learning)]
+    head_is_frozen = (
+        bool(random) and random[-1] is run.matrices[-1] and run.observed["task"] != "reinforcement_learning"
+    )
+    most_is_frozen = look_untrained(frozen) and _size(random) > _size(learning)
+    if (head_is_frozen and (run.gain < NEARLY_ALL or most_is_frozen)) or (most_is_frozen and not run.fits_well):
+        message = f"{_names(random)} are frozen with their random first weights ({_share_of_weights(random, run)})"
+        return Sign(Strength.LIKELY, message, line)
+    return None
+
+
+def _batchnorm_eval_mode(run: WatchedRun) -> Sign | None:
+    share = run.evidence["modes"]["batchnorm_eval_in_training"]
+    if not share or (run.observed["takes_turns"] and share < NEARLY_ALL):  # a model may rest in the other's turn
+        return None
+    message = f"batch norm was in eval mode in {share:.0%} of the sampled training steps"
+    return Sign(Strength.LIKELY if run.fits_well else Strength.CERTAIN, message, run.line("forward"))
+
+
+MISSING_STEP = Check(
+    name="missing_step",
+    is_code_bug=True,
+    subject="the loop's calls",
+    look=_missing_step,
+    summary="The optimizer never steps on the gradients",
+    change="Call optimizer.step() after loss.backward().",
+    fixes=("fix_code:missing_step",),
+)
+MISSING_ZERO_GRAD = Check(
+    name="missing_zero_grad",
+    is_code_bug=True,
+    subject="the loop's calls",
+    look=_missing_zero_grad,
+    summary="Gradients are never cleared",
+    change="Call optimizer.zero_grad() once for each optimizer.step().",
+    fixes=("fix_code:missing_zero_grad",),
+)
+DETACHED_GRAPH = Check(
+    name="detached_graph",
+    is_code_bug=True,
+    subject="that each layer learns",
+    look=_detached_graph,
+    summary="Part of the model is cut off from the loss",
+    change="Remove the detach(), .data, no_grad or trip through numpy between those layers and the loss.",
+)
+WRONG_OPTIMIZER_PARAMS = Check(
+    name="wrong_optimizer_params",
+    is_code_bug=True,
+    subject="that each layer learns",
+    look=_wrong_optimizer_params,
+    summary="The optimizer does not hold the model's parameters",
+    change="Make the optimizer from model.parameters(), after the last change to the model.",
+)
+FROZEN_PARAMETERS = Check(
+    name="frozen_parameters",
+    is_code_bug=True,
+    subject="that each layer learns",
+    look=_frozen_parameters,
+    summary="The weights that must learn are frozen",
+    change="Leave requires_grad on for new layers and adapters. Freeze only what was trained before.",
+)
+BATCHNORM_EVAL_MODE = Check(
+    name="batchnorm_eval_mode",
+    subject="the layers' modes",
+    look=_batchnorm_eval_mode,
+    summary="Batch norm is in eval mode during training",
+    change="Call model.train() before each epoch's training, after any model.eval().",
+    fixes=("fix_model_mode",),
+)

@@ -1,0 +1,91 @@
+"""Checks what the loss is given, and the arithmetic that leads to it."""
+
+from runsleuth.debugger.diagnose.checks.check import ANY_TASK, Check, Sign, Strength
+from runsleuth.debugger.diagnose.checks.run import BLOWN_UP_MULTIPLE, WatchedRun
+
+WILD_UPDATE = 0.3  # a step that moves the median layer by this share of its norm can overflow any operation
+NEEDS_LOG_PROBABILITIES = "Apply log_softmax over the classes, or use a loss that takes logits, such as cross_entropy."
+
+
+def _squashed_twice(run: WatchedRun) -> Sign | None:
+    operation = run.observed["loss"]["squashed"]
+    if operation is None:
+        return None
+    message = f"this {operation['name']} feeds {run.evidence['code']['loss'] or 'a loss'}, which applies its own"
+    return Sign(Strength.CERTAIN, message, operation["line"] or run.line("loss"))
+
+
+def _wrong_loss_input(run: WatchedRun) -> Sign | None:
+    facts = run.observed["loss"]
+    wrong = facts["wrong_input"]
+    if wrong:
+        given = f"{wrong['loss']} is given {wrong['given']} from {wrong['lowest']:.3g} to {wrong['highest']:.3g}"
+        if wrong["given"] == "targets":
+            change = "Scale or recode the targets so that they lie between 0 and 1."
+            return Sign(Strength.CERTAIN, f"{given}, and needs them between 0 and 1", wrong["line"], change)
+        return Sign(Strength.CERTAIN, f"{given}, but log-probabilities are never above 0", wrong["line"])
+    rectified = facts["rectified"]
+    if rectified:
+        message = "the logits pass through a relu, so one below zero gets no gradient"
+        change = "Remove the relu after the last layer."
+        strength = Strength.LIKELY if run.fits_well else Strength.CERTAIN
+        return Sign(strength, message, rectified["line"] or run.line("loss"), change)
+    return None
+
+
+def _loss_broadcasting(run: WatchedRun) -> Sign | None:
+    broadcast = run.observed["loss"]["broadcast"]
+    if broadcast is None:
+        return None
+    return Sign(Strength.CERTAIN, broadcast["shapes"], broadcast["line"] or run.line("loss"))
+
+
+def _unstable_operation(run: WatchedRun) -> Sign | None:
+    nonfinite = run.observed["nonfinite"]
+    if nonfinite is None or nonfinite["operation"] is None:
+        return None
+    operation = nonfinite["operation"]
+    loss_before = nonfinite["loss_before"]
+    had_diverged = loss_before is not None and abs(loss_before) > BLOWN_UP_MULTIPLE * max(abs(run.first_loss), 1)
+    took_wild_steps = nonfinite["step"] > 1 and WILD_UPDATE < run.first_update < 1e9  # beyond that it is the NaN
+    has_recovered = not nonfinite["weights_spoiled"] and run.has_learned
+    if had_diverged or took_wild_steps or has_recovered:
+        return None
+    part = f"the derivative of {operation['name']}" if nonfinite["in_backward"] else operation["name"]
+    message = f"at step {nonfinite['step']:,}, {part} made NaN or infinity from finite weights and inputs"
+    return Sign(Strength.CERTAIN, message, operation["line"] or run.line("loss"))
+
+
+SOFTMAX_BEFORE_CROSS_ENTROPY = Check(
+    name="softmax_before_cross_entropy",
+    is_code_bug=True,
+    subject="the loss's inputs",
+    look=_squashed_twice,
+    summary="The loss is given probabilities where it expects logits",
+    change="Remove the final softmax or sigmoid. The loss applies its own.",
+)
+WRONG_LOSS_INPUT = Check(
+    name="wrong_loss_input",
+    is_code_bug=True,
+    subject="the loss's inputs",
+    look=_wrong_loss_input,
+    summary="The loss is given the wrong kind of number",
+    change=NEEDS_LOG_PROBABILITIES,
+)
+LOSS_BROADCASTING = Check(
+    name="loss_broadcasting",
+    is_code_bug=True,
+    tasks=ANY_TASK - {"contrastive"},
+    subject="the loss's inputs",
+    look=_loss_broadcasting,
+    summary="The loss compares every prediction with every target",
+    change="Give predictions and targets the same shape, as with prediction.squeeze(-1).",
+)
+UNSTABLE_OPERATION = Check(
+    name="unstable_operation",
+    is_code_bug=True,
+    subject="NaN and infinity",
+    look=_unstable_operation,
+    summary="An operation is numerically unstable",
+    change="Use a fused form, such as log_softmax or logsigmoid, or clamp its input away from 0 and overflow.",
+)

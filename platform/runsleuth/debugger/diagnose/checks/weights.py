@@ -1,0 +1,114 @@
+"""Checks the first weights, and the gradients that flow through them."""
+
+from statistics import median
+
+from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
+from runsleuth.debugger.diagnose.checks.run import WatchedRun, too_few_steps
+from runsleuth.debugger.diagnose.checks.source_search import line_anywhere
+from runsleuth.debugger.diagnose.sandbox.isolation import name_some
+from runsleuth.debugger.evidence.facts import LayerFacts, Line, MatrixFacts
+
+HUGE_GAIN = 4.0
+TINY_GAIN = 0.01
+# These are ratios of the first layer's gradient to the last layer's.
+FADING = 0.05
+VANISHED = 2e-3
+SATURATING = ("sigmoid", "tanh")
+CONSTANT_WEIGHTS = r"weight.*(zeros_|constant_|ones_|fill_|zero_)\(|(zeros_|constant_|ones_)\((?!.*bias)"
+RANDOM_WEIGHTS = r"(normal_|uniform_)\(|weight.*(\*=|mul_\(|randn)"
+
+
+def _matrix(layer: LayerFacts) -> MatrixFacts:
+    assert layer["matrix"]
+    return layer["matrix"]
+
+
+def _names(layers: list[LayerFacts]) -> str:
+    return name_some([layer["name"] for layer in layers])
+
+
+def _line(pattern: str, layers: list[LayerFacts], run: WatchedRun) -> Line | None:
+    return line_anywhere(pattern, run) or layers[0]["made_at"] or run.line("forward")
+
+
+def _identical_units(run: WatchedRun, trained: list[LayerFacts]) -> Sign | None:
+    """One matrix may start at zero on purpose, as a LoRA adapter's does. Its units then part at the first step."""
+    identical = [layer for layer in trained if _matrix(layer)["identical_units"]]
+    stuck = [layer for layer in identical if _matrix(layer)["still_identical"]]
+    stuck_size = sum(layer["size"] for layer in stuck)
+    others_moved = any(layer["moved"] for layer in run.layers)
+    is_lasting = len(identical) > 1 and (others_moved or len(identical) == len(trained))
+    if is_lasting and stuck_size > 0.1 * sum(layer["size"] for layer in trained):
+        message = f"all units of {_names(stuck)} began with the same weights, and are still the same"
+        return Sign(Strength.CERTAIN, message, _line(CONSTANT_WEIGHTS, stuck, run))
+    if len(identical) > 1 and 2 * len(identical) > len(trained) and run.gain < 0.8:
+        message = f"all units of {_names(identical)} began with the same weights"
+        return Sign(Strength.LIKELY, message, _line(CONSTANT_WEIGHTS, identical, run))
+    return None
+
+
+def _wrong_scale(run: WatchedRun, trained: list[LayerFacts]) -> Sign | None:
+    random = [layer for layer in trained if _matrix(layer)["untrained"] and _matrix(layer)["gain"]]
+    dense = [layer for layer in random if "Embedding" not in layer["kind"]]
+    huge = [layer for layer in random if _matrix(layer)["gain"] > HUGE_GAIN]
+    tiny = [layer for layer in dense if _matrix(layer)["gain"] < TINY_GAIN]
+    starts_far_off = run.curves["constant_loss"] is not None and run.first_loss > 3 * run.baseline
+    is_most = 2 * len(huge) >= len(dense)
+    if huge and ((is_most and run.gain < 0.8) or (starts_far_off and not run.fits_well)):
+        odd = huge
+    elif len(tiny) > 1 and 2 * len(tiny) > len(dense) and not run.has_learned:
+        odd = tiny
+    else:
+        return None
+    gain = median(_matrix(layer)["gain"] for layer in odd)
+    message = (
+        f"the first weights of {_names(odd)} each multiply their input's size by about {gain:.2g}, where 1 is usual, "
+        f"and the first loss is {run.first_loss:.3g}"
+    )
+    return Sign(Strength.LIKELY, message, _line(RANDOM_WEIGHTS, odd, run))
+
+
+def _bad_initialization(run: WatchedRun) -> Sign | None:
+    trained = [layer for layer in run.matrices if layer["reached"] and layer["stepped"]]
+    return _identical_units(run, trained) or _wrong_scale(run, trained)
+
+
+def _vanishing_gradients(run: WatchedRun) -> Sign | None:
+    # A layer behind one that starts at zero has no first gradient, so the first that is not zero counts.
+    gradients = [layer for layer in run.evidence["gradients"] if any(layer["norms"])]
+    if len(gradients) < 3 or run.gain > 0.8:
+        return None
+    first, last = (next(filter(None, layer["norms"])) for layer in (gradients[0], gradients[-1]))
+    activations = run.evidence["code"]["activations"]
+    saturating = sum(activations.get(name, 0) for name in SATURATING)
+    mostly_saturates = saturating > 1 and 2 * saturating > sum(activations.values())
+    if not first < (FADING if not mostly_saturates else 10 * FADING) * last:
+        return None
+    listed = ", ".join(f"{count} {name}" for name, count in activations.items()) or "none"
+    message = (
+        f"the gradient's norm starts at {first:.2g} in {gradients[0]['name']}, and {last:.2g} in "
+        f"{gradients[-1]['name']}. The activations are: {listed}"
+    )
+    is_decisive = first < (VANISHED if not mostly_saturates else 10 * VANISHED) * last and not run.fits_well
+    line = line_anywhere("(?i)sigmoid|tanh", run) if mostly_saturates else None
+    return Sign(Strength.LIKELY if is_decisive else Strength.POSSIBLE, message, line or run.line("forward"))
+
+
+BAD_INITIALIZATION = Check(
+    name="bad_initialization",
+    subject="the first weights",
+    look=_bad_initialization,
+    obstacle=too_few_steps,
+    summary="The first weights keep the model from learning",
+    change="Keep torch's own initialisation, or draw random weights that are scaled by the fan-in, as He's are.",
+)
+VANISHING_GRADIENTS = Check(
+    name="vanishing_gradients",
+    basis="inferred",
+    tasks=STEADY_TASKS,
+    subject="the gradients' sizes",
+    look=_vanishing_gradients,
+    obstacle=too_few_steps,
+    summary="Gradients vanish on their way to the first layers",
+    change="Replace saturating activations with ReLU or GELU, or add normalisation or skip connections.",
+)

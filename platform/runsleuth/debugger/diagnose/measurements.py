@@ -1,0 +1,65 @@
+"""Words the figures that every diagnosis shows, and what was and was not checked."""
+
+from collections.abc import Iterator
+
+from runsleuth.debugger.diagnose.checks.run import WatchedRun
+from runsleuth.debugger.diagnose.checks.table import Examination
+from runsleuth.debugger.evidence.facts import ClassScores, Task
+
+TASK_WORDS: dict[Task, str] = {
+    "classification": "classification",
+    "regression": "regression",
+    "next_token": "next-token prediction",
+    "masked_token": "masked-token prediction",
+    "reconstruction": "reconstruction or denoising",
+    "contrastive": "contrastive training",
+    "graph": "a graph network",
+    "adversarial": "adversarial training",
+    "reinforcement_learning": "reinforcement learning",
+    "unknown": "training of an unknown kind",
+}
+
+
+def measurements(run: WatchedRun) -> Iterator[str]:
+    """Yield a line for each figure. What was not measured is left out."""
+    observed = run.observed
+    trainable = sum(layer["trainable_size"] for layer in run.layers)
+    total = sum(layer["size"] for layer in run.layers)
+    yield f"{TASK_WORDS[observed['task']]}, with {trainable:,} trainable weights of {total:,}"
+
+    optimizer = run.evidence["optimizer"]
+    counts = run.evidence["code"]["counts"]
+    steps = f"{counts.get('step', 0):,} steps in {counts['backward']:,} backward passes"
+    yield (
+        f"{optimizer['name']}, learning rate {_describe_rates(optimizer['lr'])}, {steps}" if optimizer["lr"] else steps
+    )
+
+    held_out = observed["held_out"]
+    if observed["classes"] and observed["task"] != "adversarial":
+        yield f"training accuracy {_describe_classes(observed['classes'])}"
+    if held_out and held_out["classes"]:
+        yield f"validation accuracy {_describe_classes(held_out['classes'])}"
+    if observed["nonfinite"]:
+        yield f"the first NaN or infinity came at step {observed['nonfinite']['step']:,}"
+
+
+def coverage(examination: Examination) -> Iterator[str]:
+    """Yield the lines that say what was checked, and what could not be."""
+    yield f"checked: {', '.join(examination.checked)}"
+    subjects_by_reason: dict[str, list[str]] = {}
+    for subject, reason in examination.obstacles.items():
+        subjects_by_reason.setdefault(reason, []).append(subject)
+    for reason, subjects in subjects_by_reason.items():
+        yield f"not checked, since {reason}: {', '.join(subjects)}"
+
+
+def _describe_rates(rates: list[float]) -> str:
+    varies = min(rates) < 0.99 * max(rates)
+    return f"about {rates[0]:.2g} early on and {rates[-1]:.2g} at last" if varies else f"{rates[0]:.3g}"
+
+
+def _describe_classes(scores: ClassScores) -> str:
+    return (
+        f"{scores['accuracy']:.1%}. The commonest prediction has {scores['commonest_prediction']:.0%} of the rows, "
+        f"and the commonest label {scores['commonest_label']:.0%}"
+    )

@@ -1,0 +1,60 @@
+"""Watches the order in which training rows come."""
+
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_BATCHES = 2000
+MAX_ROWS = 5000
+MIN_ROWS = 4  # a smaller batch can repeat by chance
+MIN_GAP = 3  # backward passes: a batch that is used twice running, as by a second loss, is no repeat
+MIN_REPEATS = 3
+MIN_NEW_NEIGHBOURS = 8
+MIN_DISTINCT_VALUES = 100  # in a batch, for rows of a few columns to be measurements and not categories
+MIN_COLUMNS = 12
+
+
+class BatchOrder:
+    """This notices batches that come round again unchanged, and rows that come back beside other rows."""
+
+    def __init__(self) -> None:
+        self.rows_are_distinctive = False  # two samples would hardly be equal by chance
+        self._first_seen: dict[int, int] = {}  # the number of the backward pass, by the batch's hash
+        self._repeats = 0
+        self._next_rows: dict[int, int] = {}  # by a row's hash, that of the row which first followed it
+        self._new_neighbours = 0
+        self._old_neighbours = 0
+
+    def add(self, row_hashes: list[int], rows: NDArray[np.float32], backward_pass: int) -> None:
+        """Record a batch that was trained on."""
+        if not self._first_seen:
+            is_wide = rows.shape[1] >= MIN_COLUMNS
+            self.rows_are_distinctive = is_wide or len(np.unique(rows)) >= min(MIN_DISTINCT_VALUES, 0.8 * rows.size)
+        batch_hash = hash(tuple(row_hashes))
+        gap = backward_pass - self._first_seen.get(batch_hash, backward_pass)
+        if len(row_hashes) >= MIN_ROWS and gap >= MIN_GAP:
+            self._repeats += 1
+        if len(self._first_seen) < MAX_BATCHES:
+            self._first_seen.setdefault(batch_hash, backward_pass)
+        if self._new_neighbours + self._old_neighbours < MAX_ROWS and len(row_hashes) > 1:
+            self._compare_neighbours(row=row_hashes[0], following=row_hashes[1])
+            for row, following in pairwise(row_hashes):
+                if len(self._next_rows) >= MAX_ROWS:
+                    break
+                self._next_rows.setdefault(row, following)
+
+    def _compare_neighbours(self, row: int, following: int) -> None:
+        if self._next_rows.get(row, following) != following:
+            self._new_neighbours += 1
+        elif row in self._next_rows:
+            self._old_neighbours += 1
+
+    def is_never_shuffled(self, backward_passes: int) -> bool:
+        """Return whether a third of the batches were repeats. Training on one full batch needs no shuffling."""
+        return len(self._first_seen) > 1 and self._repeats >= max(MIN_REPEATS, backward_passes / 3)
+
+    def rows_are_samples(self) -> bool:
+        """Return whether the rows are shuffled, which the positions of one sequence never are."""
+        is_shuffled = self._new_neighbours >= max(MIN_NEW_NEIGHBOURS, self._old_neighbours)
+        return is_shuffled and self.rows_are_distinctive

@@ -1,0 +1,200 @@
+"""Finds every layer that takes part in a run, and whether gradients, optimizers and updates reach it.
+
+Unlike `layers`, which measures the models that a loss call shows, this also finds a GAN's generator, a layer in a
+plain list, and a parameter that belongs to no module.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.optim import Optimizer
+
+from runsleuth.debugger.evidence.facts import InputScale, LayerFacts, Line
+from runsleuth.debugger.probe.frames import calling_line, line_of, user_frames
+from runsleuth.debugger.probe.graph import leaf_of, nodes_behind
+from runsleuth.debugger.probe.hooks import parameters_of
+from runsleuth.debugger.probe.layers import Layer, has_values
+from runsleuth.debugger.probe.matrices import Matrix, first_matrix
+
+
+@dataclass
+class _Member:
+    """This is one layer of the census."""
+
+    layer: Layer
+    model: nn.Module | None  # the outermost module
+    registered: bool
+    matrix: Matrix | None
+    made_at: Line | None
+    called_from: list[Line] = field(default_factory=list)
+    ran: bool = False
+    reached: bool = False
+    side_branch: bool = False
+    makes_target: bool = False
+
+
+@dataclass(frozen=True)
+class _Call:
+    """This is the latest call of a module. Its input is not kept, or activation checkpointing could not free it."""
+
+    model: nn.Module
+    input_node: Node | None
+    called_from: list[Line]
+
+
+class Census:
+    """This lists the layers of a run, from the modules that run before its first backward passes."""
+
+    def __init__(self) -> None:
+        self.first_layer_input: InputScale | None = None
+        self._made_at: WeakKeyDictionary[nn.Module, Line] = WeakKeyDictionary()
+        self._members: dict[int, _Member] = {}  # by the id of the module, or of a bare tensor
+        self._calls: dict[nn.Module, _Call] = {}  # since the last backward pass
+        self._known_tensors: set[int] = set()  # the ids of the members' parameters
+        self._models: dict[nn.Module, dict[nn.Module, str]] = {}  # each outermost module, with its submodules' names
+
+    def record_construction(self, module: nn.Module) -> None:
+        """Note the line that is making a module."""
+        if module not in self._made_at:
+            self._made_at[module] = calling_line()
+
+    def record_call(self, module: nn.Module, inputs: list[Tensor], model: nn.Module) -> None:
+        """Note that a module ran inside the outermost module `model`."""
+        if model not in self._models:
+            self._models[model] = {submodule: path for path, submodule in model.named_modules()}
+        if next(module.parameters(recurse=False), None) is None:
+            return
+        if not self._calls and not self._members and inputs and inputs[0].is_floating_point():
+            self.first_layer_input = _scale_of(inputs[0])
+        earlier = self._calls.get(module)
+        called_from = earlier.called_from if earlier else [line_of(frame) for frame in user_frames()]
+        nodes = (tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None)
+        self._calls[module] = _Call(model, next(nodes, None), called_from)
+
+    def read_graph(self, loss: Tensor, *, prediction: Tensor | None, target: Tensor | None) -> None:
+        """Enrol the layers that have run, and see which of them a loss depends on."""
+        calls = self._calls
+        self._calls = {}
+        for module, call in calls.items():
+            member = self._members.get(id(module)) or self._enrol(module, call.model)
+            if member:
+                member.ran = True
+                member.called_from = call.called_from
+        for model, paths in self._models.items():
+            for module in paths:
+                if id(module) not in self._members:
+                    self._enrol(module, model)
+
+        nodes = set(nodes_behind(loss.grad_fn))
+        leaves = _leaves(loss)
+        for leaf in leaves.values():
+            if isinstance(leaf, nn.Parameter):
+                self.enrol_tensor(leaf)
+        reached_ids = set(leaves)
+        only_of_target = _leaves(target).keys() - _leaves(prediction).keys()
+        for member in self._members.values():
+            member.reached |= member.layer.is_among(reached_ids)
+            member.makes_target |= member.layer.is_among(only_of_target)
+        for module, call in calls.items():
+            member = self._members.get(id(module))
+            if member and not member.reached and member.layer.trainable:
+                behind = nodes_behind(call.input_node)
+                member.side_branch |= any(node in nodes and leaf_of(node) is None for node in behind)
+
+    def _enrol(self, module: nn.Module, model: nn.Module) -> _Member | None:
+        parameters = [parameter for parameter in module.parameters(recurse=False) if has_values(parameter)]
+        if not parameters:
+            return None
+        kind = type(module).__name__
+        path = self._models[model].get(module)
+        member = _Member(
+            layer=Layer(self._name(model, path, kind), kind, parameters),
+            model=model,
+            registered=path is not None,
+            matrix=first_matrix(parameters, module),
+            made_at=self._made_at.get(module),
+        )
+        self._members[id(module)] = member
+        self._known_tensors.update(map(id, parameters))
+        return member
+
+    def _name(self, model: nn.Module, path: str | None, kind: str) -> str:
+        if not path:
+            return f"{kind} {len(self._members) + 1}"
+        return f"{type(model).__name__}.{path}" if len(self._models) > 1 else path
+
+    def enrol_tensor(self, tensor: Tensor) -> None:
+        """Count a tensor as a layer of its own, unless it is part of a known one."""
+        if id(tensor) in self._known_tensors or not has_values(tensor):
+            return
+        self._known_tensors.add(id(tensor))
+        self._members[id(tensor)] = _Member(
+            layer=Layer(f"a parameter of shape {list(tensor.shape)}", "Tensor", [tensor]),
+            model=None,
+            registered=True,
+            matrix=first_matrix([tensor], None),
+            made_at=None,
+        )
+
+    def read_gradients(self) -> None:
+        """Note which layers hold a gradient now. Some get one only later, or only in a nested backward pass."""
+        for member in self._members.values():
+            member.reached |= any(parameter.grad is not None for parameter in member.layer.parameters)
+
+    def weights(self) -> Iterator[Tensor]:
+        """Yield every parameter that takes gradients."""
+        for member in list(self._members.values()):
+            yield from (parameter for parameter in member.layer.parameters if parameter.requires_grad)
+
+    def facts(self, optimizers: Collection[Optimizer], stepped: Collection[Optimizer]) -> list[LayerFacts]:
+        """Describe each layer. `stepped` holds those of the optimizers that have made a step."""
+        optimized_ids = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+        stepped_ids = {id(parameter) for optimizer in stepped for parameter in parameters_of(optimizer)}
+        model_numbers = {model: number for number, model in enumerate(self._models)}
+        counted: set[int] = set()  # tied weights count once
+        described: list[LayerFacts] = []
+        for member in list(self._members.values()):
+            layer = member.layer
+            parameters = [parameter for parameter in layer.parameters if id(parameter) not in counted]
+            counted.update(map(id, parameters))
+            if not parameters:
+                continue
+            described.append(
+                {
+                    "name": layer.name,
+                    "kind": layer.kind,
+                    "size": sum(parameter.numel() for parameter in parameters),
+                    "trainable_size": sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+                    "model": -1 if member.model is None else model_numbers[member.model],
+                    "model_kind": type(member.model).__name__,
+                    "made_at": member.made_at,
+                    "called_from": member.called_from,
+                    "ran": member.ran,
+                    "registered": member.registered,
+                    "reached": member.reached,
+                    "side_branch": member.side_branch,
+                    "makes_target": member.makes_target,
+                    "optimized": layer.is_among(optimized_ids),
+                    "stepped": layer.is_among(stepped_ids),
+                    "moved": layer.describe_weights()["travel"] != 0,
+                    "matrix": member.matrix.facts() if member.matrix else None,
+                }
+            )
+        return described
+
+
+def _leaves(tensor: Tensor | None) -> dict[int, Tensor]:
+    """Return the tensors that a backward pass from this one would give gradients, by their ids."""
+    leaves = map(leaf_of, nodes_behind(None if tensor is None else tensor.grad_fn))
+    return {id(leaf): leaf for leaf in leaves if leaf is not None}
+
+
+def _scale_of(batch: Tensor) -> InputScale | None:
+    if batch.layout != torch.strided or batch.is_nested or batch.is_meta or batch.numel() < 2:
+        return None
+    std, mean = torch.std_mean(batch.detach().float())
+    return {"mean": mean.item(), "std": std.item()}

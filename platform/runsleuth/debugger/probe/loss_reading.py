@@ -1,0 +1,141 @@
+"""Reads the end of a training step: what its losses are given, and the operations after the model's last layer."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from runsleuth.debugger.evidence.facts import LossFacts, WrongInput
+from runsleuth.debugger.probe.frames import calling_line
+from runsleuth.debugger.probe.graph import RESHAPES, leaf_of, nodes_behind, operation_of, pairs_every_row, sources_of
+from runsleuth.debugger.probe.losses import BINARY, REGRESSION, LossCall
+from runsleuth.debugger.probe.tracing import describe_node, line_of_node
+from runsleuth.nn.torch_private import result_shape, saved_by
+
+FROZEN_LAYERS = {"Addmm", "Convolution"}  # these are layers even where their weights take no gradient
+# These pass their one input on with its meaning unchanged. `Mul` is dropout or a temperature.
+PASSING_ON = RESHAPES | {"T", "Expand", "Slice", "Select", "Index", "Mul", "Div", "NativeDropout", "Stack", "Cat"}
+SOFTMAXES = {"Softmax", "LogSoftmax"}
+TAKING_LOGITS = SOFTMAXES | {"Logsumexp", "BinaryCrossEntropyWithLogits", "Sigmoid"}
+SQUASHING = {"Softmax", "Sigmoid"}
+PRODUCTS = {"Mm", "Bmm"}
+DISTANCES = {"Cdist", "EuclideanDist", "Pdist"}
+NORMS = {"Norm", "LinalgVectorNorm"}
+ROUNDING = 1e-2  # enough for half precision
+
+
+class LossReader:
+    """This collects the mistakes in a run's losses, and what they say of the kind of run."""
+
+    def __init__(self) -> None:
+        self.facts: LossFacts = {
+            "squashed": None,
+            "rectified": None,
+            "batch_softmax": None,
+            "wrong_input": None,
+            "broadcast": None,
+        }
+        self.compares_embeddings = False  # the loss is made of similarities between the model's outputs
+        self.picks_action_values = False  # it fits one chosen entry of each row of outputs, as Q-learning does
+
+    def read_call(self, call: LossCall) -> None:
+        """Look at the arguments of one of torch's loss functions."""
+        if call.name == "nll_loss" and call.reduction != "none":  # without a reduction it also serves as a gather
+            self.read_log_probabilities(call.name, call.prediction)
+        if call.name in BINARY and not _lies_within(call.target, 0, 1):
+            self._note_wrong_input(call.name, call.target, given_as_target=True)
+        if call.broadcasts() and not self.facts["broadcast"]:
+            shapes = f"{call.name} is given {list(call.prediction.shape)} and {list(call.target.shape)}"
+            self.facts["broadcast"] = {"shapes": shapes, "line": calling_line()}
+        if call.name in REGRESSION:
+            maker = _maker(call.prediction.grad_fn) or _maker(call.target.grad_fn)
+            self.picks_action_values |= maker is not None and operation_of(maker) == "Gather"
+
+    def read_log_probabilities(self, loss_name: str, given: Tensor) -> None:
+        """Note values that cannot be log-probabilities, which are never above zero."""
+        if given.requires_grad and not _lies_within(given, -math.inf, 0):
+            self._note_wrong_input(loss_name, given, given_as_target=False)
+
+    def _note_wrong_input(self, loss_name: str, values: Tensor, *, given_as_target: bool) -> None:
+        if self.facts["wrong_input"]:
+            return
+        wrong: WrongInput = {
+            "loss": loss_name,
+            "given": "targets" if given_as_target else "logits",
+            "lowest": values.detach().min().item(),
+            "highest": values.detach().max().item(),
+            "line": calling_line(),
+        }
+        maker = _maker(values.grad_fn)
+        if maker is not None and operation_of(maker) in SQUASHING and not given_as_target:
+            wrong["given"] = "probabilities"
+            wrong["line"] = line_of_node(maker) or wrong["line"]
+        self.facts["wrong_input"] = wrong
+
+    def read_graph(self, loss: Tensor, *, rows: int | None, has_torch_loss: bool) -> None:
+        """Look at the operations between the model's last layers and the loss. `rows` is the batch's size."""
+        facts = self.facts
+        for node in nodes_behind(loss.grad_fn, stops_at=_is_layer):
+            operation = operation_of(node)
+            if operation in TAKING_LOGITS:
+                self._read_logits(node)
+            if operation in SOFTMAXES and _normalises_rows(node, rows):
+                facts["batch_softmax"] = facts["batch_softmax"] or describe_node(node)
+            if operation in ("Sub", "Mul") and pairs_every_row(node) and not facts["broadcast"]:
+                count = result_shape(node)[0]
+                shapes = f"an operation of the loss turns {count} predictions into [{count}, {count}]"
+                facts["broadcast"] = {"shapes": shapes, "line": line_of_node(node)}
+            is_similarity = operation in PRODUCTS | DISTANCES or (operation in NORMS and not has_torch_loss)
+            self.compares_embeddings |= is_similarity
+
+    def _read_logits(self, node: Node) -> None:
+        maker = _maker(node.next_functions[0][0])
+        if maker is None:
+            return
+        if operation_of(maker) in SQUASHING:
+            self.facts["squashed"] = self.facts["squashed"] or describe_node(maker)
+        elif operation_of(maker) == "Relu":
+            self.facts["rectified"] = self.facts["rectified"] or describe_node(maker)
+
+
+def _lies_within(values: Tensor, lowest: float, highest: float) -> bool:
+    """Return whether no value is outside a range. NaN is not this check's business."""
+    values = values.detach()
+    return not torch.any((values < lowest - ROUNDING) | (values > highest + ROUNDING)).item()
+
+
+def _maker(node: Node | None) -> Node | None:
+    """Return the operation that gave a tensor its meaning, looking past those that only pass it on."""
+    while node is not None and operation_of(node) in PASSING_ON:
+        sources = sources_of(node)
+        if len(sources) > 1 and operation_of(node) not in ("Stack", "Cat"):
+            break
+        node = sources[0] if sources else None
+    return node
+
+
+def _is_layer(node: Node) -> bool:
+    """Return whether an operation applies weights."""
+    operation = operation_of(node)
+    sources = sources_of(node)
+    if operation in FROZEN_LAYERS or (operation in PRODUCTS and len(sources) == 1):
+        return True
+    return any(_is_weight(source) for source in sources)
+
+
+def _is_weight(node: Node) -> bool:
+    """Return whether a node is a parameter or a view of one. A scalar, such as a learned temperature, is not."""
+    while operation_of(node) in RESHAPES | {"T", "Expand"}:
+        node = sources_of(node)[0]
+    leaf = leaf_of(node)
+    return leaf is not None and leaf.numel() > 1
+
+
+def _normalises_rows(node: Node, rows: int | None) -> bool:
+    """Return whether a softmax runs over the batch. One over a single column ranks the rows on purpose."""
+    shape = result_shape(node)
+    if len(shape) < 2 or shape[0] != rows or min(shape[0], shape[-1]) < 2:
+        return False
+    dim = saved_by(node, "dim")
+    return dim in (0, -len(shape), 2**64 - len(shape))  # torch hands a negative axis back as an unsigned number

@@ -1,0 +1,72 @@
+"""Describes how a weight matrix was initialised: its scale, whether its units differ, and whether it was trained."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from runsleuth.debugger.evidence.facts import MatrixFacts
+
+BLOCK_SIDE = 128  # of the corner of a weight matrix that is kept
+LOOKUP_TABLES = (nn.Embedding, nn.EmbeddingBag)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Matrix:
+    """This keeps a corner of a layer's first weight matrix."""
+
+    def __init__(self, weight: Tensor, module: nn.Module | None) -> None:
+        self._weight = weight
+        self._first = self._corner()
+        self._fan_in = weight[0].numel()
+        if isinstance(module, LOOKUP_TABLES):
+            self._fan_in = 1
+        elif isinstance(module, TRANSPOSED) or module is None:
+            self._fan_in = min(self._fan_in, len(weight))  # which side is the input is not known
+
+    def _corner(self) -> NDArray[np.float32]:
+        rows = self._weight.detach()[:BLOCK_SIDE].flatten(1)
+        return rows[:, :BLOCK_SIDE].to("cpu", torch.float32, copy=True).numpy()
+
+    @cached_property
+    def _looked_untrained(self) -> bool:
+        """Return whether the first weights had no direction that stands out, as trained ones do.
+
+        The largest singular value of a random m by n matrix is close to its deviation times the sum of the roots of
+        m and n. See Geman (1980), "A Limit Theorem for the Norm of Random Matrices".
+        """
+        centred = np.nan_to_num(self._first - self._first.mean())
+        rows, columns = centred.shape
+        edge = centred.std() * (math.sqrt(rows) + math.sqrt(columns))
+        margin = 1.05 + 0.5 / math.sqrt(max(rows, columns))  # small matrices scatter more
+        return bool(np.linalg.norm(centred, ord=2) <= margin * edge)
+
+    def facts(self) -> MatrixFacts:
+        """Describe the first weights, and whether their units have since grown apart."""
+        identical = _has_identical_rows(self._first)
+        return {
+            "gain": math.sqrt(np.square(self._first, dtype=np.float64).mean() * self._fan_in),
+            "identical_units": identical,
+            "still_identical": identical and _has_identical_rows(self._corner()),
+            "untrained": self._looked_untrained,
+        }
+
+
+def _has_identical_rows(matrix: NDArray[np.float32]) -> bool:
+    """Return whether all units are the same. A single unit counts if its weights are all the same."""
+    reference = matrix[0] if len(matrix) > 1 else matrix[0, 0]
+    return bool(np.allclose(matrix, reference, rtol=1e-4, atol=0))
+
+
+def first_matrix(parameters: Sequence[Tensor], module: nn.Module | None) -> Matrix | None:
+    """Return a layer's first weight matrix. A normalisation's scales are none, whatever their shape."""
+    if "Norm" in type(module).__name__:
+        return None
+    for parameter in parameters:
+        if parameter.ndim >= 2 and parameter.numel() > 1 and parameter.is_floating_point():
+            return Matrix(parameter, module)
+    return None

@@ -1,0 +1,170 @@
+"""Finds the operation that first made NaN or infinity.
+
+One that does so going forwards is found in the graph of the first non-finite loss, from what its node has saved. One
+that does so only in its derivative has left no trace by then, so such operations are watched in every backward pass.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from runsleuth.debugger.evidence.facts import Line, Nonfinite, Operation
+from runsleuth.debugger.probe.graph import nodes_behind, operation_of
+from runsleuth.debugger.probe.tracing import describe_node
+from runsleuth.nn.torch_private import forward_order, saved_by
+
+SAVING_THEIR_RESULT = {"Exp", "Sqrt", "Rsqrt", "Reciprocal", "Softmax", "Norm", "LinalgVectorNorm", "Std"}
+# These save their input, from which the result is computed again.
+RECOMPUTED: dict[str, Callable[[Tensor], Tensor]] = {
+    "Log": torch.log,
+    "Log2": torch.log2,
+    "Log10": torch.log10,
+    "Log1p": torch.log1p,
+    "Acos": torch.acos,
+    "Asin": torch.asin,
+    "Atanh": torch.atanh,
+}
+RISKY = SAVING_THEIR_RESULT | RECOMPUTED.keys() | {"Div", "Pow"}
+KEPT_PASSES = 16  # with gradient accumulation, a bad gradient reaches the weights several passes later
+MAX_WATCHED = 256  # operations of one pass
+HUGE = 1e15  # an input of this size has overflowed, whatever is done with it next
+
+Place = tuple[str, int]  # an operation, and how many of its kind the walk has met before
+
+
+@dataclass(frozen=True)
+class _Derivative:
+    """This holds the sums of the gradients into and out of an operation. They stay on their device until needed."""
+
+    operation: Operation
+    step: int
+    received: Tensor
+    passed_on: Tensor
+
+
+class NonfiniteWatch:
+    """This watches a run until its first non-finite loss."""
+
+    def __init__(self) -> None:
+        self._first: Nonfinite | None = None
+        self._last_finite_loss: float | None = None
+        self._lines: dict[Place, Line] = {}  # from the traced passes, whose graphs later ones are taken to repeat
+        self._has_singular_derivatives = False
+        self._passes: deque[list[_Derivative]] = deque(maxlen=KEPT_PASSES)
+
+    def before_backward(
+        self, loss: Tensor, *, step: int, is_traced: bool, inputs_are_finite: bool, weights: Iterable[Tensor]
+    ) -> None:
+        """Look at the loss of a step, whose number counts from 1."""
+        if self._first:
+            return
+        value = loss.detach().float().mean().item()
+        if math.isfinite(value):
+            self._last_finite_loss = value
+            if is_traced or self._has_singular_derivatives:
+                self._watch_derivatives(loss, step)
+        elif not _all_finite(weights):
+            self._first = self._blame_derivative() or self._record(step, None, in_backward=False)
+        else:
+            operation = self._blame_forward(loss) if inputs_are_finite else None
+            self._first = self._record(step, operation, in_backward=False)
+
+    def facts(self, step: int, weights: Iterable[Tensor]) -> Nonfinite | None:
+        """Return where NaN or infinity began. Spoiled weights may have ended the script before another loss."""
+        if _all_finite(weights):
+            return self._first
+        first = self._first or self._blame_derivative() or self._record(step, None, in_backward=False)
+        return {**first, "weights_spoiled": True}
+
+    def _record(self, step: int, operation: Operation | None, *, in_backward: bool) -> Nonfinite:
+        return {
+            "step": step,
+            "operation": operation,
+            "in_backward": in_backward,
+            "loss_before": self._last_finite_loss,
+            "weights_spoiled": False,
+        }
+
+    def _risky_operations(self, loss: Tensor) -> Iterator[tuple[Node, Operation]]:
+        met: Counter[str] = Counter()
+        for node in nodes_behind(loss.grad_fn):
+            name = operation_of(node)
+            if name not in RISKY:
+                continue
+            place = (name, met[name])
+            met[name] += 1
+            operation = describe_node(node)
+            if operation["line"]:
+                self._lines[place] = operation["line"]
+            yield node, {**operation, "line": self._lines.get(place)}
+
+    def _watch_derivatives(self, loss: Tensor, step: int) -> None:
+        derivatives: list[_Derivative] = []
+        self._passes.append(derivatives)
+
+        def watch(node: Node, operation: Operation) -> None:
+            def record(passed_on: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
+                derivatives.append(_Derivative(operation, step, _total(received), _total(passed_on)))
+
+            node.register_hook(record)
+
+        singular = [pair for pair in self._risky_operations(loss) if _has_singular_derivative(pair[0])]
+        for node, operation in singular[:MAX_WATCHED]:
+            watch(node, operation)
+        self._has_singular_derivatives |= bool(singular)
+
+    def _blame_derivative(self) -> Nonfinite | None:
+        for derivatives in list(self._passes):
+            for derivative in derivatives:
+                if derivative.received.abs() < HUGE and not derivative.passed_on.isfinite():
+                    return self._record(derivative.step, derivative.operation, in_backward=True)
+        return None
+
+    def _blame_forward(self, loss: Tensor) -> Operation | None:
+        """Return the first risky operation whose result was not finite, unless its input was spoiled already."""
+        for node, operation in sorted(self._risky_operations(loss), key=lambda pair: forward_order(pair[0])):
+            with torch.no_grad():
+                result = _result(node)
+                if result is None or result.isfinite().all():
+                    continue
+                given = saved_by(node, "self")
+                was_sound = given is None or bool((given.abs() < HUGE).all())
+            return operation if was_sound else None
+        return None
+
+
+def _total(gradients: tuple[Tensor | None, ...]) -> Tensor:
+    sums = [gradient.detach().abs().sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
+    return sum(sums, torch.zeros(()))
+
+
+def _all_finite(weights: Iterable[Tensor]) -> bool:
+    return all(bool(weight.detach().sum().isfinite()) for weight in weights)
+
+
+def _has_singular_derivative(node: Node) -> bool:
+    operation = operation_of(node)
+    if operation == "Div":
+        return len(node.next_functions) > 1 and node.next_functions[1][0] is not None  # the divisor is computed
+    if operation == "Pow":
+        exponent = saved_by(node, "exponent") if node.name() == "PowBackward0" else None  # then it is no tensor
+        return exponent is None or exponent < 1
+    return operation != "Softmax"
+
+
+def _result(node: Node) -> Tensor | None:
+    """Return an operation's result, or something that is non-finite where that was."""
+    operation = operation_of(node)
+    if operation in SAVING_THEIR_RESULT:
+        result: Tensor | None = saved_by(node, "result")
+        return result
+    if operation in RECOMPUTED:
+        return RECOMPUTED[operation](saved_by(node, "self"))
+    if operation == "Div":
+        return 1 / torch.as_tensor(saved_by(node, "other"))
+    return torch.pow(torch.as_tensor(saved_by(node, "self")), saved_by(node, "exponent"))

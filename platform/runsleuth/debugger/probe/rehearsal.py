@@ -1,0 +1,110 @@
+"""Runs a model again without leaving a trace in the script that it belongs to.
+
+Each module gets a stand-in for its attributes, with copies of its buffers, and gets its own back afterwards. Writing
+old values back would not do, since autograd refuses a saved tensor that was changed in place.
+"""
+
+import copy
+import io
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from runsleuth.nn.torch_private import drop_forward_hooks
+
+Watcher = Callable[[str, tuple[Any, ...], object], None]  # takes an operation's name, its arguments and its result
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+CONTAINER_DEPTH = 2  # of an attribute, down to which lists and dicts are copied
+
+
+class _Operations(TorchFunctionMode):
+    """This shows each of torch's operations to a watcher, and has it draw from a copy of any generator."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self._watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("generator") is not None:
+            kwargs["generator"] = kwargs["generator"].clone_state()
+        result = func(*args, **kwargs)
+        self._watcher(getattr(func, "__name__", ""), args, result)
+        return result
+
+
+def modules_in(model: nn.Module) -> list[nn.Module]:
+    """Return a model's modules, with those that it keeps in plain lists and dicts."""
+    found = dict.fromkeys(model.modules())
+    for module in list(found):
+        for value in vars(module).values():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+            for item in items:
+                if isinstance(item, nn.Module) and item not in found:
+                    found |= dict.fromkeys(item.modules())
+    return list(found)
+
+
+def _stand_in(value: object, depth: int) -> Any:
+    """Copy whatever a forward pass may change. Parameters are shared, since they are large and it only reads them."""
+    if isinstance(value, Tensor):
+        return value if isinstance(value, nn.Parameter) else value.detach().clone()
+    if isinstance(value, GENERATORS):
+        return copy.deepcopy(value)
+    if depth and type(value) is list:
+        return [_stand_in(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+        copied = copy.copy(value)
+        for key, item in value.items():
+            copied[key] = _stand_in(item, depth - 1)
+        return copied
+    return copy.copy(value) if type(value).__name__ in ("set", "deque") else value
+
+
+@contextmanager
+def _standing_in(module: nn.Module) -> Iterator[None]:
+    attributes = vars(module)
+    stand_ins = {name: _stand_in(value, CONTAINER_DEPTH) for name, value in attributes.items()}
+    object.__setattr__(module, "__dict__", stand_ins)
+    try:
+        module.training = False  # so that batch norm does not mix rows, and dropout is off
+        drop_forward_hooks(module)
+        yield
+    finally:
+        object.__setattr__(module, "__dict__", attributes)
+
+
+@contextmanager
+def _keeping_random_state(device: torch.device) -> Iterator[None]:
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    devices = [] if device.type == "cpu" else [device]
+    try:
+        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def rehearsing(model: nn.Module, device: torch.device, watcher: Watcher) -> Iterator[None]:
+    """Within the block the model is in eval mode, prints nothing, and keeps no change. Each block draws alike."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(_keeping_random_state(device))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        for module in modules_in(model):
+            stack.enter_context(_standing_in(module))
+        stack.enter_context(_Operations(watcher))
+        yield

@@ -1,0 +1,127 @@
+"""Scores a run's predictions, and the best constant guess under the script's own loss."""
+
+from collections import deque
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from runsleuth.debugger.evidence.facts import ClassScores
+from runsleuth.debugger.probe.losses import BINARY, MULTICLASS, LossCall
+
+MIN_ROWS_FOR_COLUMNS = 16  # of fewer rows, each column's own mean would be no guess but the answer
+MAX_LABELS_A_BATCH = 4096
+
+
+class Baseline:
+    """This sums a run's targets, with the loss's weights and without those that it ignores.
+
+    It serves cross-entropies and the squared error. The others need a median, which `best_constant_prediction` takes.
+    """
+
+    def __init__(self) -> None:
+        self._loss_name: str | None = None
+        # For classes this holds each one's weight in the targets. Otherwise it holds two sums for each column.
+        self._sums: Tensor | None = None
+        self._entries = 0.0  # by which the loss's mean divides
+        self._rows = 0
+        self._smoothing = 0.0
+
+    def add(self, call: LossCall) -> None:
+        """Count a training batch. Only the first loss function that a run calls is followed."""
+        self._loss_name = self._loss_name or call.name
+        if call.name != self._loss_name or call.target.ndim == 0:
+            return
+        if call.name in MULTICLASS:
+            self._add_classes(call)
+        elif call.name in (*BINARY, "mse_loss"):
+            self._add_columns(call)
+
+    def _add_classes(self, call: LossCall) -> None:
+        labels = call.labels().flatten()
+        classes = call.prediction.shape[min(1, call.prediction.ndim - 1)]
+        counts = torch.bincount(labels[labels >= 0], minlength=classes).float()
+        weighted = counts if call.weight is None else counts * call.weight.detach()
+        self._entries += float((weighted if call.reduction == "mean" else counts).sum())
+        self._smoothing = call.label_smoothing
+        if self._sums is not None and len(self._sums) != len(weighted):  # a batch's own rows are the classes
+            self._sums = None
+            self._entries = float(weighted.sum())
+        self._sums = weighted if self._sums is None else self._sums + weighted
+
+    def _add_columns(self, call: LossCall) -> None:
+        target = call.target.detach().float()
+        if call.name in BINARY:
+            weight = 1.0 if call.weight is None else call.weight.detach()
+            pos_weight = 1.0 if call.pos_weight is None else call.pos_weight.detach()
+            terms = [weight * pos_weight * target, weight * (1 - target)]
+        else:
+            terms = [target, target.square()]
+        sums = torch.stack([term.sum(0).flatten() for term in terms]).to("cpu", torch.float64)
+        if self._sums is None:
+            self._sums = sums
+        elif self._sums.shape == sums.shape:
+            self._sums = self._sums + sums
+        else:  # the batches differ in shape, so one guess must serve for all columns
+            self._sums = self._sums.sum(1, keepdim=True) + sums.sum(1, keepdim=True)
+        self._entries += target.numel()
+        self._rows += len(target)
+
+    def loss(self) -> float | None:
+        """Return the mean loss of the best prediction that ignores the inputs, or None if that is not known."""
+        if self._sums is None or not self._entries:
+            return None
+        sums = self._sums.to("cpu", torch.float64)
+        if self._loss_name in MULTICLASS:
+            shares = (1 - self._smoothing) * sums / sums.sum() + self._smoothing / len(sums)
+            return float(torch.special.entr(shares).sum() * sums.sum() / self._entries)
+        if self._rows < MIN_ROWS_FOR_COLUMNS:
+            sums = sums.sum(1, keepdim=True)
+        if self._loss_name in BINARY:
+            totals = sums.sum(0).clamp(min=1e-12)
+            return float((torch.special.entr(sums / totals) * totals).sum() / self._entries)
+        means, mean_squares = sums / (self._entries / sums.shape[1])
+        return float((mean_squares - means.square()).mean())
+
+
+class ClassCounts:
+    """This keeps the labels and the predicted classes of the latest batches."""
+
+    def __init__(self, batches: int) -> None:
+        self._batches: deque[NDArray[np.int64]] = deque(maxlen=batches)  # each is [2, labels]
+
+    def add(self, call: LossCall) -> None:
+        """Keep a batch, if each of its targets is one class. Soft binary targets and several tags a row are not."""
+        if call.name in BINARY:
+            target = call.target.detach()
+            is_one_column = target.ndim > 0 and target.numel() == len(target)
+            if not is_one_column or bool(((target > 0) & (target < 1)).any()):
+                return
+        elif call.name not in MULTICLASS:
+            return
+        pairs = torch.stack([call.labels().flatten().long(), call.predicted_classes().flatten()])
+        kept = pairs[:, pairs[0] >= 0]
+        stride = kept.shape[1] // MAX_LABELS_A_BATCH + 1
+        self._batches.append(kept[:, ::stride].to("cpu", copy=True).numpy())
+
+    def _pairs(self) -> NDArray[np.int64]:
+        return np.concatenate([np.zeros((2, 0), np.int64), *self._batches], axis=1)
+
+    def commonest_label(self) -> int | None:
+        """Return the class that most of the labels have."""
+        labels, _ = self._pairs()
+        return int(np.bincount(labels).argmax()) if len(labels) else None
+
+    def scores(self, common_class: int | None) -> ClassScores | None:
+        """Score the batches, given the commonest label of the training rows."""
+        labels, predicted = self._pairs()
+        if not len(labels):
+            return None
+        of_other_classes = predicted[labels != common_class]
+        return {
+            "accuracy": float(np.mean(labels == predicted)),
+            "commonest_prediction": float(np.bincount(predicted).max() / len(labels)),
+            "commonest_label": float(np.bincount(labels).max() / len(labels)),
+            "absorbed": float(np.mean(of_other_classes == common_class)) if len(of_other_classes) else None,
+        }

@@ -1,0 +1,160 @@
+"""Tells the kind of a run from what it does."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from runsleuth.debugger.evidence.facts import Padding, Task
+from runsleuth.debugger.probe.frames import is_users_file, stack
+from runsleuth.debugger.probe.hooks import ModuleCall, is_graph_batch, tensors_in
+from runsleuth.debugger.probe.loss_reading import LossReader
+from runsleuth.debugger.probe.losses import MULTICLASS, REGRESSION, LossCall
+from runsleuth.debugger.probe.targets import TokenLayout, copies_input, fills_in_masks, scored_padding, token_layout
+
+MIN_SWITCHES = 4  # between optimizers, for them to be taking turns and not following one another
+MIN_ACTING_CALLS = 10
+MIN_NODES = 8
+
+
+class TaskSigns:
+    """This collects the signs of each kind of run, mostly from its first steps."""
+
+    def __init__(self) -> None:
+        self.counts_right_answers = False  # the script compares its outputs' largest entries with labels
+        self.padding: Padding | None = None
+        self._padding_shares: list[float] = []
+        self._loss_name: str | None = None
+        self._batches = 0
+        self._shifts: Counter[int] = Counter()
+        self._masked_batches = 0
+        self._copied_batches = 0
+        self._keeps_shape = False  # with a hand-written loss, the output is shaped like the input
+        self._has_graph = False
+        self._has_env = False
+        self._switches = 0
+        self._last_turn: tuple[Optimizer, int] | None = None  # the optimizer, and the backward passes before its step
+
+    @property
+    def takes_turns(self) -> bool:
+        """Return whether optimizers alternate, each after a backward pass of its own."""
+        return self._switches >= MIN_SWITCHES
+
+    @property
+    def shift(self) -> int | None:
+        """Return how many places on the targets stand in the inputs, if they do so in most batches."""
+        for shift, batches in self._shifts.most_common(1):
+            if 2 * batches > self._batches:
+                return shift
+        return None
+
+    def read_call(self, call: ModuleCall) -> None:
+        """Look for a graph among a model's arguments."""
+        arguments = [*call.args, *call.kwargs.values()]
+        tensors = tensors_in(arguments)
+        describes_edges = any(_is_edges(tensor, nodes=tensors[0]) for tensor in tensors[1:])
+        self._has_graph |= describes_edges or any(map(is_graph_batch, arguments))
+
+    def read_module(self, module: nn.Module) -> None:
+        """Look for a layer of a graph library."""
+        self._has_graph |= type(module).__module__.startswith(("torch_geometric.", "dgl."))
+
+    def read_batch(self, inputs: list[Tensor], call: LossCall | None, output: Tensor | None) -> TokenLayout | None:
+        """Relate a training batch's targets to its inputs. Return their layout if they are its own tokens."""
+        if not self._batches:
+            self._has_env = _env_is_in_scope()
+        self._batches += 1
+        if call is None:
+            self._keeps_shape |= bool(inputs) and output is not None and _is_shaped_like(output, inputs[0])
+            return None
+        self._loss_name = self._loss_name or call.name
+        if call.name not in MULTICLASS:
+            self._copied_batches += int(copies_input(inputs, call.target))
+            return None
+
+        labels = call.labels()
+        layout = token_layout(inputs, labels)
+        if layout and layout.shift:
+            self._shifts[layout.shift] += 1
+        elif fills_in_masks(inputs, labels):
+            self._masked_batches += 1
+            layout = None
+        elif layout:
+            self._shifts[0] += 1
+        masks_by_hand = call.reduction == "none" or (call.weight is not None and not call.weight.all())
+        padding = None if masks_by_hand else scored_padding(inputs, labels, layout)
+        if padding:
+            self._padding_shares.append(padding["share"])
+            token = padding["token"] if padding["share"] or not self.padding else self.padding["token"]
+            self.padding = {"token": token, "share": sum(self._padding_shares) / len(self._padding_shares)}
+        return layout
+
+    def record_step(self, optimizer: Optimizer, backward_passes: int) -> None:
+        """Count a change of optimizer. Those that step after the same backward pass make one turn."""
+        if self._last_turn and self._last_turn[1] == backward_passes:
+            return
+        if self._last_turn and self._last_turn[0] is not optimizer:
+            self._switches += 1
+        self._last_turn = (optimizer, backward_passes)
+
+    def task(self, losses: LossReader, *, idle_passes: int, is_causal: bool, shares_models: bool) -> Task:
+        """Name the kind of run.
+
+        Args:
+            losses: what was read from the loss's graph.
+            idle_passes: how many more batches the models ran on than there were backward passes.
+            is_causal: whether an experiment showed that no position sees a later one.
+            shares_models: whether one model's output was given to another that a different optimizer trains.
+        """
+        if self.shift or (self.shift == 0 and is_causal):
+            return "next_token"
+        if 2 * self._masked_batches > self._batches:
+            return "masked_token"
+        if idle_passes >= MIN_ACTING_CALLS and (self._has_env or losses.picks_action_values):
+            return "reinforcement_learning"
+        if shares_models:
+            return "adversarial"
+        if self._has_graph:
+            return "graph"
+        if losses.compares_embeddings and self._loss_name not in REGRESSION:
+            return "contrastive"
+        if 2 * self._copied_batches > self._batches or (self._keeps_shape and not self._loss_name):
+            return "reconstruction"
+        if self._loss_name in REGRESSION:
+            return "regression"
+        return "classification" if self._loss_name or self.counts_right_answers else "unknown"
+
+
+def _is_shaped_like(output: Tensor, given: Tensor) -> bool:
+    is_batch_of_vectors = given.is_floating_point() and given.ndim >= 2 and given[0].numel() > 1
+    return is_batch_of_vectors and output.numel() == given.numel()
+
+
+def _is_edges(tensor: Tensor, nodes: Tensor) -> bool:
+    """Return whether a tensor is an adjacency matrix or a list of edges over the rows of `nodes`."""
+    if tensor.ndim != 2 or nodes.ndim != 2 or not nodes.is_floating_point() or len(nodes) < MIN_NODES:
+        return False
+    if tensor.layout != torch.strided:
+        return True
+    is_edge_list = len(tensor) == 2 and tensor.dtype == torch.int64
+    return is_edge_list or (tensor.shape == (len(nodes), len(nodes)) and tensor.shape != nodes.shape)
+
+
+def _is_env(value: object) -> bool:
+    """Return whether a value has an env's methods. Only its class is asked, so none of its code runs."""
+    names = {name for base in type(value).__mro__ for name in vars(base)}
+    return {"step", "reset"} <= names and not isinstance(value, nn.Module | Optimizer)
+
+
+def _env_is_in_scope() -> bool:
+    """Return whether the code that is training holds an environment, itself or as an attribute of `self`."""
+    for frame in stack():
+        values = list(frame.f_locals.values()) if is_users_file(frame.f_code.co_filename) else []
+        if values:
+            values += frame.f_globals.values()
+        owner = frame.f_locals.get("self")
+        values += getattr(owner, "__dict__", {}).values()
+        if any(map(_is_env, values)):
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""Gives the operations of an autograd graph their source lines.
+
+In anomaly mode torch stores the Python stack in each node that it makes. That is slow, so it is on only for the first
+few forward passes, and its check for NaN stays off.
+"""
+
+import re
+
+import torch
+from torch.autograd.graph import Node
+
+from runsleuth.debugger.evidence.facts import Line, Operation
+from runsleuth.debugger.probe.frames import is_users_file
+from runsleuth.debugger.probe.graph import operation_of
+
+MAX_MODULE_CALLS = 2000  # before one backward pass. An agent may act for a long time before it first learns
+STACK_ENTRY = re.compile(r'\s*File "(.*)", line (\d+)')
+
+
+class SourceTrace:
+    """This switches the storing of stacks on and off. A script's own anomaly mode is left as it is."""
+
+    def __init__(self) -> None:
+        self._is_on = False
+        self._module_calls = 0
+
+    def start(self) -> None:
+        """Have the nodes that are made from now on remember their lines."""
+        if self._module_calls < MAX_MODULE_CALLS and not torch.is_anomaly_enabled():
+            torch.autograd.set_detect_anomaly(True, check_nan=False)
+            self._is_on = True
+
+    def count_module_call(self) -> None:
+        """Go on tracing, unless too many modules have run since `stop`."""
+        self._module_calls += 1
+        if self._module_calls < MAX_MODULE_CALLS:
+            self.start()
+        else:
+            self._switch_off()
+
+    def stop(self) -> None:
+        """End the trace of one forward pass."""
+        self._module_calls = 0
+        self._switch_off()
+
+    def _switch_off(self) -> None:
+        script_has_taken_over = torch.is_anomaly_check_nan_enabled()
+        if self._is_on and not script_has_taken_over:
+            torch.autograd.set_detect_anomaly(False)
+        self._is_on = False
+
+
+def line_of_node(node: Node | None) -> Line | None:
+    """Return the innermost line of the user's code that led to an operation, or None if it was not traced."""
+    entries = node.metadata.get("traceback_", []) if node is not None else []  # type: ignore[attr-defined]
+    for entry in reversed(entries):
+        place = STACK_ENTRY.match(entry)
+        if place and is_users_file(place[1]):
+            return place[1], int(place[2])
+    return None
+
+
+def describe_node(node: Node) -> Operation:
+    """Name a node's operation as torch's function is named, such as "log_softmax", with its line."""
+    name = re.sub("(?<=.)(?=[A-Z])", "_", operation_of(node)).lower()
+    return {"name": name, "line": line_of_node(node)}
