@@ -159,6 +159,7 @@ PREPROCESSING_MISMATCH = Check(
     obstacle=no_held_out_rows,
     summary="Validation inputs are prepared differently from training inputs",
     change="Apply the same scaling to every split, with the statistics of the training rows.",
+    fixes=("patch_data_loader:match_preprocessing",),
 )
 CLASS_IMBALANCE = Check(
     name="class_imbalance",
@@ -168,6 +169,7 @@ CLASS_IMBALANCE = Check(
     obstacle=too_few_steps,
     summary="The predictions have collapsed onto the common class",
     change="Weight the classes in the loss, by `weight` or `pos_weight`, or sample them evenly.",
+    fixes=("balance_classes",),
 )
 UNNORMALIZED_INPUTS = Check(
     name="unnormalized_inputs",

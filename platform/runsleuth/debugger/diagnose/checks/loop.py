@@ -182,6 +182,7 @@ WRONG_OPTIMIZER_PARAMS = Check(
     look=_wrong_optimizer_params,
     summary="The optimizer does not hold the model's parameters",
     change="Make the optimizer from model.parameters(), after the last change to the model.",
+    fixes=("fix_code:wrong_optimizer_params",),
 )
 FROZEN_PARAMETERS = Check(
     name="frozen_parameters",
@@ -190,6 +191,7 @@ FROZEN_PARAMETERS = Check(
     look=_frozen_parameters,
     summary="The weights that must learn are frozen",
     change="Leave requires_grad on for new layers and adapters. Freeze only what was trained before.",
+    fixes=("fix_code:frozen_parameters",),
 )
 BATCHNORM_EVAL_MODE = Check(
     name="batchnorm_eval_mode",

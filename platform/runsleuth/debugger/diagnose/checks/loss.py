@@ -63,6 +63,7 @@ SOFTMAX_BEFORE_CROSS_ENTROPY = Check(
     look=_squashed_twice,
     summary="The loss is given probabilities where it expects logits",
     change="Remove the final softmax or sigmoid. The loss applies its own.",
+    fixes=("fix_code:softmax_before_cross_entropy",),
 )
 WRONG_LOSS_INPUT = Check(
     name="wrong_loss_input",
@@ -71,6 +72,7 @@ WRONG_LOSS_INPUT = Check(
     look=_wrong_loss_input,
     summary="The loss is given the wrong kind of number",
     change=NEEDS_LOG_PROBABILITIES,
+    fixes=("fix_code:wrong_loss_input",),
 )
 LOSS_BROADCASTING = Check(
     name="loss_broadcasting",
@@ -80,6 +82,7 @@ LOSS_BROADCASTING = Check(
     look=_loss_broadcasting,
     summary="The loss compares every prediction with every target",
     change="Give predictions and targets the same shape, as with prediction.squeeze(-1).",
+    fixes=("fix_code:loss_broadcasting",),
 )
 UNSTABLE_OPERATION = Check(
     name="unstable_operation",

@@ -101,6 +101,7 @@ BAD_INITIALIZATION = Check(
     obstacle=too_few_steps,
     summary="The first weights keep the model from learning",
     change="Keep torch's own initialisation, or draw random weights that are scaled by the fan-in, as He's are.",
+    fixes=("reinitialize_weights",),
 )
 VANISHING_GRADIENTS = Check(
     name="vanishing_gradients",
