@@ -5,6 +5,7 @@ Each verdict rests on one of a few grounds, and its confidence is how often verd
 
 from dataclasses import dataclass
 from enum import Enum
+from itertools import takewhile
 
 from runsleuth.debugger.catalog import CAUSES, HEALTHY
 from runsleuth.debugger.diagnose.checks.check import LABELLED_TASKS, STEADY_TASKS, Check, Sign, Strength
@@ -62,11 +63,13 @@ def judge(run: WatchedRun, signs: dict[Check, Sign], answer: str | None) -> Verd
 
     is_trusted = answer is not None and _is_familiar(run, answer)
     decisive = [check for check, sign in signs.items() if sign.strength >= Strength.LIKELY]
-    agreed = [check for check in decisive or signs if is_trusted and check.name == answer]
+    # A cause that comes before every decisive one in the table may be what produced their signs.
+    earlier = takewhile(lambda check: check not in decisive, signs)
+    agreed = [check for check in (*earlier, *decisive) if is_trusted and check.name == answer]
     if decisive or agreed:
         fault = (agreed or decisive)[0]
         rival = next((check for check in (*decisive, *signs) if check is not fault), None)
-        return Verdict(Ground.DECISIVE_SIGNS if decisive else Ground.AGENT, (fault,), rival)
+        return Verdict(Ground.DECISIVE_SIGNS if fault in decisive else Ground.AGENT, (fault,), rival)
 
     rival = next(iter(signs), None)
     doubt = _why_not_healthy(run)

@@ -28,9 +28,10 @@ COMPLETE = 0.97  # an overlap above this is what scoring the training set looks 
 COVERING = 0.9  # of the training rows
 VALIDATION_WORDS = re.compile("(?<![a-z])(val|valid|validate|validation|test|dev|held|holdout)(?![a-z])", re.I)
 TRAINING_WORDS = re.compile("(?<![a-z])train(ing)?_?(loader|data|set|ds|dl|iter|x)|x_?train", re.I)
+SPLIT_NAMES = {"train", "val", "valid", "validation", "dev", "test"}
 LIBRARY_VALIDATIONS = {"evaluation_loop", "_evaluation_step"}  # functions of Hugging Face's Trainer and of Lightning
 
-PlaceKey = tuple[tuple[Line, ...], bool]
+PlaceKey = tuple[tuple[Line, ...], frozenset[str]]
 
 
 @dataclass
@@ -78,9 +79,11 @@ class HeldOutRows:
     def current_place(self) -> Place | None:
         """Return the place that is calling the model now, or None if too many are known."""
         frames = user_frames()
-        key = (tuple(map(line_of, frames)), any(map(_holds_the_word_train, frames)))
+        splits = frozenset(word for frame in frames for word in _split_names(frame))
+        key = (tuple(map(line_of, frames)), splits)
         if key not in self._places and len(self._places) < MAX_PLACES:
-            self._places[key] = Place(line_of(frames[0]) if frames else None, _is_named_validation(frames))
+            is_validation = splits != {"train"} and (_is_named_validation(frames) or bool(splits - {"train"}))
+            self._places[key] = Place(line_of(frames[0]) if frames else None, is_validation)
         return self._places.get(key)
 
     def facts(self, training: TrainingRows, common_class: int | None) -> HeldOut | None:
@@ -115,30 +118,39 @@ def _overlap(place: Place, training: TrainingRows) -> float:
     copies = sum(row_hash in training for row_hash in list(place.hashes))
     share = copies / len(place.hashes)
     scores_both_sets = copies >= COVERING * training.distinct and share < COMPLETE
-    return 0.0 if scores_both_sets else share
+    return 0.0 if scores_both_sets and not place.named_validation else share
 
 
-def _holds_the_word_train(frame: FrameType) -> bool:
+def _split_names(frame: FrameType) -> list[str]:
     """Tell apart the turns of a loop such as `for split in ("train", "val")`, which share their lines."""
-    return any(type(value) is str and value == "train" for value in frame.f_locals.values())
+    return [value for value in list(frame.f_locals.values()) if type(value) is str and value in SPLIT_NAMES]
 
 
 def _is_named_validation(frames: list[FrameType]) -> bool:
-    """Return whether the code around a call speaks of validation or testing, and not of the training set."""
-    texts = []
-    for depth, frame in enumerate(frames):
-        file, line = line_of(frame)
-        first_line = max(line - LINES_ABOVE, frame.f_code.co_firstlineno) if depth == 0 else line
-        code = [linecache.getline(file, number).partition("#")[0] for number in range(line, first_line - 1, -1)]
-        texts += [*code, frame.f_code.co_name] if depth == 0 else code
-    # The nearest line that names either set decides, but a function called `test` may be handed the training set.
-    for text in texts:
-        if TRAINING_WORDS.search(text) and not VALIDATION_WORDS.search(text):
+    """Return whether the code around a call speaks of validation or testing, and not of the training set as well.
+
+    What the caller hands over counts most, since a function called `test` may be given the training set.
+    """
+    if any(frame.f_code.co_name in LIBRARY_VALIDATIONS for frame in stack()):
+        return True
+    if not frames:
+        return False
+    innermost, *callers = frames
+    file, line = line_of(innermost)
+    first_line = max(line - LINES_ABOVE, innermost.f_code.co_firstlineno)
+    nearby = [_code_at(file, number) for number in range(line, first_line - 1, -1)]
+    calls = [_code_at(*line_of(caller)) for caller in callers]
+    handed_over = [call.partition("(")[2] for call in calls[:1]]
+    for text in (*nearby, *handed_over, innermost.f_code.co_name, *calls):
+        if TRAINING_WORDS.search(text):
             return False
-        if VALIDATION_WORDS.search(text):
-            caller = linecache.getline(*line_of(frames[1])) if len(frames) > 1 else ""
-            return not TRAINING_WORDS.search(caller) or len(VALIDATION_WORDS.findall(caller.partition("(")[2])) > 0
-    return any(frame.f_code.co_name in LIBRARY_VALIDATIONS for frame in stack())
+        if VALIDATION_WORDS.search(text) and not text.lstrip().startswith("def "):
+            return True
+    return False
+
+
+def _code_at(file: str, line: int) -> str:
+    return linecache.getline(file, line).partition("#")[0]
 
 
 def _scale(rows: NDArray[np.float64] | None) -> InputScale:

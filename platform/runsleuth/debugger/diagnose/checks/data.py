@@ -18,6 +18,7 @@ HUGE_INPUT = 20
 # These are correlations between the labels and simple models' guesses.
 NO_SIGNAL = 0.12
 WEAK_SIGNAL = 0.3
+SIGNAL_GAP = 0.45
 # Between these travels of the median layer, the learning rate is no reason for a model to have learned nothing.
 SOUND_TRAVEL = (0.02, 3)
 
@@ -129,17 +130,18 @@ def _label_mismatch(run: WatchedRun) -> Sign | None:
         return Sign(Strength.LIKELY, f"{_conflicts(run):.0%} of repeated rows came back with another label", line)
     if trained is None or (generalises and run.has_learned):
         return None
-    if judged is not None and min(trained, judged) < NO_SIGNAL and max(trained, judged) > WEAK_SIGNAL + NO_SIGNAL:
+    if judged is not None and min(trained, judged) < min(WEAK_SIGNAL, max(trained, judged) - SIGNAL_GAP):
         message = (
             f"simple models' guesses correlate {trained:.2f} with the training labels, and {judged:.2f} with the "
             "validation labels"
         )
         return Sign(Strength.LIKELY, message, line if trained < judged else run.line("validation"))
-    is_unexplained = _takes_sound_steps(run) and (generalises is False or not run.has_learned)
-    if trained < WEAK_SIGNAL and is_unexplained:
-        message = f"simple models' guesses correlate only {trained:.2f} with the labels"
-        return Sign(Strength.POSSIBLE, message, line)
-    return None
+    has_failed = generalises is False or not run.has_learned
+    if not _takes_sound_steps(run) or trained > (WEAK_SIGNAL if has_failed else NO_SIGNAL):
+        return None
+    message = f"simple models' guesses correlate only {trained:.2f} with the labels"
+    is_decisive = trained < NO_SIGNAL and has_failed and not data["tokens"] and run.finished
+    return Sign(Strength.LIKELY if is_decisive else Strength.POSSIBLE, message, line)
 
 
 DATA_LEAKAGE = Check(

@@ -131,7 +131,7 @@ def _overfitting(run: WatchedRun) -> Sign | None:
     best = min(losses)
     scale = abs(run.baseline)
     gap = (losses[-1] - run.eighths[-1]) / scale
-    has_fallen = best < 0.97 * max(run.first_loss, run.baseline)
+    has_fallen = best < 0.97 * (run.baseline if run.is_from_scratch else max(run.first_loss, losses[0]))
     if not has_fallen or gap < WIDE_GAP or not run.has_learned or not math.isfinite(gap):
         return None
     message = (

@@ -89,7 +89,7 @@ def _vanishing_gradients(run: WatchedRun) -> Sign | None:
         f"the gradient's norm starts at {first:.2g} in {gradients[0]['name']}, and {last:.2g} in "
         f"{gradients[-1]['name']}. The activations are: {listed}"
     )
-    is_decisive = first < (VANISHED if not mostly_saturates else 10 * VANISHED) * last and not run.fits_well
+    is_decisive = first < (VANISHED if not mostly_saturates else 10 * VANISHED) * last and run.gain < 0.3
     line = line_anywhere("(?i)sigmoid|tanh", run) if mostly_saturates else None
     return Sign(Strength.LIKELY if is_decisive else Strength.POSSIBLE, message, line or run.line("forward"))
 
