@@ -58,7 +58,7 @@ def test_a_healthy_script_prints_the_same_numbers_gets_its_arguments_and_is_call
     assert (done.returncode, result["cause"], result["detail"], result["findings"]) == (0, "healthy", None, [])
     assert "healthy for steps 1 to 100" in done.stderr
     of_the_diagnosis = {"cause", "detail", "confidence", "summary", "runner_up", "measurements", "change", "findings"}
-    assert result.keys() == of_the_diagnosis | {"steps", "ending", "isolation"}
+    assert result.keys() == of_the_diagnosis | {"steps", "ending", "isolation", "task", "basis", "also"}
 
 
 def test_a_fault_gets_its_line_a_verified_fix_and_no_checkpoint_is_touched(tmp_path):

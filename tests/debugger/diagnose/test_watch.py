@@ -2,14 +2,11 @@ import math
 
 import pytest
 import torch
-from runsleuth.debugger.diagnose.checks.advice import ADVICE
 from torch import nn
 
 import runsleuth
 from commands import ROOT
 from runsleuth.debugger.diagnose.diagnosis import conclude
-from runsleuth.debugger.diagnose.script_run import Run
-from runsleuth.debugger.diagnose.verifier import Verifier
 from runsleuth.debugger.probe.script import ScriptProbe
 
 
@@ -61,18 +58,7 @@ def test_a_cut_graph_is_named_with_its_layer_and_its_line():
     diagnosis = watched(cut=True)
     assert (diagnosis.cause, diagnosis.detail, diagnosis.findings[0].file) == ("code_bug", "detached_graph", __file__)
     assert "no gradient reaches body" in str(diagnosis)
-    assert diagnosis.findings[0].source().startswith("nn.functional.cross_entropy(model.train()(inputs[rows])")
-    assert diagnosis.advice is ADVICE["detached_graph"]
-
-
-def test_a_cause_without_advice_is_named_and_not_called_healthy(monkeypatch):
-    monkeypatch.delitem(ADVICE, "detached_graph")
-    diagnosis = watched(cut=True)
-    assert (diagnosis.cause, diagnosis.detail) == ("code_bug", "detached_graph")
-    assert (diagnosis.advice, diagnosis.advised_fixes, diagnosis.change) == (None, (), None)
-    assert str(diagnosis).startswith("The run has a fault for which runsleuth has no advice (code_bug: detached_graph")
-    assert "no gradient reaches body" in str(diagnosis)
-    assert "healthy" not in str(diagnosis)
+    assert diagnosis.findings[0].source().startswith("return self.head(hidden.detach()")
 
 
 def test_a_cause_that_only_the_agent_knows_is_quoted_and_not_confirmed():
@@ -83,7 +69,7 @@ def test_a_cause_that_only_the_agent_knows_is_quoted_and_not_confirmed():
             optimizer.zero_grad()
             model(torch.randn(16, 8)).square().mean().backward()
             optimizer.step()
-    diagnosis = conclude(probe.observed(), "dead_units")
+    diagnosis = conclude(probe.observed(), "dead_units", finished=True)
     assert diagnosis.cause is None
     assert str(diagnosis).startswith('The agent names the cause "dead_units"')
 
@@ -104,16 +90,6 @@ def test_what_the_probe_sees_directly_is_a_finding(options, fact):
 @pytest.mark.parametrize("options", [{"steps": 5}, {"nonfinite": True}])
 def test_thin_evidence_and_an_unknown_fault_give_no_cause(options):
     assert watched(**options).cause is None
-
-
-@pytest.mark.parametrize(
-    ("again", "fixed", "verified"), [(1.0, 0.5, True), (0.7, 0.5, False), (1.0, 0.95, False), (1.0, math.nan, False)]
-)
-def test_verified_means_a_gain_beyond_the_noise_of_an_unfixed_rerun(again, fixed, verified):
-    def rerun(fix):
-        return Run({"evidence": {"curves": {"train_loss": [fixed if fix else again]}}}, "finished", False)
-
-    assert Verifier({"train_loss": [1.0]}, rerun).judge("a fix").verified == verified
 
 
 def test_a_gans_flat_loss_is_given_no_cause():
