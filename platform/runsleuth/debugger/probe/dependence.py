@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from runsleuth.debugger.evidence.facts import Dependence, Operation
 from runsleuth.debugger.probe.frames import calling_line
 from runsleuth.debugger.probe.hooks import ModuleCall, tensors_in
-from runsleuth.debugger.probe.layers import BATCHNORMS
 from runsleuth.debugger.probe.losses import LOSSES
 from runsleuth.debugger.probe.rehearsal import Watcher, modules_in, rehearsing
 from runsleuth.debugger.probe.targets import TokenLayout, token_ids
@@ -24,6 +23,8 @@ from runsleuth.debugger.probe.targets import TokenLayout, token_ids
 MIN_EFFECT = 1e-3
 MIN_EFFECT_IN_HALF_PRECISION = 5e-2
 MIN_POSITIONS = 3
+# Through these, rows can meet only by a statistic of the batch, as in a batch norm that is written by hand.
+USING_BATCH_STATISTICS = {"batch_norm", "add", "sub", "rsub", "mul", "div", "truediv"}
 WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
@@ -54,11 +55,8 @@ class Replay:
     def _model(self) -> nn.Module:
         model = self.call.module
         model = model.module if isinstance(model, WRAPPERS) else model
-        for module in modules_in(model):
-            keeps_state_in_torch = isinstance(module, torch.jit.ScriptModule)
-            always_mixes = isinstance(module, BATCHNORMS) and module.running_mean is None
-            if keeps_state_in_torch or always_mixes:
-                raise CannotRehearse
+        if any(isinstance(module, torch.jit.ScriptModule) for module in modules_in(model)):
+            raise CannotRehearse  # its state is in torch's own memory, where no stand-in can take its place
         return model
 
     @cached_property
@@ -174,7 +172,10 @@ def row_mixing(replay: Replay, batch_axes: tuple[int, ...]) -> Dependence | None
     if not found:
         return None
     effect, change = found[0]
-    return {"found": True, "effect": effect, "operation": replay.first_crossing(change)}
+    operation = replay.first_crossing(change)
+    if operation and operation["name"].strip("_") in USING_BATCH_STATISTICS:
+        return None
+    return {"found": True, "effect": effect, "operation": operation}
 
 
 def _later_tokens_changed(source: Tensor, axis: int, first_changed: int) -> Change:

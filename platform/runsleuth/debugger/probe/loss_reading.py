@@ -37,6 +37,7 @@ class LossReader:
             "broadcast": None,
         }
         self.compares_embeddings = False  # the loss is made of similarities between the model's outputs
+        self.has_products = False  # its scores are products with something that takes no gradient, such as a queue
         self.picks_action_values = False  # it fits one chosen entry of each row of outputs, as Q-learning does
 
     def read_call(self, call: LossCall) -> None:
@@ -88,6 +89,7 @@ class LossReader:
                 facts["broadcast"] = {"shapes": shapes, "line": line_of_node(node)}
             is_similarity = operation in PRODUCTS | DISTANCES or (operation in NORMS and not has_torch_loss)
             self.compares_embeddings |= is_similarity
+            self.has_products |= any(_is_product_without_weights(source) for source in sources_of(node))
 
     def _read_logits(self, node: Node) -> None:
         maker = _maker(node.next_functions[0][0])
@@ -122,6 +124,10 @@ def _is_layer(node: Node) -> bool:
     if operation in FROZEN_LAYERS or (operation in PRODUCTS and len(sources) == 1):
         return True
     return any(_is_weight(source) for source in sources)
+
+
+def _is_product_without_weights(node: Node) -> bool:
+    return operation_of(node) in PRODUCTS and not any(map(_is_weight, sources_of(node)))
 
 
 def _is_weight(node: Node) -> bool:

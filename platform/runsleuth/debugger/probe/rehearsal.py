@@ -8,7 +8,7 @@ import copy
 import io
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -17,28 +17,48 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runsleuth.debugger.probe.hooks import tensors_in
 from runsleuth.nn.torch_private import drop_forward_hooks
 
 Watcher = Callable[[str, tuple[Any, ...], object], None]  # takes an operation's name, its arguments and its result
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+IN_PLACE_METHODS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"}
 CONTAINER_DEPTH = 2  # of an attribute, down to which lists and dicts are copied
 
 
 class _Operations(TorchFunctionMode):
-    """This shows each of torch's operations to a watcher, and has it draw from a copy of any generator."""
+    """This shows each of torch's operations to a watcher, and has it draw from a copy of any generator.
 
-    def __init__(self, watcher: Watcher) -> None:
+    It refuses an operation that would write to a parameter, as the update of a momentum encoder does.
+    """
+
+    def __init__(self, watcher: Watcher, parameters: Iterable[Tensor]) -> None:
         super().__init__()
         self._watcher = watcher
+        self._protected = {_address(parameter) for parameter in parameters} - {None}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        written = tensors_in([args[:1] if _writes_in_place(name) else (), kwargs.get("out")])
+        if any(_address(tensor) in self._protected for tensor in written):
+            raise RuntimeError(f"the model changes its own weights, by {name}")
         if kwargs.get("generator") is not None:
             kwargs["generator"] = kwargs["generator"].clone_state()
         result = func(*args, **kwargs)
-        self._watcher(getattr(func, "__name__", ""), args, result)
+        self._watcher(name, args, result)
         return result
+
+
+def _writes_in_place(name: str) -> bool:
+    return name in IN_PLACE_METHODS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _address(tensor: Tensor) -> int | None:
+    """Return where a tensor's memory begins, which is the same for all its views."""
+    has_storage = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return tensor.untyped_storage().data_ptr() if has_storage else None
 
 
 def modules_in(model: nn.Module) -> list[nn.Module]:
@@ -54,7 +74,7 @@ def modules_in(model: nn.Module) -> list[nn.Module]:
 
 
 def _stand_in(value: object, depth: int) -> Any:
-    """Copy whatever a forward pass may change. Parameters are shared, since they are large and it only reads them."""
+    """Copy whatever a forward pass may change. Parameters are shared, since they are large, and may only be read."""
     if isinstance(value, Tensor):
         return value if isinstance(value, nn.Parameter) else value.detach().clone()
     if isinstance(value, GENERATORS):
@@ -104,7 +124,9 @@ def rehearsing(model: nn.Module, device: torch.device, watcher: Watcher) -> Iter
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
-        for module in modules_in(model):
+        modules = modules_in(model)
+        for module in modules:
             stack.enter_context(_standing_in(module))
-        stack.enter_context(_Operations(watcher))
+        parameters = [parameter for module in modules for parameter in module.parameters(recurse=False)]
+        stack.enter_context(_Operations(watcher, parameters))
         yield

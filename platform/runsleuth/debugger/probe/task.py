@@ -30,6 +30,7 @@ class TaskSigns:
         self._shifts: Counter[int] = Counter()
         self._masked_batches = 0
         self._copied_batches = 0
+        self._paired_batches = 0
         self._keeps_shape = False  # with a hand-written loss, the output is shaped like the input
         self._has_graph = False
         self._has_env = False
@@ -74,6 +75,8 @@ class TaskSigns:
             return None
 
         labels = call.labels()
+        if labels.ndim == 1 and len(labels) >= MIN_NODES and _marks_pairs(labels):
+            self._paired_batches += 1
         layout = token_layout(inputs, labels)
         if layout and layout.shift:
             self._shifts[layout.shift] += 1
@@ -117,13 +120,19 @@ class TaskSigns:
             return "adversarial"
         if self._has_graph:
             return "graph"
-        if losses.compares_embeddings and self._loss_name not in REGRESSION:
+        is_always_paired = self._batches > 1 and self._paired_batches == self._batches and losses.has_products
+        if is_always_paired or (losses.compares_embeddings and self._loss_name not in REGRESSION):
             return "contrastive"
         if 2 * self._copied_batches > self._batches or (self._keeps_shape and not self._loss_name):
             return "reconstruction"
         if self._loss_name in REGRESSION:
             return "regression"
         return "classification" if self._loss_name or self.counts_right_answers else "unknown"
+
+
+def _marks_pairs(labels: Tensor) -> bool:
+    """Return whether each label only says where a row's own partner stands: first, or at the row's own place."""
+    return not labels.any() or labels.equal(torch.arange(len(labels), device=labels.device))
 
 
 def _is_shaped_like(output: Tensor, given: Tensor) -> bool:
@@ -141,20 +150,20 @@ def _is_edges(tensor: Tensor, nodes: Tensor) -> bool:
     return is_edge_list or (tensor.shape == (len(nodes), len(nodes)) and tensor.shape != nodes.shape)
 
 
-def _is_env(value: object) -> bool:
-    """Return whether a value has an env's methods. Only its class is asked, so none of its code runs."""
-    names = {name for base in type(value).__mro__ for name in vars(base)}
-    return {"step", "reset"} <= names and not isinstance(value, nn.Module | Optimizer)
+def _is_env(name: object, value: object) -> bool:
+    """Return whether a variable holds an env. Only the value's class is asked, so none of its code runs."""
+    bases = type(value).__mro__
+    methods = {method for base in bases for method in vars(base)}
+    is_called_env = any("env" in text.lower() for text in (str(name), *(base.__name__ for base in bases)))
+    return {"step", "reset"} <= methods and is_called_env
 
 
 def _env_is_in_scope() -> bool:
     """Return whether the code that is training holds an environment, itself or as an attribute of `self`."""
     for frame in stack():
-        values = list(frame.f_locals.values()) if is_users_file(frame.f_code.co_filename) else []
-        if values:
-            values += frame.f_globals.values()
-        owner = frame.f_locals.get("self")
-        values += getattr(owner, "__dict__", {}).values()
-        if any(map(_is_env, values)):
+        variables = dict(getattr(frame.f_locals.get("self"), "__dict__", {}))
+        if is_users_file(frame.f_code.co_filename):
+            variables |= {**frame.f_globals, **frame.f_locals}
+        if any(_is_env(name, value) for name, value in variables.items()):
             return True
     return False

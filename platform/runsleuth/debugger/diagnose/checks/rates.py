@@ -31,7 +31,8 @@ def _schedule_sign(run: WatchedRun) -> tuple[Strength, str] | None:
     steps = run.observed["steps"]
     peak = max(rates)
     if run.is_warming_up:
-        message = f"the run ended in its warm-up, at a rate of about {rates[-1]:.2g} on the way to {base:.2g}"
+        goal = f" on the way to {base:.2g}" if base > rates[-1] else ""
+        message = f"the run ended in its warm-up, at a rate of about {rates[-1]:.2g}{goal}"
         if not run.finished:
             return None
         return (Strength.CERTAIN if rates[-1] < base / 2 else Strength.LIKELY), message

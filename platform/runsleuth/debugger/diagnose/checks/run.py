@@ -123,8 +123,9 @@ class WatchedRun:
         schedule = self.observed["schedule"]
         if len(rates) < 2 or schedule is None or rates != sorted(rates):
             return False
-        still_rises = rates[-1] > 1.15 * rates[len(rates) * 5 // 8] or len(rates) == 2
-        return still_rises and rates[0] < rates[-1] < 0.95 * schedule["base_rate"]
+        still_rises = rates[-1] > 1.15 * rates[len(rates) * 5 // 8]
+        goal_is_unknown = schedule["name"] is None and schedule["base_rate"] <= rates[0]  # the script sets each rate
+        return still_rises and (goal_is_unknown or rates[-1] < 0.95 * schedule["base_rate"])
 
 
 def look_untrained(layers: list[LayerFacts]) -> bool:
