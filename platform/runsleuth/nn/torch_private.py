@@ -1,7 +1,7 @@
 """Holds every use of a private torch name. A test fails when one of them moves."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -44,8 +44,25 @@ def forward_order(node: Node) -> int:
 
 
 def drop_forward_hooks(module: torch.nn.Module) -> None:
-    """Remove the hooks that see a module's output. Those that run before it stay, since `weight_norm` is one."""
+    """Remove the hooks around a module's call, but for torch's own, which compute weights as `weight_norm` does."""
     module._forward_hooks.clear()
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if not getattr(hook, "__module__", "").startswith("torch."):
+            del module._forward_pre_hooks[key]
+
+
+@contextmanager
+def without_global_forward_hooks() -> Iterator[None]:
+    """Silence the hooks that are registered for all modules."""
+    tables = (torch.nn.modules.module._global_forward_hooks, torch.nn.modules.module._global_forward_pre_hooks)
+    saved = [table.copy() for table in tables]
+    try:
+        for table in tables:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
 
 
 def is_in_function_transform() -> bool:

@@ -14,7 +14,8 @@ from runsleuth.debugger.diagnose.head import shipped_head
 from runsleuth.debugger.evidence.features import features
 
 MIN_HEAD_PROBABILITY = 0.5  # that the head must give the agent's answer, for the run to count as familiar
-MIN_HAND_WRITTEN_FALL = 0.3  # with no baseline, the first steps remove much of a loss just by finding the mean
+MIN_HAND_WRITTEN_FALL = 0.3
+NEARLY_ALL = 0.97
 
 
 class Ground(Enum):
@@ -89,6 +90,16 @@ def _is_familiar(run: WatchedRun, answer: str) -> bool:
     return shipped_head().by_fault(features(run.evidence)).get(answer, 0.0) >= MIN_HEAD_PROBABILITY
 
 
+def _has_learned_more_than_the_mean(run: WatchedRun) -> bool:
+    """Judge a loss that has no baseline. Its first steps remove much of it just by finding the targets' mean."""
+    held_out = run.observed["held_out"]
+    classes = held_out["classes"] if held_out else None
+    if classes:
+        return classes["accuracy"] > classes["commonest_label"] + SOME_GAIN
+    keeps_falling = run.final_loss < (1 - SOME_GAIN) * (run.eighths[1] + run.eighths[2]) / 2
+    return run.fall >= NEARLY_ALL or (run.fall >= MIN_HAND_WRITTEN_FALL and keeps_falling)
+
+
 def _why_not_healthy(run: WatchedRun) -> str | None:
     """Say which positive evidence of health is missing, or return None if none is."""
     observed = run.observed
@@ -105,7 +116,7 @@ def _why_not_healthy(run: WatchedRun) -> str | None:
     has_baseline = run.curves["constant_loss"] is not None
     if run.final_loss < 0:
         return "The loss is negative, so it may have no floor, and its fall proves nothing. No known cause fits"
-    if not run.has_learned or (not has_baseline and run.fall < MIN_HAND_WRITTEN_FALL):
+    if not run.has_learned or not (has_baseline or _has_learned_more_than_the_mean(run)):
         if run.is_warming_up:
             return "No defect was observed. The run is still in its warm-up, so it is too early to judge"
         progress = (

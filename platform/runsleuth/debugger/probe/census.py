@@ -6,7 +6,6 @@ plain list, and a parameter that belongs to no module.
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +13,12 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from runsleuth.debugger.evidence.facts import InputScale, LayerFacts, Line
-from runsleuth.debugger.probe.frames import calling_line, line_of, user_frames
+from runsleuth.debugger.probe.frames import line_of, user_frames
 from runsleuth.debugger.probe.graph import leaf_of, nodes_behind
 from runsleuth.debugger.probe.hooks import parameters_of
 from runsleuth.debugger.probe.layers import Layer, has_values
 from runsleuth.debugger.probe.matrices import Matrix, first_matrix
+from runsleuth.debugger.probe.origins import Origins
 
 
 @dataclass
@@ -49,18 +49,13 @@ class _Call:
 class Census:
     """This lists the layers of a run, from the modules that run before its first backward passes."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: Origins) -> None:
         self.first_layer_input: InputScale | None = None
-        self._made_at: WeakKeyDictionary[nn.Module, Line] = WeakKeyDictionary()
+        self._origins = origins
         self._members: dict[int, _Member] = {}  # by the id of the module, or of a bare tensor
         self._calls: dict[nn.Module, _Call] = {}  # since the last backward pass
         self._known_tensors: set[int] = set()  # the ids of the members' parameters
         self._models: dict[nn.Module, dict[nn.Module, str]] = {}  # each outermost module, with its submodules' names
-
-    def record_construction(self, module: nn.Module) -> None:
-        """Note the line that is making a module."""
-        if module not in self._made_at:
-            self._made_at[module] = calling_line()
 
     def record_call(self, module: nn.Module, inputs: list[Tensor], model: nn.Module) -> None:
         """Note that a module ran inside the outermost module `model`."""
@@ -116,7 +111,7 @@ class Census:
             model=model,
             registered=path is not None,
             matrix=first_matrix(parameters, module),
-            made_at=self._made_at.get(module),
+            made_at=self._origins.of(module),
         )
         self._members[id(module)] = member
         self._known_tensors.update(map(id, parameters))

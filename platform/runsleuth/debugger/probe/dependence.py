@@ -16,6 +16,7 @@ from runsleuth.debugger.evidence.facts import Dependence, Operation
 from runsleuth.debugger.probe.frames import calling_line
 from runsleuth.debugger.probe.hooks import ModuleCall, tensors_in
 from runsleuth.debugger.probe.losses import LOSSES
+from runsleuth.debugger.probe.origins import Origins
 from runsleuth.debugger.probe.rehearsal import Watcher, modules_in, rehearsing
 from runsleuth.debugger.probe.targets import TokenLayout, token_ids
 
@@ -38,14 +39,15 @@ class Change:
 
     source: Tensor
     changed: Tensor
-    axis: int
+    settled_by: tuple[type[nn.Module], ...]  # layers whose constructor, and not their call, decides what they mix
     watched: Tensor  # true at those places along the axis whose outputs should stay as they were
 
 
 class Replay:
     """This holds a call of a model, and can make it again."""
 
-    def __init__(self, call: ModuleCall) -> None:
+    def __init__(self, call: ModuleCall, origins: Origins) -> None:
+        self._origins = origins
         self.call = call
         self._device = call.inputs[0].device
         self._autocasts = torch.is_autocast_enabled(self._device.type)
@@ -120,7 +122,12 @@ class Replay:
                 if layouts and tensor.layout == torch.strided:
                     parts = [layout[change.watched.to(layout.device)].cpu().double() for layout in layouts]
                     totals = torch.stack([part.nan_to_num(0, 0, 0).square().sum() for part in parts])
-                    sums.append(({"name": name, "line": calling_line()}, totals))
+                    sums.append(
+                        (
+                            {"name": name, "line": self._origins.of_running_layer(change.settled_by) or calling_line()},
+                            totals,
+                        )
+                    )
 
         self.output(version, record)
         return sums
@@ -153,7 +160,7 @@ def _other_rows_changed(source: Tensor, axis: int) -> Change:
     rows = source.detach().movedim(axis, 0)
     changed = rows.clone()
     changed[::2] = rows.roll(-1, 0)[::2]
-    return Change(source, changed.movedim(0, axis), axis, watched)
+    return Change(source, changed.movedim(0, axis), settled_by=(nn.Module,), watched=watched)
 
 
 def row_mixing(replay: Replay, batch_axes: tuple[int, ...]) -> Dependence | None:
@@ -185,7 +192,8 @@ def _later_tokens_changed(source: Tensor, axis: int, first_changed: int) -> Chan
     draws = torch.randint(len(everywhere), sequences.shape[:2], generator=torch.Generator().manual_seed(0))
     changed = sequences.clone()
     changed[first_changed:] = everywhere[draws[first_changed:].to(source.device)]
-    return Change(source, changed.movedim(0, axis), axis, watched=torch.arange(len(sequences)) < first_changed)
+    watched = torch.arange(len(sequences)) < first_changed
+    return Change(source, changed.movedim(0, axis), settled_by=(nn.RNNBase, nn.Conv1d), watched=watched)
 
 
 def lookahead(replay: Replay, layout: TokenLayout) -> Dependence | None:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -52,8 +51,8 @@ class Listener:
 
     hears_every_module = False  # whether `on_any_module` is called, which slows every layer
 
-    def on_parameter(self, module: nn.Module) -> None:
-        """Hear that a module is being given a parameter."""
+    def on_new_module(self, module: nn.Module) -> None:
+        """Hear that a module is being made."""
 
     def on_outer_call(self, call: ModuleCall) -> None:
         """Hear of an outermost module's call with all its arguments, just before `before_forward`."""
@@ -178,6 +177,7 @@ class _Relay:
     def patches(self) -> Iterator[tuple[object, str, Wrap]]:
         """Yield the arguments of `replaced` for each function that is listened to."""
         yield nn.Module, "__call__", self._wrap_module_call
+        yield nn.Module, "__init__", self._followed_by(self._report_new_module)
         yield torch.autograd, "backward", self._wrap_backward
         yield Optimizer, "__init__", self._followed_by(self._report_optimizer)
         yield GradScaler, "scale", self._followed_by(self._report_scaling)
@@ -202,11 +202,6 @@ class _Relay:
                 self._tell(report_if_real, optimizer)
 
         return hook
-
-    def parameter_hook(self, module: nn.Module, *_: object) -> None:
-        """Report that a module is being given a parameter."""
-        if not _is_symbolic():
-            self._tell(self._listener.on_parameter, module)
 
     def _tell(self, report: Callable[..., None], *arguments: object) -> None:
         """Call the listener. If that raises, the listener decides whether the script sees the error."""
@@ -298,6 +293,9 @@ class _Relay:
         if len(args) == 2 and isinstance(result, Tensor) and _holds_numbers(result):
             self._listener.on_comparison(*args)
 
+    def _report_new_module(self, result: object, args: Arguments, kwargs: Keywords) -> None:
+        self._listener.on_new_module(args[0])
+
     def _report_scaling(self, result: object, args: Arguments, kwargs: Keywords) -> None:
         self._listener.on_scaling(args[0])
 
@@ -318,7 +316,6 @@ def listening(listener: Listener) -> Iterator[None]:
     with ExitStack() as hooks:
         for owner, name, wrap in relay.patches():
             hooks.enter_context(replaced(owner, name, wrap))
-        hooks.enter_context(register_module_parameter_registration_hook(relay.parameter_hook))
         hooks.enter_context(register_optimizer_step_pre_hook(relay.step_hook(listener.on_optimizer)))
         hooks.enter_context(register_optimizer_step_post_hook(relay.step_hook(listener.after_step)))
         yield

@@ -10,7 +10,9 @@ from runsleuth.debugger.probe.experiments import Experiments
 from runsleuth.debugger.probe.hooks import ModuleCall, parameters_of
 from runsleuth.debugger.probe.loss_reading import LossReader
 from runsleuth.debugger.probe.losses import LossCall
+from runsleuth.debugger.probe.main_loss import MainLoss
 from runsleuth.debugger.probe.nonfinite import NonfiniteWatch
+from runsleuth.debugger.probe.origins import Origins
 from runsleuth.debugger.probe.recorder import ForwardPass
 from runsleuth.debugger.probe.scores import Baseline, ClassCounts
 from runsleuth.debugger.probe.targets import TokenLayout
@@ -28,11 +30,13 @@ class Inquiry:
     """This follows a script's training steps. Most of its work is done on the first few."""
 
     def __init__(self) -> None:
-        self.census = Census()
-        self.losses = LossReader()
+        self.origins = Origins()
+        self.main_loss = MainLoss()
+        self.census = Census(self.origins)
+        self.losses = LossReader(self.origins)
         self.signs = TaskSigns()
         self.nonfinite = NonfiniteWatch()
-        self.experiments = Experiments()
+        self.experiments = Experiments(self.origins)
         self.baseline = Baseline()
         self.classes = ClassCounts(RECENT_BATCHES)
         self.trace = SourceTrace()
@@ -41,7 +45,6 @@ class Inquiry:
         self._outer_module: nn.Module | None = None
         # These three describe the step under way. Nothing of it is kept beyond its backward pass.
         self._inputs: list[Tensor] = []
-        self._first_loss: LossCall | None = None
         self._layout: TokenLayout | None = None
         self._latest_inputs: list[Tensor] = []
         self._models_by_optimizer: dict[Optimizer, set[int]] = {}  # the ids of the models that ran in its turns
@@ -72,6 +75,7 @@ class Inquiry:
         self._forward_passes += 1
         if forward.with_gradients:
             self._inputs = self._latest_inputs
+            self.main_loss.forget()
 
     def on_any_module(self, module: nn.Module, inputs: list[Tensor], *, is_outermost: bool) -> None:
         """Hear of a module's call at any depth, on a step that is read closely."""
@@ -79,23 +83,25 @@ class Inquiry:
             self._outer_module = module
         if self._backward_passes < TRACED_PASSES and torch.is_grad_enabled():
             self.trace.count_module_call()
+        self.origins.record_call(module)
         self.signs.read_module(module)
         self.census.record_call(module, inputs, model=self._outer_module)
 
     def on_loss(self, call: LossCall) -> None:
         """Hear of a training loss."""
-        self._first_loss = self._first_loss or call
+        self.main_loss.add(call)
         if self.is_reading:
             self.losses.read_call(call)
 
     def before_backward(self, loss: Tensor, forward: ForwardPass | None, *, step: int, inputs_are_finite: bool) -> None:
-        """Read the step that ends in this loss."""
-        call = forward.loss if forward else self._first_loss
+        """Read the step that ends in this loss, and give its pass the loss call that counts most."""
+        self.trace.stop()
+        call = self.main_loss.pick(loss)
+        if forward:
+            forward.loss = call
         inputs = self._inputs
-        self._first_loss = None
         self._inputs = []
         self._latest_inputs = []
-        self.trace.stop()
         if self.is_reading:
             self.census.read_graph(
                 loss, prediction=call.prediction if call else None, target=call.target if call else None

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from runsleuth.debugger.evidence.facts import LossFacts, WrongInput
+from runsleuth.debugger.evidence.facts import LossFacts, Operation, WrongInput
 from runsleuth.debugger.probe.frames import calling_line
 from runsleuth.debugger.probe.graph import RESHAPES, leaf_of, nodes_behind, operation_of, pairs_every_row, sources_of
 from runsleuth.debugger.probe.losses import BINARY, REGRESSION, LossCall
-from runsleuth.debugger.probe.tracing import describe_node, line_of_node
+from runsleuth.debugger.probe.origins import Origins
+from runsleuth.debugger.probe.tracing import describe_node, is_activation_module, line_of_node
 from runsleuth.nn.torch_private import result_shape, saved_by
 
 FROZEN_LAYERS = {"Addmm", "Convolution"}  # these are layers even where their weights take no gradient
@@ -28,7 +29,8 @@ ROUNDING = 1e-2  # enough for half precision
 class LossReader:
     """This collects the mistakes in a run's losses, and what they say of the kind of run."""
 
-    def __init__(self) -> None:
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
         self.facts: LossFacts = {
             "squashed": None,
             "rectified": None,
@@ -71,7 +73,7 @@ class LossReader:
         maker = _maker(values.grad_fn)
         if maker is not None and operation_of(maker) in SQUASHING and not given_as_target:
             wrong["given"] = "probabilities"
-            wrong["line"] = line_of_node(maker) or wrong["line"]
+            wrong["line"] = self._describe(maker)["line"] or wrong["line"]
         self.facts["wrong_input"] = wrong
 
     def read_graph(self, loss: Tensor, *, rows: int | None, has_torch_loss: bool) -> None:
@@ -82,7 +84,7 @@ class LossReader:
             if operation in TAKING_LOGITS:
                 self._read_logits(node)
             if operation in SOFTMAXES and _normalises_rows(node, rows):
-                facts["batch_softmax"] = facts["batch_softmax"] or describe_node(node)
+                facts["batch_softmax"] = facts["batch_softmax"] or self._describe(node)
             if operation in ("Sub", "Mul") and pairs_every_row(node) and not facts["broadcast"]:
                 count = result_shape(node)[0]
                 shapes = f"an operation of the loss turns {count} predictions into [{count}, {count}]"
@@ -91,14 +93,20 @@ class LossReader:
             self.compares_embeddings |= is_similarity
             self.has_products |= any(_is_product_without_weights(source) for source in sources_of(node))
 
+    def _describe(self, node: Node) -> Operation:
+        """Describe an activation. One that is a module is shown where it was made, and not where the model ran."""
+        operation = describe_node(node)
+        made_at = self._origins.of_latest(operation_of(node)) if is_activation_module(node) else None
+        return {**operation, "line": made_at or operation["line"]}
+
     def _read_logits(self, node: Node) -> None:
         maker = _maker(node.next_functions[0][0])
         if maker is None:
             return
         if operation_of(maker) in SQUASHING:
-            self.facts["squashed"] = self.facts["squashed"] or describe_node(maker)
+            self.facts["squashed"] = self.facts["squashed"] or self._describe(maker)
         elif operation_of(maker) == "Relu":
-            self.facts["rectified"] = self.facts["rectified"] or describe_node(maker)
+            self.facts["rectified"] = self.facts["rectified"] or self._describe(maker)
 
 
 def _lies_within(values: Tensor, lowest: float, highest: float) -> bool:
@@ -131,8 +139,8 @@ def _is_product_without_weights(node: Node) -> bool:
 
 
 def _is_weight(node: Node) -> bool:
-    """Return whether a node is a parameter or a view of one. A scalar, such as a learned temperature, is not."""
-    while operation_of(node) in RESHAPES | {"T", "Expand"}:
+    """Return whether a node is a parameter, reshaped or normalised. A scalar, such as a temperature, is not."""
+    while operation_of(node) in RESHAPES | {"T", "Expand", "Div"}:
         node = sources_of(node)[0]
     leaf = leaf_of(node)
     return leaf is not None and leaf.numel() > 1

@@ -6,10 +6,14 @@ old values back would not do, since autograd refuses a saved tensor that was cha
 
 import copy
 import io
+import logging
 import random
+import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,8 +21,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from runsleuth.debugger.probe.frames import is_users_file
 from runsleuth.debugger.probe.hooks import tensors_in
-from runsleuth.nn.torch_private import drop_forward_hooks
+from runsleuth.nn.torch_private import drop_forward_hooks, without_global_forward_hooks
 
 Watcher = Callable[[str, tuple[Any, ...], object], None]  # takes an operation's name, its arguments and its result
 
@@ -79,6 +84,8 @@ def _stand_in(value: object, depth: int) -> Any:
         return value if isinstance(value, nn.Parameter) else value.detach().clone()
     if isinstance(value, GENERATORS):
         return copy.deepcopy(value)
+    if isinstance(value, np.ndarray | set | deque):
+        return copy.copy(value)
     if depth and type(value) is list:
         return [_stand_in(item, depth - 1) for item in value]
     if depth and isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
@@ -86,7 +93,20 @@ def _stand_in(value: object, depth: int) -> Any:
         for key, item in value.items():
             copied[key] = _stand_in(item, depth - 1)
         return copied
-    return copy.copy(value) if type(value).__name__ in ("set", "deque") else value
+    if depth and _is_plain_object(value):
+        twin = object.__new__(type(value)) if type(value) is not SimpleNamespace else SimpleNamespace()
+        vars(twin).update(_stand_in(vars(value), depth))
+        return twin
+    return value
+
+
+def _is_plain_object(value: object) -> bool:
+    """Return whether a value is only a holder of attributes, of a class of the user's own."""
+    if type(value) is SimpleNamespace:
+        return True
+    files = [getattr(sys.modules.get(base.__module__), "__file__", None) for base in type(value).__mro__[:-1]]
+    is_users = bool(files) and all(file and is_users_file(file) for file in files)
+    return is_users and hasattr(value, "__dict__") and not hasattr(type(value), "__del__")
 
 
 @contextmanager
@@ -124,6 +144,9 @@ def rehearsing(model: nn.Module, device: torch.device, watcher: Watcher) -> Iter
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(without_global_forward_hooks())
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
         modules = modules_in(model)
         for module in modules:
             stack.enter_context(_standing_in(module))

@@ -26,7 +26,7 @@ class Baseline:
         self._sums: Tensor | None = None
         self._entries = 0.0  # by which the loss's mean divides
         self._rows = 0
-        self._smoothing = 0.0
+        self._centre: float | None = None  # taken from a regression's targets, so that their squares keep their digits
 
     def add(self, call: LossCall) -> None:
         """Count a training batch. Only the first loss function that a run calls is followed."""
@@ -39,16 +39,22 @@ class Baseline:
             self._add_columns(call)
 
     def _add_classes(self, call: LossCall) -> None:
-        labels = call.labels().flatten()
-        classes = call.prediction.shape[min(1, call.prediction.ndim - 1)]
-        counts = torch.bincount(labels[labels >= 0], minlength=classes).float()
-        weighted = counts if call.weight is None else counts * call.weight.detach()
-        self._entries += float((weighted if call.reduction == "mean" else counts).sum())
-        self._smoothing = call.label_smoothing
-        if self._sums is not None and len(self._sums) != len(weighted):  # a batch's own rows are the classes
-            self._sums = None
-            self._entries = float(weighted.sum())
-        self._sums = weighted if self._sums is None else self._sums + weighted
+        class_axis = min(1, call.prediction.ndim - 1)
+        classes = call.prediction.shape[class_axis]
+        is_soft = call.target.is_floating_point()
+        if is_soft:
+            counts = call.target.detach().movedim(class_axis, 0).reshape(classes, -1).sum(1).float()
+        else:
+            labels = call.labels().flatten()
+            counts = torch.bincount(labels[labels >= 0], minlength=classes).float()
+        weight = 1.0 if call.weight is None else call.weight.detach()
+        smoothed = (1 - call.label_smoothing) * counts + call.label_smoothing * counts.mean()
+        if self._sums is None or len(self._sums) != classes:  # a batch's own rows may be the classes
+            self._sums = torch.zeros_like(counts)
+            self._entries = 0.0
+        self._sums += weight * smoothed
+        divides_by_weights = call.reduction == "mean" and not is_soft
+        self._entries += float((weight * counts if divides_by_weights else counts).sum())
 
     def _add_columns(self, call: LossCall) -> None:
         target = call.target.detach().float()
@@ -57,7 +63,9 @@ class Baseline:
             pos_weight = 1.0 if call.pos_weight is None else call.pos_weight.detach()
             terms = [weight * pos_weight * target, weight * (1 - target)]
         else:
-            terms = [target, target.square()]
+            if self._centre is None:
+                self._centre = target.mean().item()
+            terms = [target - self._centre, (target - self._centre).square()]
         sums = torch.stack([term.sum(0).flatten() for term in terms]).to("cpu", torch.float64)
         if self._sums is None:
             self._sums = sums
@@ -74,8 +82,7 @@ class Baseline:
             return None
         sums = self._sums.to("cpu", torch.float64)
         if self._loss_name in MULTICLASS:
-            shares = (1 - self._smoothing) * sums / sums.sum() + self._smoothing / len(sums)
-            return float(torch.special.entr(shares).sum() * sums.sum() / self._entries)
+            return float(torch.special.entr(sums / sums.sum()).sum() * sums.sum() / self._entries)
         if self._rows < MIN_ROWS_FOR_COLUMNS:
             sums = sums.sum(1, keepdim=True)
         if self._loss_name in BINARY:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from runsleuth.debugger.evidence.facts import Dependence, HeldOut, Line, Observed
@@ -62,9 +62,9 @@ class ScriptProbe(Probe):
         if kind not in self._lines:
             self._lines[kind] = calling_line()
 
-    def on_parameter(self, module: nn.Module) -> None:
-        """Note the line that makes a layer."""
-        self._inquiry.census.record_construction(module)
+    def on_new_module(self, module: nn.Module) -> None:
+        """Note the line that makes it."""
+        self._inquiry.origins.record_construction(module)
 
     def on_outer_call(self, call: ModuleCall) -> None:
         """Show the call to the inquiry."""
@@ -96,10 +96,15 @@ class ScriptProbe(Probe):
 
     def on_loss(self, call: LossCall) -> None:
         """Also note the line of the training loss, and look at its arguments."""
-        super().on_loss(call)
         if call.value.requires_grad:
+            super().on_loss(call)
             self._note_line("loss")
             self._inquiry.on_loss(call)
+            return
+        forward = self._latest_pass
+        if forward and forward.loss and call.name == self._loss_name != forward.loss.name:
+            forward.loss = None  # that was a metric, or a lesser term
+        super().on_loss(self._inquiry.main_loss.as_trained(call))
 
     def on_log_probabilities(self, loss_name: str, given: Tensor) -> None:
         """Look at what the loss was given."""
@@ -187,6 +192,9 @@ class ScriptProbe(Probe):
             code["counts"]["step"] = self.backward_passes
             code["unoptimized"] = []
             code["discarded_share"] = 0
+
+        if any(isinstance(optimizer, LBFGS) for optimizer in self._optimizers):
+            evidence["code"]["discarded_share"] = 0  # each of its steps makes many backward passes, and uses them all
 
         data = evidence["data"]
         if data and data["overlap"] and held_out is None:  # scoring the training set is no validation

@@ -85,7 +85,7 @@ class TaskSigns:
             layout = None
         elif layout:
             self._shifts[0] += 1
-        masks_by_hand = call.reduction == "none" or (call.weight is not None and not call.weight.all())
+        masks_by_hand = call.weight is not None and not call.weight.all()
         padding = None if masks_by_hand else scored_padding(inputs, labels, layout)
         if padding:
             self._padding_shares.append(padding["share"])

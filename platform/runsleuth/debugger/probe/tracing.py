@@ -7,6 +7,7 @@ few forward passes, and its check for NaN stays off.
 import re
 
 import torch
+from torch import nn
 from torch.autograd.graph import Node
 
 from runsleuth.debugger.evidence.facts import Line, Operation
@@ -50,14 +51,20 @@ class SourceTrace:
         self._is_on = False
 
 
-def line_of_node(node: Node | None) -> Line | None:
-    """Return the innermost line of the user's code that led to an operation, or None if it was not traced."""
-    entries = node.metadata.get("traceback_", []) if node is not None else []  # type: ignore[attr-defined]
-    for entry in reversed(entries):
-        place = STACK_ENTRY.match(entry)
-        if place and is_users_file(place[1]):
-            return place[1], int(place[2])
-    return None
+def _places(node: Node) -> list[Line]:
+    """Return the stack that led to an operation, from the innermost line outwards. It is empty if it was not traced."""
+    entries = node.metadata.get("traceback_", [])  # type: ignore[attr-defined]
+    return [(place[1], int(place[2])) for place in map(STACK_ENTRY.match, reversed(entries)) if place]
+
+
+def line_of_node(node: Node) -> Line | None:
+    """Return the innermost line of the user's code that led to an operation."""
+    return next((place for place in _places(node) if is_users_file(place[0])), None)
+
+
+def is_activation_module(node: Node) -> bool:
+    """Return whether an operation was made by a module such as `nn.Softmax`, and not by a function."""
+    return any(file == nn.modules.activation.__file__ for file, _ in _places(node))
 
 
 def describe_node(node: Node) -> Operation:

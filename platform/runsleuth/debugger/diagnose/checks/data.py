@@ -137,6 +137,9 @@ def _label_mismatch(run: WatchedRun) -> Sign | None:
         )
         return Sign(Strength.LIKELY, message, line if trained < judged else run.line("validation"))
     has_failed = generalises is False or not run.has_learned
+    may_have_memorised = generalises is None and data["rows_seen"] > 3 * data["distinct_rows"]
+    if not (has_failed or may_have_memorised):
+        return None
     if not _takes_sound_steps(run) or trained > (WEAK_SIGNAL if has_failed else NO_SIGNAL):
         return None
     message = f"simple models' guesses correlate only {trained:.2f} with the labels"

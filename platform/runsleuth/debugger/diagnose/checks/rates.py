@@ -4,8 +4,10 @@ import math
 
 from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import SOME_GAIN, WatchedRun, too_few_steps
+from runsleuth.debugger.diagnose.checks.source_search import line_anywhere
 from runsleuth.debugger.evidence.scales import finite
 
+SETS_THE_RATE = r"\[.lr.\]\s*[*/]?=[^=]"
 DEAD_RATE = 0.03  # of the highest rate
 DEAD_SHARE = 0.6  # of the run
 NEARLY_PERFECT = 0.9  # a gain after which no rate can have done much harm
@@ -67,8 +69,9 @@ def _scheduler_misconfigured(run: WatchedRun) -> Sign | None:
         return None
     strength, message = found
     stepped_at = run.observed["lines"].get("scheduler_step")
-    made_at = schedule["line"] or run.line("optimizer")
-    return Sign(strength, message, made_at if run.is_warming_up else stepped_at or made_at)
+    made_at = schedule["line"] or line_anywhere(SETS_THE_RATE, run) or run.line("optimizer")
+    is_only_too_long = run.is_warming_up and 2 * schedule["taken_steps"] > run.observed["steps"]
+    return Sign(strength, message, made_at if is_only_too_long else stepped_at or made_at)
 
 
 def _describe_steps(run: WatchedRun) -> str:

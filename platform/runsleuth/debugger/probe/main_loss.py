@@ -1,0 +1,76 @@
+"""Picks, of the loss calls of one step, the one that stands for what the step trains on.
+
+A script may add several losses, call one only as a metric, or mask one by hand. The derivative of the whole with
+respect to each call's value tells them apart.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from runsleuth.debugger.probe.losses import IGNORED, MULTICLASS, LossCall
+
+MAX_CALLS = 8  # of one step
+
+
+class MainLoss:
+    """This follows the loss function that weighed most in a run's first step."""
+
+    def __init__(self) -> None:
+        self._calls: list[LossCall] = []
+        self._name: str | None = None
+        self._masked_label: int | None = None  # that the script leaves out by hand
+
+    def add(self, call: LossCall) -> None:
+        """Note a call that a backward pass may follow."""
+        if len(self._calls) < MAX_CALLS:
+            self._calls.append(call)
+
+    def forget(self) -> None:
+        """Drop the calls of a batch that no backward pass has followed."""
+        self._calls = []
+
+    def pick(self, loss: Tensor) -> LossCall | None:
+        """Return the main call behind a loss that is about to be trained on."""
+        calls = [call for call in self._calls if call.name == self._name] or self._calls
+        self._calls = []
+        if len(calls) > 1 or any(map(_may_be_masked, calls)):
+            values = [call.value for call in calls]
+            weights = torch.autograd.grad(loss.sum(), values, retain_graph=True, allow_unused=True)
+            weighed = [(call, weight) for call, weight in zip(calls, weights, strict=True) if weight is not None]
+            weighed.sort(key=self._importance, reverse=True)
+            calls = [self._without_masked(call, weight) for call, weight in weighed[:1]]
+        if not calls:
+            return None
+        self._name = self._name or calls[0].name
+        return calls[0]
+
+    def _importance(self, weighed: tuple[LossCall, Tensor]) -> float:
+        """Rank different functions by their share of the loss, and calls of one, as in mixup, by their weight."""
+        call, weight = weighed
+        return float((weight if self._name else weight * call.value.detach()).abs().sum())
+
+    def _without_masked(self, call: LossCall, weight: Tensor) -> LossCall:
+        if not _may_be_masked(call):
+            return call
+        masked = call.target[weight == 0].unique()
+        if len(masked) == 1:
+            self._masked_label = int(masked)
+        return _keeping(call, (weight != 0) & (call.labels() >= 0))
+
+    def as_trained(self, call: LossCall) -> LossCall:
+        """Mask a validation's loss as the script masks its training loss."""
+        if self._masked_label is None or not _may_be_masked(call):
+            return call
+        return _keeping(call, (call.target != self._masked_label) & (call.labels() >= 0))
+
+
+def _may_be_masked(call: LossCall) -> bool:
+    return call.name in MULTICLASS and call.reduction == "none" and call.value.shape == call.target.shape
+
+
+def _keeping(call: LossCall, kept: Tensor) -> LossCall:
+    """Return the call as if it had been told to ignore the other targets."""
+    target = call.labels().masked_fill(~kept, IGNORED)
+    return replace(call, target=target, value=call.value.detach()[kept].mean(), ignore_index=IGNORED)
