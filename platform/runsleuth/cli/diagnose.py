@@ -18,10 +18,8 @@ from runsleuth.cli.output import Result, console, run_command
 from runsleuth.errors import InputError, WorkError
 
 if TYPE_CHECKING:
-    from runsleuth.debugger.diagnose.diagnosis import Diagnosis
     from runsleuth.debugger.diagnose.script_run import Run
     from runsleuth.debugger.diagnose.session import SessionResult
-    from runsleuth.debugger.diagnose.verifier import Attempt
 
 EXIT_STATUSES = {"finished": 0, "step limit": 0, "crashed": 1, "blocked": 1, "timeout": 1, "interrupted": 130}
 MAYBE_BLOCKED = "If a write was denied there, that was runsleuth's weaker mode, and not the script's fault."
@@ -97,21 +95,7 @@ def _why_no_diagnosis(run: "Run", timeout: float) -> BaseException:
     return InputError("the script ended without training: it made no backward pass in torch")
 
 
-def _verdicts(attempts: "list[Attempt]", diagnosis: "Diagnosis") -> list[str]:
-    """Return the lines that say what `--verify` found, which come after the diagnosis."""
-    lines = [""] if attempts else []
-    for attempt in attempts:
-        verdict = "Verified" if attempt.verified else "Not verified"
-        lines.append(
-            f"{verdict}: with {attempt.fix} the final training loss goes from {attempt.before:.3g} to "
-            f"{attempt.after:.3g}. An unchanged rerun differs by {attempt.noise:.2g}."
-        )
-    if diagnosis.faults and not diagnosis.advised_fixes:
-        lines.append("Not verified: hooks cannot make the change above.")
-    return lines
-
-
-def _present(session: "SessionResult", max_steps: int, timeout: float) -> tuple[str, Result]:
+def _present(session: "SessionResult", max_steps: int, timeout: float, *, verify: bool) -> tuple[str, Result]:
     """Return the text to print and the object for `--json`. Raise if there is no diagnosis to present."""
     from runsleuth.debugger.diagnose.plan import launched_as_first_rank
 
@@ -128,11 +112,12 @@ def _present(session: "SessionResult", max_steps: int, timeout: float) -> tuple[
     lines = [*_notes(run, max_steps, timeout), str(diagnosis)]
     result = asdict(diagnosis) | {"ending": ending, "isolation": run.isolation.mode}
     del result["curves"], result["further_changes"]
-    if session.attempts is not None:
-        lines += _verdicts(session.attempts, diagnosis)
-        advised = [attempt for attempt in session.attempts if attempt.fix in diagnosis.advised_fixes]
-        result["verified"] = any(attempt.verified for attempt in advised)
-        result["reruns"] = [asdict(attempt) for attempt in session.attempts]
+    if session.verification:
+        lines += ["", *session.verification.lines]
+        result["verified"] = session.verification.verified
+        result["reruns"] = session.verification.reruns
+    elif verify and not session.interrupted:
+        lines += ["", "Not verified: fixes are tried only on a script that runs to its end, or to --max-steps."]
     return "\n".join(lines), result
 
 
@@ -159,7 +144,7 @@ def diagnose(
         session_result = session.diagnose(
             arguments, chosen, max_steps=max_steps, timeout=timeout, verify=verify, say=console().print
         )
-        text, result = _present(session_result, max_steps, timeout)
+        text, result = _present(session_result, max_steps, timeout, verify=verify)
         return result
 
     def show(_: Result) -> None:

@@ -29,7 +29,7 @@ class Plan:
     parent: int  # the id of the command's process
     max_steps: int
     seed: int | None
-    fix: str | None  # a key of `HOOK_FIXES`
+    fixes: list[str]  # keys of `HOOK_FIXES`
     wrapt_folder: str  # where the command found that package, since the script may start a Python that lacks it
 
     @property

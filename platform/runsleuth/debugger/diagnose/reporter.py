@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from runsleuth.debugger.diagnose.checks.trial_fixes import HOOK_FIXES
+from runsleuth.debugger.diagnose.checks.trial_fixes.table import applying
 from runsleuth.debugger.diagnose.plan import (
     PULSE,
     REPORT,
@@ -42,15 +42,14 @@ _HOOKS = ExitStack()  # is never closed: the hooks stay for as long as the proce
 
 
 def attach() -> None:
-    """Put this process under the probe, with the seed and the fix that its plan names."""
+    """Put this process under the probe, with the seed and the fixes that its plan names."""
     plan = current_plan()
     if plan.seed is not None:  # the script's own seeding comes later, and wins
         random.seed(plan.seed)
         np.random.seed(plan.seed)
         torch.manual_seed(plan.seed)
     probe = _HOOKS.enter_context(_ReportingProbe(plan))
-    if plan.fix:
-        _HOOKS.enter_context(HOOK_FIXES[plan.fix]())
+    _HOOKS.enter_context(applying(plan.fixes))
     _HOOKS.enter_context(replaced(torch, "compile", probe.wrap_compile))
     _hide_probe_from_tracebacks()
     atexit.register(probe.finish)

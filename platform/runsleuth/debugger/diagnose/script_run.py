@@ -58,6 +58,7 @@ class Run:
     maybe_blocked: bool = False  # it failed with no reason of its own, where a refused write may go unseen
     refused: list[str] = field(default_factory=list)  # paths that it was not allowed to write
     probe_failure: str | None = None
+    error: str | None = None  # the type and message of the first error that a process did not catch
 
     @property
     def completed(self) -> bool:
@@ -71,7 +72,7 @@ def run_script(
     timeout: float,
     *,
     seed: int | None = None,
-    fix: str | None = None,
+    fixes: Sequence[str] = (),
     quiet: bool = False,
 ) -> Run:
     """Run a script once, until it ends, makes `max_steps` optimizer steps, or makes no progress for `timeout` seconds.
@@ -85,7 +86,7 @@ def run_script(
             parent=os.getpid(),
             max_steps=max_steps,
             seed=seed,
-            fix=fix,
+            fixes=list(fixes),
             wrapt_folder=str(resources.files("wrapt")),
         )
         os.mkdir(plan.folder)
@@ -190,4 +191,5 @@ def _read_run(plan: Plan, ending: Ending) -> Run:
         maybe_blocked=ending == "crashed" and not blocked_by and may_hide_refusal(notes, isolation),
         refused=refused_paths(notes),
         probe_failure=_read_message(plan, PROBE_FAILURE),
+        error=next((note.text for note in notes if note.kind != "refused"), None),
     )

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runsleuth.debugger.catalog import CLIP_FIX
+from runsleuth.debugger.catalog import FIXES
 from runsleuth.debugger.diagnose.checks.table import CHECKS
+from runsleuth.debugger.diagnose.checks.trial_fixes.descriptions import DESCRIPTIONS, describe
 from runsleuth.debugger.diagnose.consultation import consult
 from runsleuth.debugger.diagnose.diagnosis import Diagnosis, conclude
 from runsleuth.debugger.diagnose.script_run import Run, run_script
-from runsleuth.debugger.diagnose.verifier import Attempt, Verifier
+from runsleuth.debugger.diagnose.verification import Verification, summarize
+from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, plan_attempts
 from runsleuth.environments.offer import Agent
 
 SEED = 0  # for a script that sets none, where reruns must be alike
 RESTARTS = 3  # that the agent may ask for
-# These are the keys of `HOOK_FIXES`. Importing that table would load torch, which the command itself does not need.
-FIXES_BY_HOOKS = {CLIP_FIX, *(fix for check in CHECKS for fix in check.fixes)}
+# The agent restarts only runs in which no defect was observed, so the fix of a defect would be a wasted rerun.
+DEFECT_FIXES = {fix for check in CHECKS if check.basis == "observed" for fix in check.fixes}
+AGENT_FIXES = set(FIXES).intersection(DESCRIPTIONS) - DEFECT_FIXES
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class SessionResult:
 
     run: Run
     diagnosis: Diagnosis | None  # None if no training was seen
-    attempts: list[Attempt] | None = None  # None unless verification ran to its end
+    verification: Verification | None = None  # None unless it ran to its end
     interrupted: bool = False  # during verification
 
 
@@ -41,16 +44,18 @@ def diagnose(
     if not verify or not run.completed:
         return SessionResult(run, first_diagnosis)
 
-    def rerun(fix: str | None) -> Run:
-        say(f"Rerunning with {fix}" if fix else "Rerunning unchanged, to measure the noise")
-        return run_script(arguments, max_steps, timeout, seed=SEED, fix=fix, quiet=True)
+    def rerun(fixes: Fixes) -> Run:
+        say(f"Rerunning {describe(fixes)}" if fixes else "Rerunning unchanged, to measure the noise")
+        return run_script(arguments, max_steps, timeout, seed=SEED, fixes=fixes, quiet=True)
 
-    verifier = Verifier(evidence["curves"], rerun)
+    verifier = Verifier(run, rerun)
+    diagnosis = first_diagnosis
     try:
-        cause = consult(agent, evidence, restarts=RESTARTS, fixes=FIXES_BY_HOOKS, rerun=verifier.rerun)
-        second_diagnosis = conclude(observed, cause, finished=finished)
-        diagnosis = second_diagnosis if second_diagnosis.cause else first_diagnosis
-        verifier.try_until_verified(diagnosis.advised_fixes)  # whatever the agent chose to try
-        return SessionResult(run, diagnosis, attempts=[verifier.judge(fix) for fix in verifier.tried])
+        if not verifier.defects and verifier.metrics(()):
+            cause = consult(agent, evidence, restarts=RESTARTS, fixes=AGENT_FIXES, rerun=verifier.curves_with)
+            second_diagnosis = conclude(observed, cause, finished=finished)
+            diagnosis = second_diagnosis if second_diagnosis.cause else first_diagnosis
+        verifier.try_until_verified(plan_attempts(diagnosis.faults))  # whatever the agent chose to try
+        return SessionResult(run, diagnosis, summarize(verifier, diagnosis.faults))
     except KeyboardInterrupt:
         return SessionResult(run, first_diagnosis, interrupted=True)

@@ -1,77 +1,187 @@
-"""Reruns a script with a fix applied through hooks, and judges whether the gain is more than noise."""
+"""Reruns a script with fixes applied through hooks, and judges whether they cure it."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-import numpy as np
-
+from runsleuth.debugger.diagnose.checks.check import Check
+from runsleuth.debugger.diagnose.checks.data import DATA_LEAKAGE
+from runsleuth.debugger.diagnose.checks.run import WatchedRun
+from runsleuth.debugger.diagnose.checks.table import examine
+from runsleuth.debugger.diagnose.metrics import Metric, Score, choose_metrics
 from runsleuth.debugger.diagnose.script_run import Run
 from runsleuth.debugger.evidence.records import Curves
 
+Fixes = tuple[str, ...]  # that are applied together. None at all stands for the unchanged script
+# A rerun is "no better than a guess" when it beats the first run, but has not learned.
+Change = Literal["better", "no better than a guess", "unclear", "worse"]
+
 NOISE_MULTIPLE = 2
-MIN_GAIN = 0.1  # of the loss: a seeded script reruns with no noise at all, and any change would pass
+MIN_GAIN = 0.1  # of the error: a seeded script reruns with no noise at all, and any change would pass
+SCHEDULE_FIX = "modify_config:remove_scheduler"
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """An attempt compares the final training loss without a fix and with it."""
+    """An attempt is one rerun with fixes, and what came of it."""
 
-    fix: str
+    fixes: Fixes
+    metric: Metric
     before: float
-    after: float
-    noise: float  # how much an unchanged rerun differs from the first run
-    verified: bool
+    after: float = math.nan
+    noise: float = math.nan  # how much an unchanged rerun differs from the first run
+    change: Change = "unclear"
+    failure: str | None = None  # why the rerun could not be judged, which leaves the three fields above unset
+    defects: tuple[Check, ...] = ()  # that the rerun has
+
+    @property
+    def verified(self) -> bool:
+        """Return whether the fixes cure the run: they help, and no defect is left."""
+        return self.change == "better" and not self.defects
 
 
-def final_loss(curves: Curves) -> float:
-    """Return the mean training loss over the last quarter of a run, or infinity if it blew up there."""
-    losses = curves["train_loss"]
-    quarter = max(len(losses) // 4, 1)
-    last_losses = np.array(losses[-quarter:])
-    return float(last_losses.mean()) if np.isfinite(last_losses).all() else math.inf
+def plan_attempts(faults: Sequence[Check]) -> list[Fixes]:
+    """Return what to try, in order: the first fault's fixes, then one for each fault together, then the rest."""
+    fixable = [check for check in faults if check.fixes]
+    first = [(fix,) for check in fixable[:1] for fix in check.fixes]
+    together = [tuple(check.fixes[0] for check in fixable)] if len(fixable) > 1 else []
+    rest = [(fix,) for check in fixable[1:] for fix in check.fixes]
+    return first + together + rest
+
+
+def _watched(run: Run) -> WatchedRun:
+    assert run.observed
+    return WatchedRun(run.observed, finished=run.ending == "finished")
+
+
+def _defects(run: WatchedRun) -> list[Check]:
+    return [check for check in examine(run).signs if check.basis == "observed"]
+
+
+def _why_unusable(run: Run) -> str | None:
+    """Say what kept a rerun from showing its result, in words that follow "the rerun"."""
+    if run.ending == "timeout":
+        return "hung, and was stopped at --timeout"
+    if run.ending == "blocked":
+        return f"was stopped by the sandbox: {run.blocked_by}"
+    if run.ending == "crashed":
+        return f"crashed: {run.error}" if run.error else "crashed"
+    if run.probe_failure:
+        return f"was partly missed by runsleuth's probe: {run.probe_failure}"
+    return None if run.observed else "ended without training"
+
+
+def _sampling_error(first: Score, second: Score) -> float:
+    """Return the standard error of a share that lies between two scores. It is 0 where the rows are not known."""
+    share = (first.error + second.error) / 2
+    return math.sqrt(share * (1 - share) / first.rows) if first.rows else 0.0
+
+
+def _compare(fixes: Fixes, metric: Metric, before: Score, unchanged: Score, after: Score) -> Attempt:
+    """Compare a fixed run with the better of the first run and an unchanged rerun, and with a guess."""
+    is_finite = math.isfinite(before.error + unchanged.error)
+    noise = abs(before.error - unchanged.error) if is_finite else 0.0
+    chance = NOISE_MULTIPLE * max(noise, _sampling_error(before, after))
+
+    def beats(error: float, rival: float) -> bool:
+        if math.isinf(rival):
+            return math.isfinite(error)
+        return rival - error > max(chance, MIN_GAIN * abs(rival))
+
+    change: Change = "unclear"
+    if beats(after.error, min(before.error, unchanged.error)):
+        change = "better" if beats(after.error, after.guess) else "no better than a guess"
+    elif beats(max(before.error, unchanged.error), after.error):
+        change = "worse"
+    return Attempt(fixes, metric, metric.value(before), metric.value(after), noise, change)
+
+
+def _deciding(comparisons: Sequence[Attempt]) -> Attempt:
+    """Return the first comparison that is clearly better or worse, or else the first of all."""
+    clear = (comparison for comparison in comparisons if comparison.change in ("better", "worse"))
+    return next(clear, comparisons[0])
 
 
 class Verifier:
-    """A verifier reruns one script, at most once for each fix. A fix of None stands for the unchanged script."""
+    """A verifier reruns one script, at most once for each set of fixes."""
 
-    def __init__(self, original: Curves, run_with_fix: Callable[[str | None], Run]) -> None:
-        self._original = original
-        self._run_with_fix = run_with_fix
-        self._curves_by_fix: dict[str | None, Curves] = {}
+    def __init__(self, original: Run, run_with: Callable[[Fixes], Run]) -> None:
+        self.original = _watched(original)
+        self.defects = _defects(self.original)
+        self._run_with = run_with
+        self._reruns: dict[Fixes, Run] = {}
 
     @property
-    def tried(self) -> list[str]:
+    def tried(self) -> list[Fixes]:
         """Return the fixes that the script has been rerun with, in that order."""
-        return [fix for fix in self._curves_by_fix if fix]
+        return [fixes for fixes in self._reruns if fixes]
 
-    def rerun(self, fix: str | None) -> Curves:
-        """Return the script's curves under a fix. A rerun that crashes or hangs counts as one that blew up."""
-        if fix not in self._curves_by_fix:
-            run = self._run_with_fix(fix)
+    @property
+    def validation_leaks(self) -> bool:
+        """Return whether the validation rows were trained on, so that their scores prove nothing."""
+        return DATA_LEAKAGE in self.defects
+
+    def metrics(self, fixes: Fixes) -> list[Metric]:
+        """Return the metrics that can judge these fixes. With none, a rerun would be of no use."""
+        return choose_metrics(self.original, fixes, validation_leaks=self.validation_leaks)
+
+    def _rerun(self, fixes: Fixes) -> Run:
+        if fixes not in self._reruns:
+            run = self._run_with(fixes)
             if run.ending == "interrupted":
                 raise KeyboardInterrupt
-            if run.observed and run.completed:
-                self._curves_by_fix[fix] = run.observed["evidence"]["curves"]
-            else:
-                self._curves_by_fix[fix] = {**self._original, "train_loss": [math.inf]}
-        return self._curves_by_fix[fix]
+            self._reruns[fixes] = run
+        return self._reruns[fixes]
 
-    def try_until_verified(self, fixes: Sequence[str]) -> None:
-        """Rerun with each fix in turn, until one of them is verified. One that was tried earlier counts too."""
-        for fix in fixes:
-            if any(self.judge(tried).verified for tried in self.tried if tried in fixes):
+    def curves_with(self, fix: str) -> Curves:
+        """Return the curves that an agent's restart shows. An agent knows no crash, so it sees a loss that blew up."""
+        run = self._rerun((fix,))
+        if run.observed and run.completed:
+            return run.observed["evidence"]["curves"]
+        return {**self.original.curves, "train_loss": [math.inf]}
+
+    def try_until_verified(self, plan: Sequence[Fixes]) -> None:
+        """Rerun with each set of fixes in turn, until one of them is verified. One that was tried earlier counts."""
+        for fixes in plan:
+            if any(self.judge(tried).verified for tried in self.tried if tried in plan):
                 return
-            self.rerun(fix)
+            if self.metrics(fixes):
+                self._rerun(fixes)
 
-    def judge(self, fix: str) -> Attempt:
-        """Compare a fix's final loss with the better of the first run and an unchanged rerun."""
-        before = final_loss(self._original)
-        unchanged = final_loss(self.rerun(None))
-        after = final_loss(self.rerun(fix))
-        noise = abs(before - unchanged) if math.isfinite(before + unchanged) else 0.0
-        to_beat = min(before, unchanged)
-        if math.isinf(to_beat):  # any finite loss would beat that, so the fixed run must also have learned
-            to_beat = self._original["constant_loss"] or self._original["first_loss"]
-        needed_gain = max(NOISE_MULTIPLE * noise, MIN_GAIN * abs(to_beat))
-        return Attempt(fix=fix, before=before, after=after, noise=noise, verified=to_beat - after > needed_gain)
+    def judge(self, fixes: Fixes) -> Attempt:
+        """Rerun with these fixes, which some metric must be able to judge, and say what they do."""
+        metrics = self.metrics(fixes)
+
+        def failed(reason: str) -> Attempt:
+            score = metrics[0].read(self.original)
+            assert score
+            return Attempt(fixes, metrics[0], before=metrics[0].value(score), failure=reason)
+
+        reason = _why_unusable(self._rerun(fixes))
+        if reason:
+            return failed(f"the rerun {reason}")
+        reason = _why_unusable(self._rerun(()))
+        if reason:
+            return failed(f"the gain cannot be told from noise, since the unchanged rerun {reason}")
+
+        fixed = _watched(self._rerun(fixes))
+        unchanged = _watched(self._rerun(()))
+        comparisons = []
+        for metric in metrics:
+            before = metric.read(self.original)
+            again = metric.read(unchanged)
+            after = metric.read(fixed)
+            if before and again and after:
+                comparisons.append(_compare(fixes, metric, before, again, after))
+        if not comparisons:
+            return failed(f"a rerun did not show {metrics[0].words}")
+        return replace(_deciding(comparisons), defects=self._left_in(fixed, fixes))
+
+    def _left_in(self, fixed: WatchedRun, fixes: Fixes) -> tuple[Check, ...]:
+        """Return a rerun's defects. One of the first run's counts as gone only if it could be looked for again."""
+        task = fixed.observed["task"]
+        unchecked = [check for check in self.defects if task not in check.tasks or check.obstacle(fixed)]
+        if SCHEDULE_FIX in fixes:  # the script's scheduler still counts its steps, but no step uses its rates
+            fixed = WatchedRun({**fixed.observed, "schedule": None}, fixed.finished)
+        return (*_defects(fixed), *unchecked)

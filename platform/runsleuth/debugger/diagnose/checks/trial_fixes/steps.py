@@ -1,0 +1,93 @@
+"""Fixes the optimizer's steps: their rate, their gradients, and whether they are made at all."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from runsleuth.debugger.diagnose.checks.trial_fixes.patches import Fix, after_each_backward
+from runsleuth.debugger.probe.hooks import Function, parameters_of, replaced
+
+ParameterGroup = dict[str, Any]
+
+MAX_GRADIENT_NORM = 1.0
+
+
+@contextmanager
+def _stepping_at(learning_rate: Callable[[ParameterGroup], float]) -> Iterator[None]:
+    """Change the learning rates only during each step, so that the script's own scheduler goes on as it would."""
+    script_rates: dict[int, float | Tensor] = {}  # by the group's id
+
+    def change(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            script_rates[id(group)] = group["lr"]
+            group["lr"] = learning_rate(group)
+
+    def restore(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = script_rates[id(group)]
+
+    with register_optimizer_step_pre_hook(change), register_optimizer_step_post_hook(restore):
+        yield
+
+
+def scale_learning_rate(factor: float) -> Fix:
+    """Multiply the rate of every step by a factor."""
+    return _stepping_at(lambda group: group["lr"] * factor)
+
+
+@contextmanager
+def remove_scheduler() -> Iterator[None]:
+    """Hold each group at the peak of a cyclic schedule, or else at the rate that it was made with."""
+    first_rates: dict[int, float] = {}  # by the group's id
+
+    def wrap(original: Function) -> Function:
+        def add_param_group(optimizer: Optimizer, param_group: ParameterGroup) -> None:
+            original(optimizer, param_group)
+            first_rates[id(param_group)] = param_group.get("lr", 0.0)
+
+        return add_param_group
+
+    def held_rate(group: ParameterGroup) -> float:
+        # A group that was loaded from a checkpoint is first seen here.
+        first_rate = first_rates.setdefault(id(group), group["lr"])
+        return float(group.get("max_lr", group.get("initial_lr", first_rate)))
+
+    with replaced(Optimizer, "add_param_group", wrap), _stepping_at(held_rate):
+        yield
+
+
+def clip_gradients() -> Fix:
+    """Clip the norm of each optimizer's gradients."""
+
+    def clip(optimizer: Optimizer) -> None:
+        nn.utils.clip_grad_norm_(list(parameters_of(optimizer)), MAX_GRADIENT_NORM)
+
+    return after_each_backward(clip)
+
+
+def add_zero_grad() -> Fix:
+    """Clear an optimizer's gradients after each of its steps."""
+    return register_optimizer_step_post_hook(lambda optimizer, *_: optimizer.zero_grad())
+
+
+@contextmanager
+def add_step() -> Iterator[None]:
+    """Step each optimizer after each backward pass, until the script shows that it steps that one itself."""
+    stepped_by_script: set[Optimizer] = set()
+
+    def note_step(optimizer: Optimizer, *_: object) -> None:
+        gradients = (parameter.grad for parameter in parameters_of(optimizer))
+        if any(gradient is not None and gradient.any() for gradient in gradients):
+            stepped_by_script.add(optimizer)
+
+    def step(optimizer: Optimizer) -> None:
+        if optimizer not in stepped_by_script:
+            optimizer.step()
+            stepped_by_script.discard(optimizer)  # that step was ours
+
+    with register_optimizer_step_pre_hook(note_step), after_each_backward(step):
+        yield
