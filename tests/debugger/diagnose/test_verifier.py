@@ -28,7 +28,7 @@ class Net(nn.Module):
         self.faults = faults
         hidden = [nn.Linear(8, 16), nn.Linear(16, 16)]
         self.hidden = hidden if "plain list" in faults else nn.ModuleList(hidden)
-        self.head = nn.Linear(16, 1 if "broadcast" in faults else 4)
+        self.head = nn.Linear(16, 1 if "broadcast" in faults or "sigmoid" in faults else 4)
 
     def forward(self, inputs):
         for layer in self.hidden:
@@ -63,6 +63,9 @@ def train(faults):
             optimizer.zero_grad()
         if "broadcast" in faults:
             functional.mse_loss(model(inputs[rows]), inputs[rows, 0]).backward()
+        elif "sigmoid" in faults:
+            is_positive = (inputs[rows, :1] > 0).float()
+            functional.binary_cross_entropy_with_logits(model(inputs[rows]).sigmoid(), is_positive).backward()
         else:
             loss(model(inputs[rows]), labels[rows]).backward()
         if "no step" not in faults:
@@ -159,6 +162,12 @@ def test_several_defects_are_cured_only_together(verify):
 def test_a_form_of_a_fault_that_hooks_cannot_mend_is_not_verified(verify):
     verification, _ = verify(functools.partial(run_of, ("relu",)))
     assert (verification.verified, verification.reruns[0]["defects"]) == (False, ["wrong_loss_input"])
+
+
+def test_an_accuracy_that_took_probabilities_for_logits_is_not_used(verify):
+    verification, said = verify(functools.partial(run_of, ("sigmoid", "no validation")))
+    assert (verification.verified, said) == (False, [])
+    assert "no accuracy could be read" in verification.lines[-1]
 
 
 def test_validation_rows_that_leak_prove_nothing(verify):

@@ -9,6 +9,7 @@ from runsleuth.debugger.diagnose.measurements import TASK_WORDS
 from runsleuth.debugger.diagnose.metrics import HELD_OUT_METRICS
 from runsleuth.debugger.diagnose.verifier import Attempt, Change, Fixes, Verifier, plan_attempts
 
+NO_VALIDATION = "runsleuth saw no validation loss or accuracy that it can use"
 CHANGE_WORDS: dict[Change, str] = {
     "better": "",
     "no better than a guess": ", which is not clearly better than a guess",
@@ -31,11 +32,11 @@ def summarize(verifier: Verifier, faults: Sequence[Check]) -> Verification:
     advised = plan_attempts(faults)
     attempts = [verifier.judge(fixes) for fixes in verifier.tried]
     verified = any(attempt.verified for attempt in attempts if attempt.fixes in advised)
-    lines = []
+    lines: list[str] = []
     for attempt in attempts:
         lines += _describe_attempt(attempt, verifier.defects, is_advised=attempt.fixes in advised)
     if any(attempt.metric not in HELD_OUT_METRICS and not attempt.failure for attempt in attempts):
-        reason = "its validation rows are trained on" if verifier.validation_leaks else "it showed no held-out results"
+        reason = "its validation rows are trained on" if verifier.validation_leaks else NO_VALIDATION
         lines.append(f"The run is judged by its training rows, since {reason}.")
     if not verified:
         lines += _what_was_not_tried(verifier, faults, advised)

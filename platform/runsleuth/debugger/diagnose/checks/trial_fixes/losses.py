@@ -77,7 +77,8 @@ def _correcting_predictions(names: Sequence[str], choose: Callable[[str, Tensor]
             _, model = latest_outputs[id(prediction)]
             by_model[model] = correction
 
-    with register_module_forward_hook(correct_output), before_each_loss(names, correct_argument):
+    hook: Function = correct_output  # torch's annotation omits that a hook may return a new output
+    with register_module_forward_hook(hook), before_each_loss(names, correct_argument):
         yield
 
 

@@ -54,7 +54,7 @@ def remove_scheduler() -> Iterator[None]:
     def held_rate(group: ParameterGroup) -> float:
         # A group that was loaded from a checkpoint is first seen here.
         first_rate = first_rates.setdefault(id(group), group["lr"])
-        return float(group.get("max_lr", group.get("initial_lr", first_rate)))
+        return float(group.get("max_lr") or group.get("initial_lr") or first_rate)
 
     with replaced(Optimizer, "add_param_group", wrap), _stepping_at(held_rate):
         yield
