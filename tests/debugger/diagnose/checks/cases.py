@@ -1,0 +1,99 @@
+"""Turns a function that trains something into a test of the diagnosis that it gets."""
+
+import functools
+import warnings
+
+import torch
+
+import runsleuth
+
+SEED = 0
+
+# These are the contract's names. They are written out, so that a check which changes its own is caught.
+CODE_BUGS = {
+    "detached_graph",
+    "frozen_parameters",
+    "loss_broadcasting",
+    "missing_causal_mask",
+    "missing_step",
+    "missing_zero_grad",
+    "padding_in_loss",
+    "rows_mixed",
+    "softmax_before_cross_entropy",
+    "unstable_operation",
+    "wrong_label_shift",
+    "wrong_loss_input",
+    "wrong_optimizer_params",
+}
+INFERRED_CAUSES = {
+    "label_mismatch",
+    "lr_too_high",
+    "lr_too_low",
+    "overfitting",
+    "unnormalized_inputs",
+    "vanishing_gradients",
+}
+
+
+def diagnosis_of(watch):
+    """Return a watch's diagnosis. The warning that the probe has failed is an error here."""
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        return watch.diagnose()
+
+
+def diagnose(train, /, *args, **kwargs):
+    """Call a function that trains, seeded and under the probe, and return the diagnosis."""
+    torch.manual_seed(SEED)
+    with runsleuth.watch() as watch:
+        train(*args, **kwargs)
+    return diagnosis_of(watch)
+
+
+def faults_in(diagnosis):
+    """Return the names of the faults that a diagnosis reports, with the leading one first."""
+    pairs = [{"cause": diagnosis.cause, "detail": diagnosis.detail}, *diagnosis.also]
+    return [pair["detail"] or pair["cause"] for pair in pairs if pair["cause"] not in ("healthy", None)]
+
+
+def broken(fault, *, blames, says=""):
+    """Make a test of a run that has this fault and no other.
+
+    `blames` is how the line that must change begins, and `says` is a part of what must be said about it.
+    """
+    cause, detail = ("code_bug", fault) if fault in CODE_BUGS else (fault, None)
+    basis = "inferred" if fault in INFERRED_CAUSES else "observed"
+
+    def decorate(train):
+        @functools.wraps(train)
+        def check(**arguments):
+            diagnosis = diagnose(train, **arguments)
+            assert (diagnosis.cause, diagnosis.detail, diagnosis.basis) == (cause, detail, basis), str(diagnosis)
+            assert diagnosis.also == [], str(diagnosis)
+            assert diagnosis.findings[0].source().startswith(blames), str(diagnosis)
+            assert says in diagnosis.findings[0].message
+            assert diagnosis.runner_up is None or diagnosis.runner_up[1] < diagnosis.confidence
+
+        check.shows = fault
+        return check
+
+    return decorate
+
+
+def look_alike(fault, *, may_abstain=False):
+    """Make a test of a run that resembles this fault, and has none.
+
+    It must be called healthy, unless `may_abstain` says that its loss is no proof of health.
+    """
+    allowed = ("healthy", None) if may_abstain else ("healthy",)
+
+    def decorate(train):
+        @functools.wraps(train)
+        def check(**arguments):
+            diagnosis = diagnose(train, **arguments)
+            assert diagnosis.cause in allowed, str(diagnosis)
+            assert diagnosis.also == [], str(diagnosis)
+
+        check.resembles = fault
+        return check
+
+    return decorate

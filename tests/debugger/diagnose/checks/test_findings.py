@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from debugger.diagnose.checks import workloads
+from debugger.diagnose.checks.cases import diagnose
+from debugger.diagnose.checks.workloads import batches, blobs, descend, fit, mlp
+
+
+def messages(train):
+    return [finding.message for finding in diagnose(train).findings]
+
+
+def with_dropout():
+    return nn.Sequential(nn.Dropout(0.1), mlp())
+
+
+def never_shuffle():
+    inputs, labels = blobs(256)
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for rows in torch.arange(256).split(32) * 6:
+        descend(optimizer, functional.cross_entropy(model(inputs[rows]), labels[rows]))
+
+
+def validate_with_dropout():
+    inputs, labels = blobs(128)
+    model = with_dropout()
+    fit(model, blobs())
+    with torch.no_grad():
+        functional.cross_entropy(model(inputs), labels)
+
+
+def train_in_eval_mode():
+    fit(with_dropout().eval(), blobs())
+
+
+def clear_while_accumulating():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 2e-2)
+    for step, (inputs, labels) in enumerate(batches(blobs(), 96)):
+        optimizer.zero_grad()
+        functional.cross_entropy(model(inputs), labels).backward()
+        if step % 4 == 3:
+            optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("train", "fact"),
+    [
+        (never_shuffle, "never shuffled"),
+        (validate_with_dropout, "in training mode during validation"),
+        (train_in_eval_mode, "dropout is in eval mode during training"),
+        (clear_while_accumulating, "accumulated gradients are thrown away"),
+    ],
+)
+def test_a_bad_habit_is_the_one_finding(train, fact):
+    (message,) = messages(train)
+    assert fact in message
+
+
+def train_by_lbfgs():
+    inputs, labels = blobs(256, distance=0.4)
+    model = nn.Linear(workloads.FEATURES, workloads.CLASSES)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=10, history_size=5)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        return loss
+
+    for _ in range(4):
+        optimizer.step(closure)
+
+
+def train_with_dropout():
+    fit(with_dropout(), blobs(), validation=blobs(128))
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        train_with_dropout,
+        train_by_lbfgs,
+        workloads.train_stateful_rnn,
+        workloads.train_graph_network,
+        workloads.train_gan,
+        workloads.train_dqn,
+        workloads.train_policy,
+    ],
+)
+def test_a_sound_run_has_no_findings(train):
+    assert messages(train) == []
