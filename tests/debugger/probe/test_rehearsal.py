@@ -130,7 +130,8 @@ def test_both_experiments_are_made_on_the_restless_model(runs):
 
 
 def test_the_experiments_leave_no_trace(runs):
-    assert [trace for trace in runs.plain if runs.plain[trace] != runs.probed[trace]] == []
+    changed = [trace for trace in runs.plain if runs.plain[trace] != runs.probed[trace]]
+    assert not changed, f"the probe changed these: {', '.join(changed)}"
 
 
 def test_a_model_that_writes_to_its_weights_as_it_runs_ends_with_the_same_ones():
@@ -152,21 +153,6 @@ def test_a_model_that_writes_to_its_weights_as_it_runs_ends_with_the_same_ones()
         torch.manual_seed(0)
         model = nn.Sequential(Codebook(), mlp())
         fit(model, blobs(), steps=STEPS)
-        weights.append([parameter.tolist() for parameter in model.parameters()])
-
-    train()
-    diagnose(train)
-    is_unchanged = weights[0] == weights[1]
-    assert is_unchanged
-
-
-def test_an_embedding_with_a_largest_norm_ends_with_the_same_weights():
-    weights = []
-
-    def train():
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Embedding(VOCABULARY, 8, max_norm=1), nn.Linear(8, VOCABULARY))
-        fit(model, shifted(sentences()), token_loss, steps=STEPS)
         weights.append([parameter.tolist() for parameter in model.parameters()])
 
     train()

@@ -30,7 +30,7 @@ def _constants(*shape):
 
 def blobs(rows=512, *, classes=CLASSES, distance=0.8, shares=None):
     """Return points around one centre for each class, and their classes."""
-    labels = torch.multinomial(torch.tensor(shares or [1.0] * classes), rows, replacement=True)
+    labels = torch.multinomial(torch.tensor(shares or [1] * classes).float(), rows, replacement=True)
     return distance * _constants(classes, FEATURES)[labels] + torch.randn(rows, FEATURES), labels
 
 
