@@ -116,6 +116,15 @@ def test_each_fold_trains_on_what_another_held_out():
 
 
 @look_alike("data_leakage")
+def test_the_model_is_refitted_on_all_rows_after_its_last_validation():
+    data = blobs(640)
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    fit(model, part(data, slice(512)), optimizer=optimizer, steps=24, validation=part(data, slice(512, None)))
+    fit(model, data, optimizer=optimizer, steps=24)
+
+
+@look_alike("data_leakage")
 def test_a_small_discrete_domain_repeats_its_rows_by_chance():
     def draw(rows):
         bits = torch.randint(2, (rows, 5)).float()

@@ -315,6 +315,12 @@ def test_targets_are_not_shifted():
         descend(optimizer, functional.cross_entropy(model(tokens).transpose(1, 2), tokens))
 
 
+@broken("wrong_label_shift", blames="return functional.cross_entropy(logits.flatten(0, 1)")
+def test_inputs_and_targets_are_swapped():
+    tokens, following = shifted(sentences())
+    fit(Transformer(), (following, tokens), token_loss, steps=32)
+
+
 @look_alike("wrong_label_shift")
 def test_the_model_shifts_its_labels_itself():
     tokens = sentences()

@@ -339,6 +339,19 @@ def test_the_optimizer_holds_the_decoder_and_not_the_encoder():
         descend(optimizer, functional.mse_loss(decoder(encoder(points)), points))
 
 
+@broken("wrong_optimizer_params", blames="generator_optimizer = ")
+def test_both_optimizers_of_a_gan_hold_the_discriminator():
+    generator = mlp(FEATURES, inputs=4)
+    discriminator = mlp(1)
+    discriminator_optimizer = torch.optim.Adam(discriminator.parameters())
+    generator_optimizer = torch.optim.Adam(discriminator.parameters())
+    for points, _ in batches(blobs(), 16):
+        fakes = generator(torch.randn(len(points), 4))
+        mistakes = functional.softplus(discriminator(fakes.detach())) + functional.softplus(-discriminator(points))
+        descend(discriminator_optimizer, mistakes.mean())
+        descend(generator_optimizer, functional.softplus(-discriminator(fakes)).mean())
+
+
 @look_alike("wrong_optimizer_params")
 def test_only_the_head_of_a_pretrained_model_is_optimized(body):
     model = TwoParts(body)

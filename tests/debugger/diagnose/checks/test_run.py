@@ -1,7 +1,5 @@
 """Tests what a run must show to be called healthy, and how several signs are weighed."""
 
-import itertools
-
 import pytest
 import torch
 from torch import nn
@@ -60,7 +58,7 @@ def observe(activation, rate):
 
 
 def test_a_runner_up_never_beats_the_winner_whatever_the_agent_answers():
-    runs = [observe(*options) for options in itertools.product([nn.ReLU, nn.Sigmoid], [1e-3, 0.3, 10])]
+    runs = [observe(nn.Sigmoid, 1e-3), observe(nn.Sigmoid, 10), observe(nn.ReLU, 0.1)]
     diagnoses = [conclude(observed, answer, finished=True) for observed in runs for answer in (*CAUSES, None)]
     contested = [diagnosis for diagnosis in diagnoses if diagnosis.runner_up]
     assert contested

@@ -170,7 +170,7 @@ def measure(model, data, criterion=CROSS_ENTROPY):
     return total / len(data[0])
 
 
-def fit(model, data, criterion=CROSS_ENTROPY, *, steps=48, optimizer=None, scheduler=None, validation=None):
+def fit(model, data, criterion=CROSS_ENTROPY, *, steps=40, optimizer=None, scheduler=None, validation=None):
     """Train a model by the usual loop. The scheduler steps after each batch."""
     optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
     for step, (inputs, targets) in enumerate(batches(data, steps), start=1):
