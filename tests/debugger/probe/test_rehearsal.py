@@ -27,6 +27,27 @@ from debugger.diagnose.checks.workloads import (
 LOG = logging.getLogger(__name__)
 STEPS = 24
 ROWS_ARE_INDEPENDENT = "that rows are independent"
+TRACES = [
+    "weights",
+    "gradients",
+    "buffers",
+    "modes",
+    "hidden state",
+    "counter",
+    "containers",
+    "array",
+    "plain object",
+    "torch's random state",
+    "numpy's random state",
+    "Python's random state",
+    "torch generator",
+    "numpy generator",
+    "forward hooks",
+    "pre-hooks",
+    "global hooks",
+    "printed text",
+    "logged text",
+]
 
 
 class Restless(nn.Module):
@@ -73,10 +94,14 @@ def train_restless_model():
     np.random.seed(0)
     random.seed(0)
     model = Restless()
-    hooked = []
-    model.gru.register_forward_hook(lambda module, inputs, outputs: hooked.append(outputs[0].sum().item()))
-    model.register_forward_pre_hook(lambda module, inputs: hooked.append(inputs[0].sum().item()))
-    everywhere = nn.modules.module.register_module_forward_hook(lambda module, *_: hooked.append(type(module).__name__))
+    seen_after = []
+    seen_before = []
+    seen_anywhere = []
+    model.gru.register_forward_hook(lambda module, inputs, outputs: seen_after.append(outputs[0].sum().item()))
+    model.register_forward_pre_hook(lambda module, inputs: seen_before.append(inputs[0].sum().item()))
+    everywhere = nn.modules.module.register_module_forward_hook(
+        lambda module, *_: seen_anywhere.append(type(module).__name__)
+    )
     optimizer = torch.optim.Adam(model.parameters(), 2e-2)
     printed = io.StringIO()
     logged = io.StringIO()
@@ -103,8 +128,9 @@ def train_restless_model():
         "Python's random state": random.getstate(),
         "torch generator": model.torch_generator.get_state().tolist(),
         "numpy generator": model.numpy_generator.bit_generator.state,
-        "module hooks": [entry for entry in hooked if not isinstance(entry, str)],
-        "global hooks": [entry for entry in hooked if isinstance(entry, str)],
+        "forward hooks": seen_after,
+        "pre-hooks": seen_before,
+        "global hooks": seen_anywhere,
         "printed text": printed.getvalue(),
         "logged text": logged.getvalue(),
     }
@@ -129,9 +155,10 @@ def test_both_experiments_are_made_on_the_restless_model(runs):
     assert "that no position sees a later token" in checked(runs.diagnosis)
 
 
-def test_the_experiments_leave_no_trace(runs):
-    changed = [trace for trace in runs.plain if runs.plain[trace] != runs.probed[trace]]
-    assert not changed, f"the probe changed these: {', '.join(changed)}"
+@pytest.mark.parametrize("trace", TRACES)
+def test_the_experiments_leave_no_trace(runs, trace):
+    is_unchanged = runs.plain[trace] == runs.probed[trace]  # pytest would take long to list the differences
+    assert is_unchanged
 
 
 def test_a_model_that_writes_to_its_weights_as_it_runs_ends_with_the_same_ones():
