@@ -44,11 +44,6 @@ class Diagnosis:
         names = [self.detail or self.cause, *(pair["detail"] or pair["cause"] for pair in self.also)]
         return [check for name in names for check in CHECKS if check.name == name]
 
-    @property
-    def advised_fixes(self) -> tuple[str, ...]:
-        """Return the fixes by which hooks can make the advised changes, likeliest first."""
-        return tuple(fix for check in self.faults for fix in check.fixes)
-
     def __str__(self) -> str:
         lines = [*self._heading(), ""]
         lines += [f"  {text}" for text in (*plot_losses(self.curves), *self.measurements)]

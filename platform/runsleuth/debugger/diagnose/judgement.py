@@ -96,7 +96,7 @@ def _has_learned_more_than_the_mean(run: WatchedRun) -> bool:
     classes = held_out["classes"] if held_out else None
     if classes:
         return classes["accuracy"] > classes["commonest_label"] + SOME_GAIN
-    keeps_falling = run.final_loss < (1 - SOME_GAIN) * (run.eighths[1] + run.eighths[2]) / 2
+    keeps_falling = run.final_loss < (1 - SOME_GAIN) * min(run.eighths[1:4])
     return run.fall >= NEARLY_ALL or (run.fall >= MIN_HAND_WRITTEN_FALL and keeps_falling)
 
 

@@ -65,12 +65,6 @@ def _class_scores(run: WatchedRun, *, is_held_out: bool) -> tuple[ClassScores | 
     if is_held_out:
         scores = held_out["classes"] if held_out else None
         rows = held_out["rows"] if held_out and run.observed["task"] not in TOKEN_TASKS else None
-    # A sigmoid's outputs are all above 0, so taken for logits they all seem to predict the positive class.
-    takes_probabilities_for_logits = (
-        run.observed["loss"]["squashed"] and run.evidence["code"]["loss"] == "binary_cross_entropy_with_logits"
-    )
-    if scores and takes_probabilities_for_logits and scores["commonest_prediction"] == 1:
-        return None, None
     return scores, rows
 
 

@@ -121,7 +121,7 @@ class Replay:
                 layouts = list(_along(tensor, len(change.watched), may_be_cut=False))
                 if layouts and tensor.layout == torch.strided:
                     parts = [layout[change.watched.to(layout.device)].cpu().double() for layout in layouts]
-                    totals = torch.stack([part.nan_to_num(0, 0, 0).square().sum() for part in parts])
+                    totals = torch.stack([_checksum(part) for part in parts])
                     sums.append(
                         (
                             {"name": name, "line": self._origins.of_running_layer(change.settled_by) or calling_line()},
@@ -131,6 +131,12 @@ class Replay:
 
         self.output(version, record)
         return sums
+
+
+def _checksum(values: Tensor) -> Tensor:
+    """Sum the squares under uneven weights. A plain sum would be the same for all normalised values."""
+    flat = values.nan_to_num(0, 0, 0).flatten()
+    return (flat.square() * torch.linspace(1, 2, len(flat), device=flat.device)).sum()
 
 
 def _copied(value: Any, change: Change | None) -> Any:

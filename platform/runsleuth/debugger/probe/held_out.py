@@ -44,6 +44,8 @@ class Place:
     step: int = -1
     scored: bool = False
     hashes: set[int] = field(default_factory=set)
+    copies: set[int] = field(default_factory=set)  # those that had been trained on by then
+    training_rows: int = 0
     classes: ClassCounts = field(default_factory=lambda: ClassCounts(MAX_BATCHES))
 
     def add(self, forward: ForwardPass, step: int, training: TrainingRows) -> None:
@@ -51,6 +53,8 @@ class Place:
         self._enter_round(step)
         if len(self.hashes) < MAX_ROWS:
             self.hashes.update(forward.hashes)
+            self.copies.update(row_hash for row_hash in forward.hashes if row_hash in training)
+            self.training_rows = training.distinct
         if forward.loss:
             self.add_scores(forward.loss, step)
         new = [row for row, row_hash in enumerate(forward.hashes) if row_hash not in training]
@@ -67,6 +71,7 @@ class Place:
         if step != self.step:
             self.step = step
             self.hashes = set()
+            self.copies = set()
             self.classes = ClassCounts(MAX_BATCHES)
 
 
@@ -89,7 +94,7 @@ class HeldOutRows:
     def facts(self, training: TrainingRows, common_class: int | None) -> HeldOut | None:
         """Describe the place that most looks like the script's validation, or return None if none does."""
         places = [place for place in list(self._places.values()) if len(place.hashes) >= MIN_ROWS]
-        overlaps = [(place, _overlap(place, training)) for place in places]
+        overlaps = [(place, _overlap(place)) for place in places]
         candidates = [(place, overlap) for place, overlap in overlaps if overlap < COMPLETE]
         if not any(place.scored for place, _ in candidates):
             candidates += [pair for pair in overlaps if pair[1] >= COMPLETE and pair[0].named_validation]
@@ -113,11 +118,11 @@ class HeldOutRows:
         }
 
 
-def _overlap(place: Place, training: TrainingRows) -> float:
+def _overlap(place: Place) -> float:
     """Return the share of a place's rows that were trained on, apart from a scoring of the whole training set."""
-    copies = sum(row_hash in training for row_hash in list(place.hashes))
+    copies = len(place.copies)
     share = copies / len(place.hashes)
-    scores_both_sets = copies >= COVERING * training.distinct and share < COMPLETE
+    scores_both_sets = copies >= COVERING * place.training_rows and share < COMPLETE
     return 0.0 if scores_both_sets and not place.named_validation else share
 
 

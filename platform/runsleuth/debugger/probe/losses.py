@@ -32,6 +32,7 @@ class LossCall:
     weight: Tensor | None = None  # of each class, or for a binary loss of each entry
     pos_weight: Tensor | None = None
     label_smoothing: float = 0.0
+    is_squashed: bool = False  # the predictions are probabilities, whatever the loss takes them for
 
     def mean(self) -> float:
         """Return the mean loss of a target entry, whatever the reduction was."""
@@ -66,7 +67,8 @@ class LossCall:
         """Return a classifier's choices, in the shape of `labels`."""
         prediction = self.prediction.detach()
         if self.name in BINARY:
-            threshold = 0.0 if self.name == "binary_cross_entropy_with_logits" else 0.5
+            are_logits = self.name == "binary_cross_entropy_with_logits" and not self.is_squashed
+            threshold = 0.0 if are_logits else 0.5
             return (prediction > threshold).long()
         return _likeliest_class(prediction)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from runsleuth.debugger.evidence.records import Evidence
 from runsleuth.debugger.probe.batch_order import BatchOrder
 from runsleuth.debugger.probe.frames import calling_line
 from runsleuth.debugger.probe.held_out import HeldOutRows, Place
-from runsleuth.debugger.probe.hooks import ModuleCall
+from runsleuth.debugger.probe.hooks import ModuleCall, parameters_of
 from runsleuth.debugger.probe.inquiry import Inquiry
 from runsleuth.debugger.probe.losses import LossCall, loss_from_comparison
 from runsleuth.debugger.probe.recorder import ForwardPass, Probe
@@ -96,6 +97,8 @@ class ScriptProbe(Probe):
 
     def on_loss(self, call: LossCall) -> None:
         """Also note the line of the training loss, and look at its arguments."""
+        if self._inquiry.losses.facts["squashed"]:
+            call = replace(call, is_squashed=True)
         if call.value.requires_grad:
             super().on_loss(call)
             self._note_line("loss")
@@ -124,6 +127,8 @@ class ScriptProbe(Probe):
 
     def on_optimizer(self, optimizer: Optimizer) -> None:
         """Also note the line that makes the first optimizer."""
+        if optimizer not in self._optimizers and any(_share_weights(optimizer, other) for other in self._optimizers):
+            self._note_line("repeated_optimizer")
         super().on_optimizer(optimizer)
         self._note_line("optimizer")
         self._inquiry.on_optimizer(optimizer)
@@ -234,3 +239,7 @@ class ScriptProbe(Probe):
             "held_out": held_out,
             "schedule": self._schedules.facts(self._optimizers[-1]) if self._optimizers else None,
         }
+
+
+def _share_weights(first: Optimizer, second: Optimizer) -> bool:
+    return not set(map(id, parameters_of(first))).isdisjoint(map(id, parameters_of(second)))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runsleuth.debugger.evidence.facts import Padding
 
-SHIFTS = (1, 2, 0)  # in the order in which they are tried
+SHIFTS = (1, 2, 0, -1)  # in the order in which they are tried
 MIN_MATCH = 0.97
 MIN_COMPARED = 8
 MIN_PADDING_RUN = 3  # a shorter run of one token at a row's end may be text, or its end mark
@@ -47,6 +47,9 @@ def _as_sequences(labels: Tensor, rows: int, length: int) -> Iterator[Tensor]:
 
 def _matches(sequences: Tensor, targets: Tensor, shift: int) -> bool:
     """Return whether each target is the input `shift` places on. The commonest, often padding, proves nothing."""
+    if shift < 0:
+        targets = targets[:, -shift:]
+        shift = 0
     positions = min(targets.shape[1], sequences.shape[1] - shift)
     targets = targets[:, : max(positions, 0)]
     scored = targets >= 0
@@ -62,7 +65,7 @@ def token_layout(inputs: list[Tensor], labels: Tensor) -> TokenLayout | None:
     candidates = [(tensor, ids) for tensor in inputs if (ids := token_ids(tensor)) is not None]
     for shift in SHIFTS:
         # A model that is handed its targets gets them after its inputs, and they match themselves with no shift.
-        for source, ids in reversed(candidates) if shift else candidates:
+        for source, ids in reversed(candidates) if shift > 0 else candidates:
             fits: dict[int, Tensor] = {}
             for axis in (1, 0):
                 sequences = ids.movedim(axis, 1).to(labels.device)
@@ -117,7 +120,7 @@ def _padding_mask(sequences: Tensor, token: int) -> Tensor:
 def scored_padding(inputs: list[Tensor], labels: Tensor, layout: TokenLayout | None) -> Padding | None:
     """Return the padding among a batch's scored targets, or None if the targets are not sequences."""
     ids = token_ids(inputs[0]) if inputs else None
-    if layout and layout.shift:
+    if layout and layout.shift > 0:
         targets = layout.targets
     elif ids is not None and labels.numel() >= MIN_PADDING_RUN * len(ids) and labels.numel() % len(ids) == 0:
         targets = labels.reshape(len(ids), -1)

@@ -78,13 +78,13 @@ class TaskSigns:
         if labels.ndim == 1 and len(labels) >= MIN_NODES and _marks_pairs(labels):
             self._paired_batches += 1
         layout = token_layout(inputs, labels)
-        if layout and layout.shift:
+        if layout and layout.shift > 0:
             self._shifts[layout.shift] += 1
         elif fills_in_masks(inputs, labels):
             self._masked_batches += 1
             layout = None
         elif layout:
-            self._shifts[0] += 1
+            self._shifts[layout.shift] += 1
         masks_by_hand = call.weight is not None and not call.weight.all()
         padding = None if masks_by_hand else scored_padding(inputs, labels, layout)
         if padding:
@@ -110,7 +110,7 @@ class TaskSigns:
             is_causal: whether an experiment showed that no position sees a later one.
             shares_models: whether one model's output was given to another that a different optimizer trains.
         """
-        if self.shift or (self.shift == 0 and is_causal):
+        if self.shift is not None and (self.shift > 0 or is_causal):
             return "next_token"
         if 2 * self._masked_batches > self._batches:
             return "masked_token"

@@ -49,6 +49,9 @@ def _wrong_label_shift(run: WatchedRun) -> Sign | None:
     if shift == 0:
         change = "Shift the targets by one, so that each position is scored on the token after it."
         return Sign(Strength.CERTAIN, "each position's target is its own input token", line, change)
+    if shift == -1:
+        change = "Swap the slices: the inputs leave out the last token, and the targets the first."
+        return Sign(Strength.CERTAIN, "each position's target is the token before it", line, change)
     if shift == 2:
         return Sign(Strength.CERTAIN, "each position's target is the token two places on", line)
     return None

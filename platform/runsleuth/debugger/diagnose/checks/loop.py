@@ -108,7 +108,7 @@ def _wrong_optimizer_params(run: WatchedRun) -> Sign | None:
     if not left_out:
         return None
     message = f"gradients reach {_names(left_out)}, but no optimizer holds them ({_share_of_weights(left_out, run)})"
-    return Sign(Strength.CERTAIN, message, run.line("optimizer"))
+    return Sign(Strength.CERTAIN, message, run.line("repeated_optimizer", "optimizer"))
 
 
 def _frozen_parameters(run: WatchedRun) -> Sign | None:

@@ -5,14 +5,14 @@ The search only chooses which line to show. Whether there is a fault never depen
 
 import linecache
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.evidence.facts import Line
 
 REACH = 12  # lines before and after a place
-DEFINITION = re.compile(r"\s*(def|class) ")
+DEFINITION = re.compile(r"\s*(def|class) (?P<name>\w+)")
 
 
 def _code_at(file: str, line: int) -> str:
@@ -39,13 +39,30 @@ def line_near(pattern: str, places: Iterable[Line | None]) -> Line | None:
     return None
 
 
+def _matching_lines(pattern: str, file: str) -> Iterator[tuple[Line, str]]:
+    """Yield each line of a file that matches, with the name of the latest function or class before it."""
+    owner = ""
+    for number in range(1, len(linecache.getlines(file)) + 1):
+        code = _code_at(file, number)
+        definition = DEFINITION.match(code)
+        if definition:
+            owner = definition["name"]
+        elif re.search(pattern, code) and not code.lstrip().startswith("@"):
+            yield (file, number), owner
+
+
 def line_anywhere(pattern: str, run: WatchedRun) -> Line | None:
-    """Return the last line that matches in the files that run the loop or call the layers. It has the last word."""
-    places = [*run.observed["lines"].values()]
+    """Return a line that matches in the files that run the loop or make and call the layers.
+
+    One near code that is known to have run is preferred, and next one in a function that such code names. Among
+    equals the last is taken, since it has the last word.
+    """
+    places: list[Line | None] = [*run.observed["lines"].values()]
     for layer in run.layers:
-        places += layer["called_from"]
-    for file in dict.fromkeys(file for file, _ in places):
-        for number in range(len(linecache.getlines(file)), 0, -1):
-            if re.search(pattern, _code_at(file, number)):
-                return file, number
-    return None
+        places += [*layer["called_from"], layer["made_at"]]
+    known = set(filter(None, places))
+    near = {(file, number) for file, line in known for number in _lines_around(file, line)}
+    named = {word for line in near for word in re.findall(r"\w+", _code_at(*line))}
+    matches = [match for file in {file for file, _ in known} for match in _matching_lines(pattern, file)]
+    ranked = [(line in near, owner in named, line) for line, owner in matches]
+    return max(ranked)[-1] if ranked else None

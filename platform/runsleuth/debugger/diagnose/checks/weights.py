@@ -4,7 +4,7 @@ from statistics import median
 
 from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import WatchedRun, too_few_steps
-from runsleuth.debugger.diagnose.checks.source_search import line_anywhere, line_near
+from runsleuth.debugger.diagnose.checks.source_search import line_anywhere
 from runsleuth.debugger.diagnose.sandbox.isolation import name_some
 from runsleuth.debugger.evidence.facts import LayerFacts, Line, MatrixFacts
 
@@ -90,8 +90,7 @@ def _vanishing_gradients(run: WatchedRun) -> Sign | None:
         f"{gradients[-1]['name']}. The activations are: {listed}"
     )
     is_decisive = first < (VANISHED if not mostly_saturates else 10 * VANISHED) * last and run.gain < 0.3
-    first_layer = run.layers[0] if run.layers and mostly_saturates else None
-    line = first_layer and line_near("(?i)sigmoid|tanh", [*first_layer["called_from"][:1], first_layer["made_at"]])
+    line = line_anywhere("(?i)sigmoid|tanh", run) if mostly_saturates else None
     return Sign(Strength.LIKELY if is_decisive else Strength.POSSIBLE, message, line or run.line("forward"))
 
 
