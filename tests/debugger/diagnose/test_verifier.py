@@ -164,10 +164,11 @@ def test_a_form_of_a_fault_that_hooks_cannot_mend_is_not_verified(verify):
     assert (verification.verified, verification.reruns[0]["defects"]) == (False, ["wrong_loss_input"])
 
 
-def test_an_accuracy_that_took_probabilities_for_logits_is_not_used(verify):
-    verification, said = verify(functools.partial(run_of, ("sigmoid", "no validation")))
-    assert (verification.verified, said) == (False, [])
-    assert "no accuracy could be read" in verification.lines[-1]
+def test_probabilities_that_the_loss_takes_for_logits_are_scored_as_probabilities(verify):
+    verification, _ = verify(functools.partial(run_of, ("sigmoid", "no validation")))
+    assert (verification.verified, verification.reruns[0]["metric"]) == (True, "training_accuracy")
+    scores = run_of(("sigmoid", "no validation"), ()).observed["classes"]
+    assert scores["commonest_prediction"] < 1  # cut at 0, every row would be positive
 
 
 def test_validation_rows_that_leak_prove_nothing(verify):

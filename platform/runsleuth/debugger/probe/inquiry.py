@@ -96,7 +96,7 @@ class Inquiry:
     def before_backward(self, loss: Tensor, forward: ForwardPass | None, *, step: int, inputs_are_finite: bool) -> None:
         """Read the step that ends in this loss, and give its pass the loss call that counts most."""
         self.trace.stop()
-        call = self.main_loss.pick(loss)
+        call = self.main_loss.pick(loss, forward.output if forward else None)
         if forward:
             forward.loss = call
         inputs = self._inputs

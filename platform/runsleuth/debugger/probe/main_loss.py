@@ -9,6 +9,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from runsleuth.debugger.probe.hand_written import (
+    as_cross_entropy,
+    as_squared_error,
+    derivative_at,
+    is_cross_entropy,
+    is_squared_error,
+)
 from runsleuth.debugger.probe.losses import IGNORED, MULTICLASS, LossCall
 
 MAX_CALLS = 8  # of one step
@@ -18,6 +25,8 @@ class MainLoss:
     """This follows the loss function that weighed most in a run's first step."""
 
     def __init__(self) -> None:
+        self.is_hand_written = False  # and has been recognised
+        self._may_be_recognised = True
         self._calls: list[LossCall] = []
         self._name: str | None = None
         self._masked_label: int | None = None  # that the script leaves out by hand
@@ -31,8 +40,10 @@ class MainLoss:
         """Drop the calls of a batch that no backward pass has followed."""
         self._calls = []
 
-    def pick(self, loss: Tensor) -> LossCall | None:
-        """Return the main call behind a loss that is about to be trained on."""
+    def pick(self, loss: Tensor, output: Tensor | None) -> LossCall | None:
+        """Return the main call behind a loss that is about to be trained on. `output` is the model's."""
+        if not self._calls and output is not None and output.ndim:
+            return self._recognise(loss, output)
         calls = [call for call in self._calls if call.name == self._name] or self._calls
         self._calls = []
         if len(calls) > 1 or any(map(_may_be_masked, calls)):
@@ -45,6 +56,22 @@ class MainLoss:
             return None
         self._name = self._name or calls[0].name
         return calls[0]
+
+    def _recognise(self, loss: Tensor, output: Tensor) -> LossCall | None:
+        """Return the call that a hand-written loss amounts to. One that is unknown at first is not tried again."""
+        derivative = derivative_at(output, loss) if self._may_be_recognised else None
+        if derivative is not None and self._name is None:
+            if is_cross_entropy(output, derivative):
+                self._name = "cross_entropy"
+            elif is_squared_error(output, derivative, loss):
+                self._name = "mse_loss"
+            self.is_hand_written = self._name is not None
+        self._may_be_recognised = self.is_hand_written
+        if derivative is None or not self.is_hand_written:
+            return None
+        if self._name == "mse_loss":
+            return as_squared_error(output, derivative, loss)
+        return as_cross_entropy(output, derivative)
 
     def _importance(self, weighed: tuple[LossCall, Tensor]) -> float:
         """Rank different functions by their share of the loss, and calls of one, as in mixup, by their weight."""

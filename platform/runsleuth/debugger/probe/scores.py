@@ -26,7 +26,6 @@ class Baseline:
         self._sums: Tensor | None = None
         self._entries = 0.0  # by which the loss's mean divides
         self._rows = 0
-        self._centre: float | None = None  # taken from a regression's targets, so that their squares keep their digits
 
     def add(self, call: LossCall) -> None:
         """Count a training batch. Only the first loss function that a run calls is followed."""
@@ -63,9 +62,8 @@ class Baseline:
             pos_weight = 1.0 if call.pos_weight is None else call.pos_weight.detach()
             terms = [weight * pos_weight * target, weight * (1 - target)]
         else:
-            if self._centre is None:
-                self._centre = target.mean().item()
-            terms = [target - self._centre, (target - self._centre).square()]
+            precise = target if target.is_mps else target.double()  # far from zero, squares lose the variance's digits
+            terms = [precise, precise.square()]
         sums = torch.stack([term.sum(0).flatten() for term in terms]).to("cpu", torch.float64)
         if self._sums is None:
             self._sums = sums

@@ -202,6 +202,8 @@ class ScriptProbe(Probe):
             evidence["code"]["discarded_share"] = 0  # each of its steps makes many backward passes, and uses them all
 
         data = evidence["data"]
+        if data and self._inquiry.main_loss.is_hand_written and self._loss_name == "mse_loss":
+            data["label_conflicts"] = None  # recovered targets are not exact to the last bit
         if data and data["overlap"] and held_out is None:  # scoring the training set is no validation
             data["val_signal"] = None
             curves["val_loss"] = []

@@ -99,9 +99,13 @@ def copies_input(inputs: list[Tensor], target: Tensor) -> bool:
     wanted = target.detach().float().reshape(given.shape).to(given.device)
     if given.ndim < 2 or given[0].numel() < 2:
         return False
-    is_forecast = given[:, 1:].equal(wanted[:, :-1]) or given[1:].equal(wanted[:-1])
+    is_forecast = any(_is_shifted(given.movedim(axis, 0), wanted.movedim(axis, 0)) for axis in (0, 1))
     correlation = torch.corrcoef(torch.stack([given.flatten(), wanted.flatten()]))[0, 1]
     return not is_forecast and bool(correlation > MIN_CORRELATION)
+
+
+def _is_shifted(series: Tensor, following: Tensor) -> bool:
+    return len(series) > 1 and series[1:].equal(following[:-1])
 
 
 def _padding_mask(sequences: Tensor, token: int) -> Tensor:

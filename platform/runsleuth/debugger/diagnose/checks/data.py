@@ -53,6 +53,15 @@ def _validation_is_worse(run: WatchedRun) -> bool | None:
     return not losses[-1] < run.final_loss + SOME_GAIN * abs(run.baseline) if losses else None
 
 
+def _holds_other_classes(run: WatchedRun) -> bool:
+    """Return whether one class has far more of the training rows than any has of the held-out rows, or the reverse."""
+    held_out = run.observed["held_out"]
+    classes = run.observed["classes"]
+    if not (held_out and held_out["classes"] and classes):
+        return False
+    return abs(classes["commonest_label"] - held_out["classes"]["commonest_label"]) > 0.3
+
+
 def _preprocessing_mismatch(run: WatchedRun) -> Sign | None:
     held_out = run.observed["held_out"]
     if held_out is None or held_out["scale"] is None or held_out["training_scale"] is None:
@@ -64,6 +73,8 @@ def _preprocessing_mismatch(run: WatchedRun) -> Sign | None:
     shift = max(abs(judged["mean"] - trained["mean"]) / max(trained["std"], 1e-12), held_out["column_shift"] or 0)
     is_worse = _validation_is_worse(run)
     margin = 1 if is_worse else 2 if is_worse is None else 5
+    if _holds_other_classes(run):  # whose inputs differ by nature
+        margin = max(margin, 2)
     if not (factor > margin * SCALE_FACTOR or shift > margin * MEAN_SHIFT):
         return None
     message = (
