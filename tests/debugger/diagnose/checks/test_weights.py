@@ -50,27 +50,27 @@ def fit_by_sgd(model, rate=0.05, steps=48):
     fit(model, blobs(), optimizer=torch.optim.SGD(model.parameters(), rate), steps=steps)
 
 
-@broken("bad_initialization", blames="nn.init.constant_(layer.weight, value)", says="the same weights")
+@broken("bad_initialization", blames="nn.init.constant_", says="the same weights")
 @pytest.mark.parametrize("value", [0.0, 0.05, 1.0])
 @pytest.mark.parametrize("train", [fit_by_sgd, lambda model: fit(model, blobs())], ids=["SGD", "Adam"])
 def test_all_weights_begin_at_one_value(train, value):
     train(filled(mlp(hidden=(HIDDEN, HIDDEN)), value))
 
 
-@broken("bad_initialization", blames="nn.init.normal_(layer.weight, std=std)", says="the first loss is")
+@broken("bad_initialization", blames="nn.init.normal_", says="the first loss is")
 @pytest.mark.parametrize("std", [1.0, 10.0])
 def test_first_weights_are_huge(std):
     model = drawn(mlp(hidden=(64, 64, 64)), std)
     fit(model, blobs(), optimizer=torch.optim.Adam(model.parameters(), 1e-3))
 
 
-@broken("bad_initialization", blames="nn.init.normal_(layer.weight, std=std)")
+@broken("bad_initialization", blames="nn.init.normal_")
 def test_first_weights_are_so_huge_that_the_loss_overflows():
     model = drawn(mlp(1, hidden=(64, 64, 64)), std=3)
     fit(model, plane(), nn.MSELoss(), optimizer=torch.optim.SGD(model.parameters(), 0.01))
 
 
-@broken("bad_initialization", blames="nn.init.normal_(layer.weight, std=std)")
+@broken("bad_initialization", blames="nn.init.normal_")
 def test_first_weights_are_tiny():
     fit_by_sgd(drawn(mlp(hidden=(HIDDEN, HIDDEN, HIDDEN)), std=1e-4))
 

@@ -1,0 +1,36 @@
+"""Tests which line is blamed when several could be. The search reads this whole file, so its order matters."""
+
+import pytest
+from torch import nn
+
+from debugger.diagnose.checks import workloads
+from debugger.diagnose.checks.cases import broken
+from debugger.diagnose.checks.workloads import CLASSES, HIDDEN, Lora, blobs, fit, mlp
+
+
+@pytest.fixture
+def body():
+    return workloads.pretrained_body()
+
+
+@broken("frozen_parameters", blames="adapted.requires_grad_")
+def test_of_two_lines_that_freeze_the_harmful_one_is_blamed(body):
+    body.requires_grad_(False)
+    adapted = nn.Sequential(*(Lora(layer) if isinstance(layer, nn.Linear) else layer for layer in body))
+    adapted.requires_grad_(False)
+    fit(nn.Sequential(adapted, nn.Linear(HIDDEN, CLASSES)), blobs())
+
+
+def initialise(weight, scheme):
+    if scheme == "zeros":
+        nn.init.zeros_(weight)
+    else:
+        nn.init.ones_(weight)
+
+
+@broken("bad_initialization", blames="nn.init.zeros_")
+def test_a_branch_that_never_ran_is_not_blamed():
+    model = mlp(hidden=(HIDDEN, HIDDEN))
+    for layer in model[::2]:
+        initialise(layer.weight, "zeros")
+    fit(model, blobs())
