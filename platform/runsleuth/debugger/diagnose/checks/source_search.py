@@ -60,7 +60,7 @@ def line_anywhere(pattern: str, run: WatchedRun) -> Line | None:
     places: list[Line | None] = [*run.observed["lines"].values()]
     for layer in run.layers:
         places += [*layer["called_from"], layer["made_at"]]
-    known = set(filter(None, places))
+    known = {(file, line) for file, line in filter(None, places)}  # A report that came as JSON has them as lists.
     near = {(file, number) for file, line in known for number in _lines_around(file, line)}
     named = {word for line in near for word in re.findall(r"\w+", _code_at(*line))}
     matches = [match for file in {file for file, _ in known} for match in _matching_lines(pattern, file)]
