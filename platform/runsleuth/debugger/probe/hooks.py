@@ -69,6 +69,9 @@ class Listener:
     def on_loss(self, call: LossCall) -> None:
         """Hear that one of torch's loss functions has returned."""
 
+    def on_refused_prediction(self, prediction: Tensor) -> None:
+        """Hear that one of torch's loss functions has raised an error in a training step."""
+
     def on_log_probabilities(self, loss_name: str, given: Tensor) -> None:
         """Hear what was given to one of `LOG_PROBABILITY_LOSSES`."""
 
@@ -184,7 +187,11 @@ class _Relay:
         for owner, name in COMPARISONS:
             yield owner, name, self._followed_by(self._report_comparison)
         for name in LOSSES:
-            yield nn.functional, name, self._followed_by(functools.partial(self._report_loss, name))
+            yield (
+                nn.functional,
+                name,
+                self._followed_by(functools.partial(self._report_loss, name), self._report_refusal),
+            )
         for name in LOG_PROBABILITY_LOSSES:
             yield nn.functional, name, self._followed_by(functools.partial(self._report_log_probabilities, name))
         for caller, name, kind in LOOP_CALLS:
@@ -259,12 +266,21 @@ class _Relay:
 
         return backward
 
-    def _followed_by(self, report: Callable[[object, Arguments, Keywords], None]) -> Wrap:
+    def _followed_by(
+        self,
+        report: Callable[[object, Arguments, Keywords], None],
+        on_failure: Callable[[Arguments, Keywords], None] | None = None,
+    ) -> Wrap:
         """Return a maker of wrappers that call the original, and then `report(result, args, kwargs)`."""
 
         def wrap(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
+                try:
+                    result = original(*args, **kwargs)
+                except RuntimeError:
+                    if on_failure and not _is_symbolic():
+                        self._tell(on_failure, args, kwargs)
+                    raise
                 if not _is_symbolic():
                     self._tell(report, result, args, kwargs)
                 return result
@@ -284,6 +300,11 @@ class _Relay:
     def _report_loss(self, name: str, result: object, args: Arguments, kwargs: Keywords) -> None:
         if isinstance(result, Tensor) and _holds_numbers(result):  # under torch.fx it is a proxy
             self._listener.on_loss(read_loss_call(name, args, kwargs, result))
+
+    def _report_refusal(self, args: Arguments, kwargs: Keywords) -> None:
+        prediction = next(iter(tensors_in((args, kwargs))), None)
+        if prediction is not None and prediction.requires_grad and _holds_numbers(prediction):
+            self._listener.on_refused_prediction(prediction)
 
     def _report_log_probabilities(self, name: str, result: object, args: Arguments, kwargs: Keywords) -> None:
         if isinstance(result, Tensor) and _holds_numbers(result):

@@ -109,6 +109,12 @@ class ScriptProbe(Probe):
             forward.loss = None  # that was a metric, or a lesser term
         super().on_loss(self._inquiry.main_loss.as_trained(call))
 
+    def on_refused_prediction(self, prediction: Tensor) -> None:
+        """Count a step as one with a non-finite loss if the loss raised on NaN, as `binary_cross_entropy` does."""
+        if not prediction.isfinite().all():
+            self.before_backward(prediction.sum())
+            self.after_backward()
+
     def on_log_probabilities(self, loss_name: str, given: Tensor) -> None:
         """Look at what the loss was given."""
         if self._inquiry.is_reading:

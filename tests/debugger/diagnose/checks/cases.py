@@ -1,11 +1,14 @@
 """Turns a function that trains something into a test of the diagnosis that it gets."""
 
 import functools
+import json
 import warnings
 
 import torch
 
 import runsleuth
+from runsleuth.debugger.diagnose.consultation import consult
+from runsleuth.debugger.diagnose.diagnosis import conclude, default_agent
 
 SEED = 0
 
@@ -38,7 +41,12 @@ INFERRED_CAUSES = {
 def diagnosis_of(watch):
     """Return a watch's diagnosis. The warning that the probe has failed is an error here."""
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        return watch.diagnose()
+        diagnosis = watch.diagnose()
+    # The command gets the same report as JSON, in which each tuple has become a list.
+    observed = json.loads(json.dumps(watch._probe.observed()))
+    from_json = conclude(observed, consult(default_agent(), observed["evidence"]), finished=watch.finished)
+    assert str(from_json) == str(diagnosis)
+    return diagnosis
 
 
 def diagnose(train, /, *args, **kwargs):

@@ -43,6 +43,16 @@ def test_the_last_softmax_runs_over_the_batch():
     fit(Classifier(), blobs(), nn.NLLLoss())
 
 
+@broken("rows_mixed", blames="return functional.log_softmax(logits.flatten(0, 1), dim=0)")
+def test_a_softmax_over_all_positions_is_not_also_a_missing_mask():
+    class Flat(Transformer):
+        def forward(self, tokens):
+            logits = super().forward(tokens)
+            return functional.log_softmax(logits.flatten(0, 1), dim=0)
+
+    fit(Flat(), shifted(sentences()), lambda scores, targets: functional.nll_loss(scores, targets.flatten()), steps=24)
+
+
 class Pooling(nn.Module):
     """This classifies a series by a weighted mean of its positions."""
 

@@ -186,6 +186,16 @@ def test_the_root_of_a_negative_number_is_taken():
     fit(Ending(root, outputs=1), plane(), nn.MSELoss(), steps=24)
 
 
+@broken("unstable_operation", blames="return torch.sqrt(", says="at step 1, sqrt made NaN")
+def test_the_loss_refuses_the_nan_before_any_backward_pass():
+    def squashed_root(outputs):
+        return torch.sqrt(outputs).sigmoid()
+
+    inputs, labels = blobs(classes=2)
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        fit(Ending(squashed_root, outputs=1), (inputs, labels[:, None].float()), nn.BCELoss())
+
+
 @broken("unstable_operation", blames="distances = squares.sqrt()", says="the derivative of sqrt")
 def test_a_distance_of_zero_has_a_finite_value_and_no_derivative():
     def pull_together(embeddings, labels):

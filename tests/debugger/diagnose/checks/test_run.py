@@ -48,6 +48,15 @@ def test_an_observed_defect_leads_even_when_the_rate_is_far_too_low():
     assert faults_in(diagnose(train))[0] == "softmax_before_cross_entropy"
 
 
+def test_the_validation_loss_shows_progress_that_dropout_hides():
+    def train(validation):
+        model = nn.Sequential(nn.Dropout(0.95), mlp())
+        fit(model, blobs(), steps=120, validation=validation)
+
+    assert "constant guess" in diagnose(train, None).summary
+    assert diagnose(train, blobs(128)).cause == "healthy"
+
+
 def observe(activation, rate):
     torch.manual_seed(0)
     with ScriptProbe() as probe:

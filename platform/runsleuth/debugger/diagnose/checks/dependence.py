@@ -38,6 +38,10 @@ def _missing_causal_mask(run: WatchedRun) -> Sign | None:
     lookahead = run.observed["sequences"]["lookahead"]
     if lookahead is None or not lookahead["found"]:
         return None
+    mixing = run.observed["row_mixing"]
+    mixes_rows_too = mixing is not None and mixing["found"] and mixing["operation"] == lookahead["operation"]
+    if run.observed["loss"]["batch_softmax"] or mixes_rows_too:  # No mask would mend that.
+        return None
     where, line = _crossing(lookahead, run)
     message = f"changing later tokens moved the earlier outputs {lookahead['effect']:.0%} as far as their own{where}"
     return Sign(Strength.CERTAIN, message, line)

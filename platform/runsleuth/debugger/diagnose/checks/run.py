@@ -79,8 +79,13 @@ class WatchedRun:
 
     @property
     def has_learned(self) -> bool:
-        """Return whether the loss has fallen, and ends below the baseline."""
-        return self.gain >= SOME_GAIN and self.fall >= SOME_GAIN
+        """Return whether the loss has fallen, and ends below the baseline.
+
+        Dropout raises the training loss, so where that is just below the baseline, the validation loss may show it.
+        """
+        losses = self.curves["val_loss"]
+        validates_well = bool(losses) and self.gain > 0 and losses[-1] <= (1 - SOME_GAIN) * self.baseline
+        return (self.gain >= SOME_GAIN or validates_well) and self.fall >= SOME_GAIN
 
     @property
     def fits_well(self) -> bool:
