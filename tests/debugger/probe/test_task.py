@@ -105,6 +105,24 @@ def one_hot_characters():
     fit(mlp(VOCABULARY, inputs=VOCABULARY), (functional.one_hot(tokens).float(), targets), token_loss, steps=STEPS)
 
 
+def faint_noise():
+    class Denoiser(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = workloads.mlp(2, inputs=3)
+
+        def forward(self, points, levels):
+            return self.layers(torch.cat([points, levels[:, None]], dim=1))
+
+    model = Denoiser()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(12):
+        noise = torch.randn(64, 2)
+        levels = torch.rand(64)
+        noisy = 3 * torch.rand(64, 2) + 0.05 * levels[:, None] * noise
+        workloads.descend(optimizer, nn.functional.mse_loss(model(noisy, levels), noise))
+
+
 def variational_autoencoder():
     encoder = mlp(8)
     decoder = mlp(FEATURES, inputs=4)
@@ -168,6 +186,7 @@ def reinforce():
         ("next_token", workloads.train_stateful_rnn),
         ("next_token", one_hot_characters),
         ("reconstruction", workloads.train_diffusion),
+        ("reconstruction", faint_noise),
         ("reconstruction", variational_autoencoder),
         ("contrastive", triplets),
         ("adversarial", wasserstein_gan),

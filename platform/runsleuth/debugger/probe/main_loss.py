@@ -16,7 +16,7 @@ from runsleuth.debugger.probe.hand_written import (
     is_cross_entropy,
     is_squared_error,
 )
-from runsleuth.debugger.probe.losses import IGNORED, MULTICLASS, LossCall
+from runsleuth.debugger.probe.losses import IGNORED, MULTICLASS, REGRESSION, LossCall
 
 MAX_CALLS = 8  # of one step
 
@@ -27,9 +27,18 @@ class MainLoss:
     def __init__(self) -> None:
         self.is_hand_written = False  # and has been recognised
         self._may_be_recognised = True
+        self._is_swapped = False
         self._calls: list[LossCall] = []
         self._name: str | None = None
         self._masked_label: int | None = None  # that the script leaves out by hand
+
+    def in_order(self, call: LossCall) -> LossCall:
+        """Return a call with the prediction first. A symmetric loss may be given the two in either order."""
+        if call.name not in REGRESSION:
+            return call
+        if call.value.requires_grad:  # A validation has no gradients to tell by, and is taken to do as training does.
+            self._is_swapped = not call.prediction.requires_grad
+        return replace(call, prediction=call.target, target=call.prediction) if self._is_swapped else call
 
     def add(self, call: LossCall) -> None:
         """Note a call that a backward pass may follow."""

@@ -97,6 +97,7 @@ class ScriptProbe(Probe):
 
     def on_loss(self, call: LossCall) -> None:
         """Also note the line of the training loss, and look at its arguments."""
+        call = self._inquiry.main_loss.in_order(call)
         if self._inquiry.losses.facts["squashed"]:
             call = replace(call, is_squashed=True)
         if call.value.requires_grad:

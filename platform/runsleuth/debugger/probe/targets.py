@@ -101,7 +101,18 @@ def copies_input(inputs: list[Tensor], target: Tensor) -> bool:
         return False
     is_forecast = any(_is_shifted(given.movedim(axis, 0), wanted.movedim(axis, 0)) for axis in (0, 1))
     correlation = torch.corrcoef(torch.stack([given.flatten(), wanted.flatten()]))[0, 1]
-    return not is_forecast and bool(correlation > MIN_CORRELATION)
+    # Where little noise was added, it hardly shows in the input. But a diffusion model is told each row's noise level.
+    has_levels = any(other.numel() == len(given) for other in inputs[1:])
+    return not is_forecast and (bool(correlation > MIN_CORRELATION) or (has_levels and _is_standard_normal(wanted)))
+
+
+def _is_standard_normal(values: Tensor) -> bool:
+    """Return whether the first, second and fourth moments are within four standard errors of a standard normal's."""
+    expected = ((1, 0, 1), (2, 1, 2), (4, 3, 96))  # each is a power, with the mean and the variance of that power
+    return all(
+        abs(values.pow(power).mean().item() - mean) < 4 * math.sqrt(variance / values.numel())
+        for power, mean, variance in expected
+    )
 
 
 def _is_shifted(series: Tensor, following: Tensor) -> bool:

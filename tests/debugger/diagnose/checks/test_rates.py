@@ -61,6 +61,13 @@ def test_the_warm_up_is_longer_than_the_run():
     fit_on_schedule(lambda optimizer: warm_up(optimizer, 4000))
 
 
+@broken("lr_too_high", blames="optimizer = Adam(")
+def test_a_rate_that_does_harm_within_its_warm_up_is_too_high():
+    model = mlp(hidden=(32, 32))
+    optimizer = Adam(model.parameters(), 30)
+    fit(model, blobs(), optimizer=optimizer, scheduler=warm_up(optimizer, 400))
+
+
 @broken("scheduler_misconfigured", blames="scheduler.step()  # each epoch", says="warm-up")
 def test_a_warm_up_meant_for_batches_is_stepped_each_epoch():
     fit_on_schedule(lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS), steps_each="epoch")

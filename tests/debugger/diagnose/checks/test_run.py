@@ -57,6 +57,16 @@ def test_the_validation_loss_shows_progress_that_dropout_hides():
     assert diagnose(train, blobs(128)).cause == "healthy"
 
 
+def test_a_symmetric_loss_may_be_given_its_target_first():
+    def train(criterion):
+        fit(mlp(1), plane(), criterion, validation=plane(128))
+
+    usual = diagnose(train, nn.MSELoss())
+    swapped = diagnose(train, lambda predictions, targets: functional.mse_loss(targets, predictions))
+    assert usual.cause == "healthy"
+    assert str(swapped) == str(usual)
+
+
 def observe(activation, rate):
     torch.manual_seed(0)
     with ScriptProbe() as probe:

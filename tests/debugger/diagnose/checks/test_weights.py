@@ -83,6 +83,16 @@ def test_lora_begins_at_zero(body):
 
 
 @look_alike("bad_initialization")
+def test_an_adapters_first_matrix_begins_large(body):
+    body.requires_grad_(False)
+    adapted = [Lora(layer) if isinstance(layer, nn.Linear) else layer for layer in body]
+    for adapter in adapted[::2]:
+        nn.init.normal_(adapter.down.weight, std=5)
+    model = nn.Sequential(*adapted, nn.Linear(HIDDEN, CLASSES))
+    fit(model, blobs(distance=0.4), optimizer=torch.optim.Adam(model.parameters(), 1e-3), steps=80)
+
+
+@look_alike("bad_initialization")
 def test_the_head_alone_begins_at_zero():
     model = mlp()
     filled(model[-1], 0)

@@ -35,9 +35,10 @@ def _schedule_sign(run: WatchedRun) -> tuple[Strength, str] | None:
     if run.is_warming_up:
         goal = f" on the way to {base:.2g}" if base > rates[-1] else ""
         message = f"the run ended in its warm-up, at a rate of about {rates[-1]:.2g}{goal}"
-        if not run.finished:
+        has_overshot = run.fall < -SOME_GAIN and (run.travel or 0) > FAR  # Even the warm-up's rate was too high.
+        if not run.finished or has_overshot:
             return None
-        return (Strength.CERTAIN if rates[-1] < base / 2 else Strength.LIKELY), message
+        return (Strength.CERTAIN if rates[-1] < base / 2 and not run.has_learned else Strength.LIKELY), message
     if schedule["name"] and peak <= DEAD_RATE * base and schedule["taken_steps"] == 0 and run.finished:
         return Strength.CERTAIN, f"{schedule['name']} never steps, so the rate stays at {peak:.2g} and not {base:.2g}"
     if rates[-1] > 10 * max(base, rates[0]) and not run.fits_well:

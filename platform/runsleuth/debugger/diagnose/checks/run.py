@@ -118,8 +118,10 @@ class WatchedRun:
 
     @property
     def is_from_scratch(self) -> bool:
-        """Return whether the model began with random weights, and not with trained ones."""
-        return look_untrained(self.matrices)
+        """Return whether the model began with random weights. Adapters may outnumber the trained layers below them."""
+        frozen = [layer for layer in self.matrices if not layer["trainable_size"]]
+        is_mostly_frozen = 2 * sum(layer["size"] for layer in frozen) > sum(layer["size"] for layer in self.matrices)
+        return look_untrained(self.matrices) and not (is_mostly_frozen and not look_untrained(frozen))
 
     @property
     def is_warming_up(self) -> bool:

@@ -14,7 +14,8 @@ TINY_GAIN = 0.01
 FADING = 0.05
 VANISHED = 2e-3
 SATURATING = ("sigmoid", "tanh")
-CONSTANT_WEIGHTS = r"weight.*(zeros_|constant_|ones_|fill_|zero_)\(|(zeros_|constant_|ones_)\((?!.*bias)"
+ZERO_WEIGHTS = r"weight.*(zeros_|constant_|fill_|zero_)\(|(zeros_|constant_)\((?!.*bias)"
+EQUAL_WEIGHTS = r"weight.*(ones_|constant_|fill_)\(|(ones_|constant_)\((?!.*bias)"
 RANDOM_WEIGHTS = r"(normal_|uniform_)\(|weight.*(\*=|mul_\(|randn)"
 
 
@@ -35,15 +36,16 @@ def _identical_units(run: WatchedRun, trained: list[LayerFacts]) -> Sign | None:
     """One matrix may start at zero on purpose, as a LoRA adapter's does. Its units then part at the first step."""
     identical = [layer for layer in trained if _matrix(layer)["identical_units"]]
     stuck = [layer for layer in identical if _matrix(layer)["still_identical"]]
+    pattern = EQUAL_WEIGHTS if any(_matrix(layer)["gain"] for layer in identical) else ZERO_WEIGHTS
     stuck_size = sum(layer["size"] for layer in stuck)
     others_moved = any(layer["moved"] for layer in run.layers)
     is_lasting = len(identical) > 1 and (others_moved or len(identical) == len(trained))
     if is_lasting and stuck_size > 0.1 * sum(layer["size"] for layer in trained):
         message = f"all units of {_names(stuck)} began with the same weights, and are still the same"
-        return Sign(Strength.CERTAIN, message, _line(CONSTANT_WEIGHTS, stuck, run))
+        return Sign(Strength.CERTAIN, message, _line(pattern, stuck, run))
     if len(identical) > 1 and 2 * len(identical) > len(trained) and run.gain < 0.8:
         message = f"all units of {_names(identical)} began with the same weights"
-        return Sign(Strength.LIKELY, message, _line(CONSTANT_WEIGHTS, identical, run))
+        return Sign(Strength.LIKELY, message, _line(pattern, identical, run))
     return None
 
 
@@ -53,7 +55,7 @@ def _wrong_scale(run: WatchedRun, trained: list[LayerFacts]) -> Sign | None:
     huge = [layer for layer in random if _matrix(layer)["gain"] > HUGE_GAIN]
     tiny = [layer for layer in dense if _matrix(layer)["gain"] < TINY_GAIN]
     starts_far_off = run.curves["constant_loss"] is not None and run.first_loss > 3 * run.baseline
-    is_most = 2 * len(huge) >= len(dense)
+    is_most = 2 * len(huge) >= len(dense) and run.is_from_scratch  # Some adapters start large, and cancel out.
     if huge and ((is_most and run.gain < 0.8) or (starts_far_off and not run.fits_well)):
         odd = huge
     elif len(tiny) > 1 and 2 * len(tiny) > len(dense) and not run.has_learned:
