@@ -4,7 +4,7 @@ env:
   wrappers: ["minigrid.wrappers:ImgObsWrapper"]   # keeps the 7 x 7 view, and drops the mission's text
 model: {hidden: [64, 64]}
 training:
-  lr: 2.5e-4
+  lr: [[0, 2.5e-4], [40_000, 2.5e-4], [80_000, 0]]   # at the Zoo's constant rate, a solved policy can drift
   train_batch_size_per_learner: 1024
   minibatch_size: 64
   num_epochs: 10
@@ -15,4 +15,4 @@ training:
   normalize_rewards: true
 workers: {envs_per_runner: 8}
 evaluation: {episodes: 100, every_iterations: 25}
-stop: {env_steps: 100_000}
+stop: {env_steps: 80_000}

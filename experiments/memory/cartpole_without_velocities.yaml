@@ -4,7 +4,7 @@ env:
   wrappers: ["./tasks.py:HideVelocities"]
 model: {memory: lstm, memory_size: 64, hidden: [64]}
 training:
-  lr: [[0, 2e-3], [120_000, 0]]
+  lr: [[0, 2e-3], [60_000, 0]]
   gamma: 0.98
   lambda_: 0.8
   train_batch_size_per_learner: 512
@@ -16,4 +16,4 @@ training:
   normalize_rewards: true
 evaluation: {every_iterations: 100}
 checkpoint: {every_iterations: 100}
-stop: {env_steps: 120_000}
+stop: {env_steps: 60_000}

@@ -115,7 +115,7 @@ def _why_not_healthy(run: WatchedRun) -> str | None:
 
     has_baseline = run.curves["constant_loss"] is not None
     if run.final_loss < 0:
-        return "The loss is negative, so it may have no floor, and its fall proves nothing. No known cause fits"
+        return "No defect was observed. The loss is negative, as a sound density's can be, so it cannot show health"
     if not run.has_learned or not (has_baseline or _has_learned_more_than_the_mean(run)):
         if run.is_warming_up:
             return "No defect was observed. The run is still in its warm-up, so it is too early to judge"

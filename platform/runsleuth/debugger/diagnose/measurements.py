@@ -30,9 +30,15 @@ def measurements(run: WatchedRun) -> Iterator[str]:
     optimizer = run.evidence["optimizer"]
     counts = run.evidence["code"]["counts"]
     steps = f"{counts.get('step', 0):,} steps in {counts['backward']:,} backward passes"
-    yield (
-        f"{optimizer['name']}, learning rate {_describe_rates(optimizer['lr'])}, {steps}" if optimizer["lr"] else steps
-    )
+    if observed["optimizers"] > 1 and optimizer["lr"]:
+        last = f"The last to be made is {optimizer['name']}, whose learning rate ends at {optimizer['lr'][-1]:.2g}"
+        yield f"{observed['optimizers']} optimizers took {steps}. {last}"
+        if not observed["takes_turns"] and counts["backward"] > observed["steps"]:
+            yield "If they trained different models one after another, the figures here mix those"
+    elif optimizer["lr"]:
+        yield f"{optimizer['name']}, learning rate {_describe_rates(optimizer['lr'])}, {steps}"
+    else:
+        yield steps
 
     held_out = observed["held_out"]
     if observed["classes"] and observed["task"] != "adversarial":

@@ -47,6 +47,7 @@ class LayerFacts(TypedDict):
     reached: bool  # by a gradient
     side_branch: bool  # its input feeds the loss too, so it is ignored and not cut off
     makes_target: bool  # only the loss's target depends on it
+    makes_prediction: bool  # the main loss's prediction has a gradient for it
     optimized: bool  # an optimizer holds it
     stepped: bool  # and that optimizer has stepped
     moved: bool

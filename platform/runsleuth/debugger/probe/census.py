@@ -35,6 +35,7 @@ class _Member:
     reached: bool = False
     side_branch: bool = False
     makes_target: bool = False
+    makes_prediction: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,12 @@ class Census:
             if isinstance(leaf, nn.Parameter):
                 self.enrol_tensor(leaf)
         reached_ids = set(leaves)
-        only_of_target = _leaves(target).keys() - _leaves(prediction).keys()
+        of_prediction = set(_leaves(prediction))
+        only_of_target = _leaves(target).keys() - of_prediction
         for member in self._members.values():
             member.reached |= member.layer.is_among(reached_ids)
             member.makes_target |= member.layer.is_among(only_of_target)
+            member.makes_prediction |= member.layer.is_among(of_prediction)
         for module, call in calls.items():
             member = self._members.get(id(module))
             if member and not member.reached and member.layer.trainable:
@@ -120,7 +123,7 @@ class Census:
     def _name(self, model: nn.Module, path: str | None, kind: str) -> str:
         if not path:
             return f"{kind} {len(self._members) + 1}"
-        return f"{type(model).__name__}.{path}" if len(self._models) > 1 else path
+        return f"{type(model).__name__}.{path}" if len(self._models) > 1 or path.isdigit() else path
 
     def enrol_tensor(self, tensor: Tensor) -> None:
         """Count a tensor as a layer of its own, unless it is part of a known one."""
@@ -173,6 +176,7 @@ class Census:
                     "reached": member.reached,
                     "side_branch": member.side_branch,
                     "makes_target": member.makes_target,
+                    "makes_prediction": member.makes_prediction,
                     "optimized": layer.is_among(optimized_ids),
                     "stepped": layer.is_among(stepped_ids),
                     "moved": layer.describe_weights()["travel"] != 0,

@@ -169,6 +169,15 @@ def _other_rows_changed(source: Tensor, axis: int) -> Change:
     return Change(source, changed.movedim(0, axis), settled_by=(nn.Module,), watched=watched)
 
 
+def _other_rows_shaken(source: Tensor, axis: int) -> Change:
+    """Add noise to every other row. This serves where the part that is read is alike in all rows, as a blank edge is."""
+    watched = torch.arange(source.shape[axis]) % 2 == 1
+    changed = source.detach().movedim(axis, 0).clone()
+    noise = torch.randn(changed[::2].shape, generator=torch.Generator().manual_seed(0))
+    changed[::2] += changed.std() * noise.to(changed)
+    return Change(source, changed.movedim(0, axis), settled_by=(nn.Module,), watched=watched)
+
+
 def row_mixing(replay: Replay, batch_axes: tuple[int, ...]) -> Dependence | None:
     """Say whether outputs depend on other rows, whichever of these axes of the first input holds the rows."""
     source = replay.call.inputs[0]
@@ -178,6 +187,9 @@ def row_mixing(replay: Replay, batch_axes: tuple[int, ...]) -> Dependence | None
             return None
         change = _other_rows_changed(source, axis)
         effect = replay.effect(change)
+        if effect is None and axis == 0 and source.is_floating_point():
+            change = _other_rows_shaken(source, axis)
+            effect = replay.effect(change)
         if effect == 0:
             return {"found": False, "effect": 0.0, "operation": None}
         if effect:

@@ -40,6 +40,7 @@ class Place:
 
     line: Line | None
     named_validation: bool  # the script's own words say that these rows are held out
+    named_training: bool  # or that they are the training set, of which a part may not have been drawn yet
     sample: RowSample = field(default_factory=RowSample)  # of rows that were not trained on
     step: int = -1
     scored: bool = False
@@ -88,12 +89,14 @@ class HeldOutRows:
         key = (tuple(map(line_of, frames)), splits)
         if key not in self._places and len(self._places) < MAX_PLACES:
             is_validation = splits != {"train"} and (_is_named_validation(frames) or bool(splits - {"train"}))
-            self._places[key] = Place(line_of(frames[0]) if frames else None, is_validation)
+            is_training = not is_validation and (splits == {"train"} or _is_handed_training_set(frames))
+            self._places[key] = Place(line_of(frames[0]) if frames else None, is_validation, is_training)
         return self._places.get(key)
 
     def facts(self, training: TrainingRows, common_class: int | None) -> HeldOut | None:
         """Describe the place that most looks like the script's validation, or return None if none does."""
         places = [place for place in list(self._places.values()) if len(place.hashes) >= MIN_ROWS]
+        places = [place for place in places if not (place.named_training and place.copies)]
         overlaps = [(place, _overlap(place)) for place in places]
         candidates = [(place, overlap) for place, overlap in overlaps if overlap < COMPLETE]
         if not any(place.scored for place, _ in candidates):
@@ -152,6 +155,12 @@ def _is_named_validation(frames: list[FrameType]) -> bool:
         if VALIDATION_WORDS.search(text) and not text.lstrip().startswith("def "):
             return True
     return False
+
+
+def _is_handed_training_set(frames: list[FrameType]) -> bool:
+    """Return whether the function that runs the model was called with the training set, and with no other."""
+    arguments = _code_at(*line_of(frames[1])).partition("(")[2] if len(frames) > 1 else ""
+    return bool(TRAINING_WORDS.search(arguments)) and not VALIDATION_WORDS.search(arguments)
 
 
 def _code_at(file: str, line: int) -> str:

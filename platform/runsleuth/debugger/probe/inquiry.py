@@ -40,6 +40,7 @@ class Inquiry:
         self.baseline = Baseline()
         self.classes = ClassCounts(RECENT_BATCHES)
         self.trace = SourceTrace()
+        self.trains_on_one_mean = False  # the latest loss was one call's mean, with nothing added or scaled
         self._backward_passes = 0
         self._forward_passes = 0
         self._outer_module: nn.Module | None = None
@@ -99,6 +100,7 @@ class Inquiry:
         call = self.main_loss.pick(loss, forward.output if forward else None)
         if forward:
             forward.loss = call
+        self.trains_on_one_mean = call is not None and call.value is loss and call.reduction == "mean"
         inputs = self._inputs
         self._inputs = []
         self._latest_inputs = []

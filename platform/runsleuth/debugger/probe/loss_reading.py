@@ -71,7 +71,7 @@ class LossReader:
             "line": calling_line(),
         }
         maker = _maker(values.grad_fn)
-        if maker is not None and operation_of(maker) in SQUASHING and not given_as_target:
+        if maker is not None and _squashes(maker) and not given_as_target:
             wrong["given"] = "probabilities"
             wrong["line"] = self._describe(maker)["line"] or wrong["line"]
         self.facts["wrong_input"] = wrong
@@ -96,6 +96,8 @@ class LossReader:
     def _describe(self, node: Node) -> Operation:
         """Describe an activation. One that is a module is shown where it was made, and not where the model ran."""
         operation = describe_node(node)
+        if operation_of(node) == "Div":
+            return {**operation, "name": "hand-written softmax"}
         made_at = self._origins.of_latest(operation_of(node)) if is_activation_module(node) else None
         return {**operation, "line": made_at or operation["line"]}
 
@@ -103,7 +105,7 @@ class LossReader:
         maker = _maker(node.next_functions[0][0])
         if maker is None:
             return
-        if operation_of(maker) in SQUASHING:
+        if _squashes(maker):
             self.facts["squashed"] = self.facts["squashed"] or self._describe(maker)
         elif operation_of(maker) == "Relu":
             self.facts["rectified"] = self.facts["rectified"] or self._describe(maker)
@@ -113,6 +115,14 @@ def _lies_within(values: Tensor, lowest: float, highest: float) -> bool:
     """Return whether no value is outside a range. NaN is not this check's business."""
     values = values.detach()
     return not torch.any((values < lowest - ROUNDING) | (values > highest + ROUNDING)).item()
+
+
+def _squashes(node: Node) -> bool:
+    """Return whether an operation gives probabilities. A hand-written softmax divides exponentials by their sum."""
+    if operation_of(node) != "Div":
+        return operation_of(node) in SQUASHING
+    parts = [_maker(source) for source in sources_of(node)]
+    return [part and operation_of(part) for part in parts] == ["Exp", "Sum"]
 
 
 def _maker(node: Node | None) -> Node | None:

@@ -194,7 +194,7 @@ class ScriptProbe(Probe):
         """Return the evidence, corrected for sound habits of scripts that would look like faults."""
         evidence = self.evidence()
         curves = evidence["curves"]
-        if self._loss_name:
+        if self._loss_name or self._inquiry.trains_on_one_mean:  # A model that takes no batch shows no pass.
             curves["constant_loss"] = self._inquiry.baseline.loss() or curves["constant_loss"]
 
         weights_moved = any(layer["travel"] for layer in evidence["weights"]["layers"])

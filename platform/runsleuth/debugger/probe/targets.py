@@ -63,6 +63,11 @@ def _matches(sequences: Tensor, targets: Tensor, shift: int) -> bool:
 def token_layout(inputs: list[Tensor], labels: Tensor) -> TokenLayout | None:
     """Find the input whose tokens the labels repeat. Of an encoder's and a decoder's, the decoder's comes last."""
     candidates = [(tensor, ids) for tensor in inputs if (ids := token_ids(tensor)) is not None]
+    if len(candidates) > 1:  # Targets that the model is handed are no input, though labels cut from them match them.
+        first_input = [candidates[0][0]]
+        handed = [token_layout(first_input, ids) for _, ids in candidates[1:]]
+        others = zip(candidates[1:], handed, strict=True)
+        candidates[1:] = [candidate for candidate, layout in others if layout is None or layout.shift <= 0]
     for shift in SHIFTS:
         # A model that is handed its targets gets them after its inputs, and they match themselves with no shift.
         for source, ids in reversed(candidates) if shift > 0 else candidates:

@@ -97,6 +97,15 @@ def test_the_training_set_is_scored(validates, rows):
 
 
 @look_alike("data_leakage")
+def test_the_training_set_is_scored_before_all_of_it_has_been_drawn():
+    train_data = blobs(2048)
+    model = mlp()
+    fit(model, train_data, steps=40)
+    measure(model, train_data)
+    measure(model, blobs(128))
+
+
+@look_alike("data_leakage")
 def test_one_line_scores_each_split_in_turn():
     splits = [blobs(), blobs(128)]
     model = mlp()

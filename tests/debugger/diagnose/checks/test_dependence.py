@@ -90,6 +90,13 @@ class SeriesClassifier(nn.Module):
 
 
 @broken("rows_mixed", blames="self.lstm = nn.LSTM(")
+def test_an_lstm_that_lacks_batch_first_reads_only_a_blank_edge():
+    series, labels = signals()
+    series[:, -1] = 0
+    fit(SeriesClassifier(batch_first=False), (series, labels), steps=24)
+
+
+@broken("rows_mixed", blames="self.lstm = nn.LSTM(")
 def test_an_lstm_lacks_batch_first():
     fit(SeriesClassifier(batch_first=False), signals(), steps=32)
 
@@ -315,6 +322,18 @@ def fit_shifting_model(data):
 @broken("wrong_label_shift", blames="return functional.cross_entropy(logits[:, :-1]", says="two places on")
 def test_targets_are_shifted_twice():
     fit_shifting_model(shifted(sentences()))
+
+
+@broken("wrong_label_shift", blames="return token_loss(", says="two places on")
+def test_targets_that_are_handed_over_without_a_name_are_shifted_again():
+    class Shifting(Transformer):
+        def forward(self, tokens, following):
+            return token_loss(super().forward(tokens)[:, :-1], following[:, 1:])
+
+    model = Shifting()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for tokens, following in batches(shifted(sentences()), 24):
+        descend(optimizer, model(tokens, following))
 
 
 @broken("wrong_label_shift", blames="descend(optimizer, functional.cross_entropy(", says="its own input token")

@@ -154,7 +154,17 @@ def test_lbfgs_calls_its_closure_many_times_for_a_step(line_search):
 
 
 @broken("missing_zero_grad", blames="loss.backward()")
-@pytest.mark.parametrize("cleared_every", [1000, 16], ids=["never", "once an epoch"])
+def test_gradients_are_never_cleared():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for inputs, labels in batches(blobs(), 24):
+        loss = functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        optimizer.step()
+
+
+@broken("missing_zero_grad", blames="optimizer.zero_grad()", says="times in 48 steps")
+@pytest.mark.parametrize("cleared_every", [1000, 16], ids=["at the start", "once an epoch"])
 def test_gradients_pile_up_over_steps(cleared_every):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
@@ -372,7 +382,7 @@ def test_a_moving_average_of_the_model_is_in_no_optimizer():
             averaged.data.lerp_(current.data, 0.1)
 
 
-@broken("batchnorm_eval_mode", blames="logits = model(inputs)")
+@broken("batchnorm_eval_mode", blames="model.eval()")
 def test_training_mode_is_not_restored_after_the_first_validation():
     model = convnet()
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
@@ -403,3 +413,37 @@ def trained_convnet():
 def test_a_frozen_pretrained_body_keeps_its_statistics(trained_convnet):
     body = freeze(trained_convnet[:-1]).eval()
     fit(nn.Sequential(body, nn.Linear(72, CLASSES)), images(), steps=32)
+
+
+class Variational(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = mlp(8)
+        self.decoder = mlp(FEATURES, inputs=8)
+
+    def forward(self, points):
+        means = self.encoder(points)
+        code = (means + torch.randn_like(means)).detach()
+        return self.decoder(code), means
+
+
+@broken("detached_graph", blames="code = (means", says="sends no gradient to encoder.0, encoder.2")
+def test_only_the_kl_term_reaches_an_encoder():
+    model = Variational()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for points, _ in batches(blobs(), 40):
+        restored, means = model(points)
+        descend(optimizer, functional.mse_loss(restored, points) + means.square().mean())
+
+
+@broken("frozen_parameters", blames="agent[:-1].requires_grad_(False)")
+def test_an_agents_body_is_frozen_though_its_loss_falls():
+    env = workloads.Corridor()
+    agent = mlp(1, inputs=env.cells, hidden=(64, 64))
+    agent[:-1].requires_grad_(False)
+    optimizer = torch.optim.Adam(agent.parameters(), 1e-2)
+    for _ in range(40):
+        state = env.reset()[None]
+        with torch.no_grad():
+            agent(state)
+        descend(optimizer, (agent(state) - 1).square().mean())

@@ -178,6 +178,15 @@ def test_a_confident_model_takes_the_logarithm_of_zero():
     fit(model, (inputs, labels[:, None].float()), binary_cross_entropy)
 
 
+@broken("softmax_before_cross_entropy", blames="return powers / powers.sum(", says="hand-written softmax")
+def test_a_hand_written_softmax_feeds_the_cross_entropy():
+    def shares(outputs):
+        powers = (outputs - outputs.amax(1, keepdim=True)).exp()
+        return powers / powers.sum(1, keepdim=True)
+
+    fit(Ending(shares), blobs())
+
+
 @broken("unstable_operation", blames="return torch.sqrt(", says="at step 1, sqrt made NaN")
 def test_the_root_of_a_negative_number_is_taken():
     def root(outputs):

@@ -61,6 +61,31 @@ def test_the_warm_up_is_longer_than_the_run():
     fit_on_schedule(lambda optimizer: warm_up(optimizer, 4000))
 
 
+def test_a_plateau_is_sought_in_a_score_that_should_rise():
+    def train():
+        model = mlp()
+        optimizer = Adam(model.parameters(), 1e-3)
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, mode="min", patience=1)
+        for inputs, labels in batches(blobs(), 60):
+            loss = nn.functional.cross_entropy(model(inputs), labels)
+            descend(optimizer, loss)
+            scheduler.step(-loss.item())
+
+    diagnosis = diagnose(train)
+    assert faults_in(diagnosis) == ["scheduler_misconfigured"]
+    assert 'mode="min"' in diagnosis.findings[0].source()
+    assert 'mode="max"' in diagnosis.change
+
+
+@look_alike("lr_too_high")
+def test_weights_must_grow_far_since_the_inputs_are_small():
+    points, labels = blobs(distance=0.5)
+    model = mlp()
+    optimizer = Adam(model.parameters(), 1e-2)
+    for _ in range(200):
+        descend(optimizer, functional.cross_entropy(model(points / 400), labels))
+
+
 @broken("lr_too_high", blames="optimizer = Adam(")
 def test_a_rate_that_does_harm_within_its_warm_up_is_too_high():
     model = mlp(hidden=(32, 32))

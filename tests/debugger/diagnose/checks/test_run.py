@@ -67,6 +67,28 @@ def test_a_symmetric_loss_may_be_given_its_target_first():
     assert str(swapped) == str(usual)
 
 
+def test_a_model_that_takes_no_batch_is_judged_against_a_constant_guess():
+    points, labels = blobs()
+
+    class WholeData(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp()
+
+        def forward(self):
+            return self.layers(points)
+
+    def train():
+        model = WholeData()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        for _ in range(24):
+            descend(optimizer, functional.cross_entropy(model(), labels))
+
+    diagnosis = diagnose(train)
+    assert diagnosis.cause == "healthy"
+    assert diagnosis.curves["constant_loss"] == pytest.approx(torch.special.entr(labels.bincount() / 512).sum().item())
+
+
 def observe(activation, rate):
     torch.manual_seed(0)
     with ScriptProbe() as probe:
@@ -176,7 +198,10 @@ def test_a_healthy_verdict_says_what_was_checked_and_what_could_not_be():
     (checked,) = (line for line in diagnosis.measurements if line.startswith("checked: "))
     assert "that rows are independent" in checked
     assert "held-out" not in checked
-    assert "not checked, since no held-out rows were seen: the held-out rows" in diagnosis.measurements
+    assert (
+        "not checked, since the trained model was not seen scoring held-out rows: the held-out rows"
+        in diagnosis.measurements
+    )
 
 
 def test_the_weights_the_accuracy_and_the_commonest_prediction_are_shown():

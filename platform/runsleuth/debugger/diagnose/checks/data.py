@@ -25,7 +25,7 @@ SOUND_TRAVEL = (0.02, 3)
 
 def no_held_out_rows(run: WatchedRun) -> str | None:
     """Say that a run showed no validation, if it did not."""
-    return None if run.observed["held_out"] else "no held-out rows were seen"
+    return None if run.observed["held_out"] else "the trained model was not seen scoring held-out rows"
 
 
 def _conflicts(run: WatchedRun) -> float:
@@ -89,7 +89,10 @@ def _preprocessing_mismatch(run: WatchedRun) -> Sign | None:
 
 def _takes_sound_steps(run: WatchedRun) -> bool:
     lowest, highest = SOUND_TRAVEL
-    return run.travel is not None and lowest < run.travel < highest and not run.has_blown_up
+    if run.travel is None or run.has_blown_up:
+        return False
+    is_still_falling = run.final_loss < 0.95 * run.eighths[3]  # as it is not once a wild rate has killed the units
+    return run.travel > lowest and (run.travel < highest or is_still_falling)
 
 
 def _class_imbalance(run: WatchedRun) -> Sign | None:

@@ -5,7 +5,7 @@ from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.evidence.facts import Dependence, Line
 
 MIN_PADDING_SHARE = 0.25
-NO_EXPERIMENT = "the model could not be run again on a changed batch"
+NO_EXPERIMENT = "no experiment suits this model's inputs and state"
 
 
 def _crossing(dependence: Dependence, run: WatchedRun) -> tuple[str, Line | None]:
@@ -87,7 +87,10 @@ MISSING_CAUSAL_MASK = Check(
     look=_missing_causal_mask,
     obstacle=lambda run: None if run.observed["sequences"]["lookahead"] else NO_EXPERIMENT,
     summary="The model can see the token that it predicts",
-    change="Give the attention a causal mask, and let no layer read the sequence backwards.",
+    change=(
+        "Give the attention a causal mask, and let no layer read the sequence backwards. A float mask is added to the "
+        "scores, so it needs -inf and not 1 at the later positions."
+    ),
 )
 WRONG_LABEL_SHIFT = Check(
     name="wrong_label_shift",

@@ -1,6 +1,8 @@
 """Checks that every layer which should learn gets a fresh gradient, and a step that uses it."""
 
-from runsleuth.debugger.diagnose.checks.check import Check, Sign, Strength
+from itertools import takewhile
+
+from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import WatchedRun, look_untrained
 from runsleuth.debugger.diagnose.checks.source_search import line_anywhere, line_near
 from runsleuth.debugger.diagnose.sandbox.isolation import name_some
@@ -13,6 +15,7 @@ STALE_SHARE = 0.4  # under half, since only one of two optimizers may be at faul
 NEARLY_ALL = 0.9
 MOST_WEIGHTS = 0.3  # a share of the model that nobody computes only to ignore it
 CUTS = r"\.detach\(|\.data\b|no_grad|inference_mode|\.numpy\(|\.item\(|torch\.tensor\(|Variable\("
+SETS_EVAL_MODE = r"\.eval\(\)|\.train\((mode=)?False"
 FREEZES = r"requires_grad\s*=\s*False|requires_grad_\(False|inference_mode\s*=\s*True|\.freeze\("
 
 
@@ -55,7 +58,23 @@ def _missing_zero_grad(run: WatchedRun) -> Sign | None:
     share = run.evidence["code"]["stale_share"]
     if share < STALE_SHARE / max(run.observed["optimizers"] - 1, 1):
         return None
-    return Sign(Strength.CERTAIN, f"{share:.0%} of steps still held the step before's gradients", run.line("backward"))
+    message = f"{share:.0%} of steps still held the step before's gradients"
+    clearings = run.evidence["code"]["counts"].get("zero_grad", 0)
+    if clearings and run.observed["optimizers"] == 1:
+        message += f". This zero_grad() ran {clearings:,} times in {run.observed['steps']:,} steps"
+        return Sign(Strength.CERTAIN, message, run.line("zero_grad"))
+    return Sign(Strength.CERTAIN, message, run.line("backward"))
+
+
+def _detached_encoder(run: WatchedRun) -> Sign | None:
+    """A VAE's encoder still gets a gradient from the KL term when its code is detached, and learns to say nothing."""
+    if run.observed["task"] != "reconstruction" or run.has_learned or run.curves["steps"] < MIN_PASSES:
+        return None
+    encoder = list(takewhile(lambda layer: layer["reached"] and not layer["makes_prediction"], run.matrices))
+    if not encoder or not any(layer["makes_prediction"] for layer in run.matrices):
+        return None
+    line = line_near(CUTS, run.matrices[len(encoder)]["called_from"]) or run.line("forward")
+    return Sign(Strength.LIKELY, f"the reconstruction's loss sends no gradient to {_names(encoder)}", line)
 
 
 def _detached_graph(run: WatchedRun) -> Sign | None:
@@ -67,7 +86,9 @@ def _detached_graph(run: WatchedRun) -> Sign | None:
     if not cut_off and _size(unreached) > MOST_WEIGHTS * _size(waiting) and not run.fits_well:
         cut_off = unreached
         strength = Strength.LIKELY
-    if not cut_off or run.curves["steps"] < MIN_PASSES:
+    if not cut_off:
+        return _detached_encoder(run)
+    if run.curves["steps"] < MIN_PASSES:
         return None
     is_backbone = not look_untrained(cut_off) and any(layer["matrix"] for layer in cut_off) and bool(_learning(run))
     if is_backbone and run.has_learned:  # a pretrained model that only supplies features
@@ -135,7 +156,11 @@ def _frozen_parameters(run: WatchedRun) -> Sign | None:
         bool(random) and random[-1] is run.matrices[-1] and run.observed["task"] != "reinforcement_learning"
     )
     most_is_frozen = look_untrained(frozen) and _size(random) > _size(learning)
-    if (head_is_frozen and (run.gain < NEARLY_ALL or most_is_frozen)) or (most_is_frozen and not run.fits_well):
+    if run.observed["task"] in STEADY_TASKS:
+        does_harm = not run.fits_well
+    else:  # The loss cannot show the harm. But layers that an optimizer was given were meant to learn.
+        does_harm = all(layer["optimized"] for layer in random)
+    if (head_is_frozen and (run.gain < NEARLY_ALL or most_is_frozen)) or (most_is_frozen and does_harm):
         message = f"{_names(random)} are frozen with their random first weights ({_share_of_weights(random, run)})"
         return Sign(Strength.LIKELY, message, line)
     return None
@@ -146,7 +171,8 @@ def _batchnorm_eval_mode(run: WatchedRun) -> Sign | None:
     if not share or (run.observed["takes_turns"] and share < NEARLY_ALL):  # a model may rest in the other's turn
         return None
     message = f"batch norm was in eval mode in {share:.0%} of the sampled training steps"
-    return Sign(Strength.LIKELY if run.fits_well else Strength.CERTAIN, message, run.line("forward"))
+    line = line_anywhere(SETS_EVAL_MODE, run) or run.line("forward")
+    return Sign(Strength.LIKELY if run.fits_well else Strength.CERTAIN, message, line)
 
 
 MISSING_STEP = Check(
@@ -163,7 +189,7 @@ MISSING_ZERO_GRAD = Check(
     is_code_bug=True,
     subject="the loop's calls",
     look=_missing_zero_grad,
-    summary="Gradients are never cleared",
+    summary="Gradients are not cleared between steps",
     change="Call optimizer.zero_grad() once for each optimizer.step().",
     fixes=("fix_code:missing_zero_grad",),
 )
@@ -198,6 +224,6 @@ BATCHNORM_EVAL_MODE = Check(
     subject="the layers' modes",
     look=_batchnorm_eval_mode,
     summary="Batch norm is in eval mode during training",
-    change="Call model.train() before each epoch's training, after any model.eval().",
+    change="Call model.train() before each epoch's training. Nothing undoes a model.eval() but that.",
     fixes=("fix_model_mode",),
 )

@@ -90,5 +90,8 @@ UNSTABLE_OPERATION = Check(
     subject="NaN and infinity",
     look=_unstable_operation,
     summary="An operation is numerically unstable",
-    change="Use a fused form, such as log_softmax or logsigmoid, or clamp its input away from 0 and overflow.",
+    change=(
+        "Clamp its input to where it and its derivative are finite, even in a branch that torch.where drops. "
+        "For log or exp, prefer a fused form such as log_softmax."
+    ),
 )

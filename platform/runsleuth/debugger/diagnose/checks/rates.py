@@ -8,6 +8,10 @@ from runsleuth.debugger.diagnose.checks.source_search import line_anywhere
 from runsleuth.debugger.evidence.scales import finite
 
 SETS_THE_RATE = r"\[.lr.\]\s*[*/]?=[^=]"
+FIT_THE_PLATEAU = (
+    'Step it once an epoch, with mode="min" for a loss or mode="max" for a score. If it is so already, give it more '
+    "patience."
+)
 DEAD_RATE = 0.03  # of the highest rate
 DEAD_SHARE = 0.6  # of the run
 NEARLY_PERFECT = 0.9  # a gain after which no rate can have done much harm
@@ -72,6 +76,8 @@ def _scheduler_misconfigured(run: WatchedRun) -> Sign | None:
     stepped_at = run.observed["lines"].get("scheduler_step")
     made_at = schedule["line"] or line_anywhere(SETS_THE_RATE, run) or run.line("optimizer")
     is_only_too_long = run.is_warming_up and 2 * schedule["taken_steps"] > run.observed["steps"]
+    if schedule["name"] == "ReduceLROnPlateau":
+        return Sign(strength, message, line_anywhere(r"ReduceLROnPlateau\(", run) or made_at, FIT_THE_PLATEAU)
     return Sign(strength, message, made_at if is_only_too_long else stepped_at or made_at)
 
 
@@ -96,13 +102,14 @@ def _lr_too_high(run: WatchedRun) -> Sign | None:
     adaptive_rate = _adaptive_rate(run)
     is_high = adaptive_rate is not None and adaptive_rate >= HIGH_ADAPTIVE_RATE
     if run.observed["task"] not in STEADY_TASKS:  # the loss says nothing, so only the steps themselves can
-        is_decisive = is_high and run.travel > FLUNG
+        is_decisive = is_high and run.travel > 2 * FAR
         return Sign(Strength.LIKELY, _describe_steps(run), run.line("optimizer")) if is_decisive else None
 
     loss_before = nonfinite["loss_before"] if nonfinite else None
     rose_first = loss_before is not None and abs(loss_before) > 3 * abs(run.first_loss)
     diverged = (rose_first or 0.3 < run.first_update < 1e9) if nonfinite else run.has_blown_up
     was_flung = not nonfinite and run.travel > (FAR if is_high else FLUNG)
+    was_flung &= is_high or not run.falls_steadily
     if run.gain > NEARLY_PERFECT or not (diverged or run.travel > FAR or run.fall < -SOME_GAIN):
         return None
     has_forgotten = not run.is_from_scratch and run.fall < SOME_GAIN and run.travel > SLOW

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,6 +92,12 @@ class WatchedRun:
     def fits_well(self) -> bool:
         """Return whether the loss ends far below the baseline."""
         return self.gain >= CLEAR_GAIN
+
+    @property
+    def falls_steadily(self) -> bool:
+        """Return whether the loss hardly ever rises, and is still falling late in the run. A wild rate does neither."""
+        never_rises = all(later <= earlier + 0.02 * abs(earlier) for earlier, later in pairwise(self.eighths))
+        return never_rises and self.has_learned and self.final_loss < 0.95 * self.eighths[3]
 
     @property
     def has_blown_up(self) -> bool:
