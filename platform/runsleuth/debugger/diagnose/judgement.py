@@ -29,13 +29,14 @@ class Ground(Enum):
     THIN_HEALTH = "progress, and no decisive sign"
 
 
+# docs/diagnose.md has the counts behind these, and `experiments/diagnosis/score.py` makes such counts.
 CONFIDENCE = {
-    Ground.DEFECT: 0.95,
-    Ground.SYMPTOM: 0.8,
-    Ground.DECISIVE_SIGNS: 0.8,
-    Ground.AGENT: 0.7,
+    Ground.DEFECT: 0.9,
+    Ground.SYMPTOM: 0.6,
+    Ground.DECISIVE_SIGNS: 0.85,
+    Ground.AGENT: 0.6,
     Ground.CLEAR_HEALTH: 0.9,
-    Ground.THIN_HEALTH: 0.7,
+    Ground.THIN_HEALTH: 0.85,
 }
 
 

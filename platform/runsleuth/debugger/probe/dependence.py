@@ -170,7 +170,7 @@ def _other_rows_changed(source: Tensor, axis: int) -> Change:
 
 
 def _other_rows_shaken(source: Tensor, axis: int) -> Change:
-    """Add noise to every other row. This serves where the part that is read is alike in all rows, as a blank edge is."""
+    """Add noise to every other row. It serves where the part that is read, such as a blank edge, is alike in all."""
     watched = torch.arange(source.shape[axis]) % 2 == 1
     changed = source.detach().movedim(axis, 0).clone()
     noise = torch.randn(changed[::2].shape, generator=torch.Generator().manual_seed(0))

@@ -324,7 +324,7 @@ def test_targets_are_shifted_twice():
     fit_shifting_model(shifted(sentences()))
 
 
-@broken("wrong_label_shift", blames="return token_loss(", says="two places on")
+@broken("wrong_label_shift", blames="return functional.cross_entropy(", says="two places on")
 def test_targets_that_are_handed_over_without_a_name_are_shifted_again():
     class Shifting(Transformer):
         def forward(self, tokens, following):
