@@ -54,15 +54,22 @@ def pooled_metrics(parts: Iterable[AdjointTotals]) -> dict[str, float]:
 
 
 class AdjointStats:
-    """Collects statistics of the rows that are clipped with it. They stay on `device` until `metrics` reads them."""
+    """Collects statistics of the rows that are clipped with it.
+
+    They stay on the rows' device until `metrics` reads them. Naming that `device` saves moving there at the first row.
+    """
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._on_host = AdjointTotals()  # what the short cut for CPUs has counted, or another device before this one
+        self._has_device_rows = False
+        self._start_on(device)
+
+    def _start_on(self, device: torch.device | str) -> None:
         # All rows, clipped rows and non-finite rows. They are integers, as a float32 counter stops counting at 2**24.
         self._counts = torch.zeros(3, dtype=torch.int64, device=device)
         widest_float = torch.float32 if self._counts.device.type == "mps" else torch.float64
         self._norm_sum = torch.zeros((), dtype=widest_float, device=device)
         self._norm_max = torch.zeros((), dtype=widest_float, device=device)
-        self._on_host = AdjointTotals()  # what the short cut for CPUs has counted
 
     def metrics(self) -> dict[str, float]:
         """Return the four statistics of all rows so far. Each is 0 before the first row."""
@@ -70,6 +77,8 @@ class AdjointStats:
 
     def totals(self) -> AdjointTotals:
         """Return the sums and counts of all rows so far. This waits for the device."""
+        if not self._has_device_rows:
+            return self._on_host
         rows, clipped, nonfinite = self._counts.tolist()
         on_device = AdjointTotals(
             rows=rows,
@@ -90,6 +99,10 @@ class AdjointStats:
         A row's norm is `peak * length`. It comes as two factors, because it may overflow the gradient's own dtype.
         Rows that `counted` does not mark are padding.
         """
+        if peak.device != self._counts.device:
+            self._on_host = self.totals()
+            self._start_on(peak.device)
+        self._has_device_rows = True
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
         if counted is not None:
             flags = flags & counted
@@ -162,7 +175,7 @@ def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sam
         return None
     rows = gradient.flatten(1)
     limit = max_norm / per_sample if max_norm else math.inf
-    norms = torch.linalg.vector_norm(rows, dim=1)
+    norms = (rows * rows).sum(dim=1).sqrt_()  # `vector_norm` takes ten times as long on a transposed matrix.
     largest = norms.max().item()
     # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
     if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
@@ -180,6 +193,12 @@ def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sam
         return gradient
     scales: Tensor = (limit / norms).clamp_(max=1)
     return (rows * scales[:, None]).view(gradient.shape)
+
+
+def clip_unpadded_rows(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float = 1.0) -> Tensor:
+    """Clip rows that are judged at `per_sample` times their size, by the short cut for CPUs where that applies."""
+    clipped = _clip_on_cpu(gradient, max_norm, stats, per_sample)
+    return _clip(gradient, max_norm, stats, per_sample) if clipped is None else clipped
 
 
 class _ClipAdjoint(torch.autograd.Function):
@@ -203,10 +222,7 @@ class _ClipMeanAdjoint(_ClipAdjoint):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         max_norm, stats, per_sample = ctx.settings
-        clipped = _clip_on_cpu(gradient, max_norm, stats, per_sample)
-        if clipped is None:
-            clipped = _clip(gradient, max_norm, stats, per_sample)
-        return clipped, None, None, None
+        return clip_unpadded_rows(gradient, max_norm, stats, per_sample), None, None, None
 
 
 def clip_rows(gradient: Tensor, max_norm: float, stats: AdjointStats | None = None) -> Tensor:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from commands import DEBUGGER, built, config_of, toy, write_experiment
@@ -34,10 +35,11 @@ class Bench:
             self.spaces = algorithm.spaces
         self.columns["advantages"] = standardized(torch.tensor(self.columns["advantages"])).numpy()
 
-    def learner(self, kind, limit):
+    def learner(self, kind, limit, **settings):
         config = self.config.copy(copy_frozen=False).learners(
             learner_class=kind, learner_config_dict={"adjoint_clip": limit}
         )
+        config.update_from_dict(settings)
         learner = kind(config=config, module_spec=config.get_multi_rl_module_spec(spaces=self.spaces))
         learner.build()
         learner.module[DEFAULT_MODULE_ID].set_state(self.weights)
@@ -127,6 +129,52 @@ def test_two_learners_give_the_update_and_the_statistics_of_one(tmp_path):
     assert np.abs(alone["policy.0.weight"] - bench.weights["policy.0.weight"]).max() > 1e-4
     torch.testing.assert_close(shared, alone, atol=1e-5, rtol=0)
     assert shared_statistics == pytest.approx(alone_statistics, rel=1e-4)
+
+
+class ByAutograd(ArrayPPOLearner):
+    def losses(self, batch, sequences=None):
+        return super().losses(batch, sequences)
+
+
+def updated_by(learner, columns):
+    torch.manual_seed(0)
+    batch = MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(columns)}, 128)
+    results = learner.update(training_data=TrainingData(batch=batch), timesteps={}, moments={})
+    figures = results[DEFAULT_MODULE_ID]["report"] | results[ALL_MODULES]
+    return learner.network.get_state(), {name: value.peek() for name, value in figures.items()}
+
+
+def test_the_fused_update_has_stock_ppos_loss_and_gradient(bench):
+    expected_loss, expected_gradient = bench.loss_and_gradient(bench.learner(PPOTorchLearner, 0))
+    learner = bench.learner(ArrayPPOLearner, 0, minibatch_size=128)
+    _, figures = updated_by(learner, bench.columns)
+    assert learner.is_fused
+    assert figures["total_loss"] == pytest.approx(expected_loss.item(), abs=1e-5)
+    # After one step, Adam's running mean is a tenth of the gradient.
+    means = [learner.get_optimizer().state[weight]["exp_avg"].flatten() for weight in learner.network.parameters()]
+    torch.testing.assert_close(10 * torch.cat(means), expected_gradient, atol=1e-5, rtol=1e-5)
+
+
+def test_a_learner_with_its_own_loss_goes_through_autograd_to_the_same_update(bench):
+    settings = {"num_epochs": 2, "grad_clip": 0.5, "adam_epsilon": 1e-4}
+    fused = bench.learner(ArrayPPOLearner, 0.5, **settings)
+    plain = bench.learner(ByAutograd, 0.5, **settings)
+    assert fused.is_fused
+    assert not plain.is_fused
+    weights, figures = updated_by(fused, bench.columns)
+    expected_weights, expected_figures = updated_by(plain, bench.columns)
+    torch.testing.assert_close(weights, expected_weights, atol=1e-5, rtol=0)
+    if "action_std" in figures:  # One is read before an epoch's last step, and the other after it.
+        assert figures.pop("action_std") == pytest.approx(expected_figures.pop("action_std"), abs=0.03)
+    assert figures == pytest.approx(expected_figures, rel=1e-4, abs=1e-6)
+
+
+def test_a_frozen_weight_stays_as_it_is(bench):
+    learner = bench.learner(ArrayPPOLearner, 3)
+    learner.network.policy[0].requires_grad_(False)
+    weights, _ = updated_by(learner, bench.columns)
+    np.testing.assert_array_equal(weights["policy.0.weight"], bench.weights["policy.0.weight"])
+    assert (weights["value.0.weight"] != bench.weights["value.0.weight"]).any()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -44,13 +44,13 @@ def test_a_retry_replays_its_problem_ends_at_the_first_success_and_failures_trai
 
 def test_on_our_env_a_retry_meets_the_very_same_case(tmp_path):
     with reinforcing(tmp_path, DEBUGGER, {"evidence_noise": 0.5}, envs=1, batch_size=2, restart_count=4) as algorithm:
-        starts = [columns["obs"][0].tobytes() for columns in algorithm.env_runner.sample_share(2).columns]
+        starts = [columns["obs"][0].tobytes() for columns in algorithm.env_runner.attempt(2)[0]]
     assert sorted(map(starts.count, set(starts))) == [4, 4]
 
 
 def test_the_terminal_reward_replaces_the_envs(tmp_path):
     with reinforcing(tmp_path, toy("Lock"), {"pay": 50}, envs=1, terminal_reward=True, gamma=0.5) as algorithm:
-        rounds = algorithm.env_runner.sample_share(20).columns
+        rounds, _ = algorithm.env_runner.attempt(20)
         [attempts] = algorithm.env_runner.env.unwrapped.get_attr("attempts")
     for columns, (_, won, presses) in zip(rounds, attempts, strict=True):
         last = 1 + 2**-0.1 + 0.01 * len(set(presses)) ** 0.5 if won else -0.01

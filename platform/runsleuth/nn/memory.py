@@ -32,7 +32,7 @@ class Sequences:
 
     def to(self, device: torch.device) -> "Sequences":
         """Return the same sequences, for rows that are on this device."""
-        return self if self.places is None else replace(self, places=self.places.to(device))
+        return self if self.places is None else replace(self, places=self.places.to(device, non_blocking=True))
 
     def padded(self, rows: Tensor) -> Tensor:
         """Lay [rows, ...] out as [count, steps, ...], with zeros after the end of each sequence."""

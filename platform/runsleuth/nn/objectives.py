@@ -192,6 +192,15 @@ class Moments:
         variance, mean = torch.var_mean(values.double(), dim=0, correction=0)
         return Moments(count=mean.new_tensor(len(values)), mean=mean, variance=variance)
 
+    def flattened(self) -> "Moments":
+        """Return the same moments for rows that are flat."""
+        return Moments(count=self.count, mean=self.mean.flatten(), variance=self.variance.flatten())
+
+    def standardize(self, values: Tensor) -> Tensor:
+        """Do as `standardized` does, with these moments in place of the values' own."""
+        deviation = self.variance.sqrt().clamp(min=SMALLEST_DEVIATION)
+        return ((values.double() - self.mean) / deviation).to(values.dtype)
+
     def merged(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of rows together.
 

@@ -34,6 +34,33 @@ class PPOLosses(NamedTuple):
     inputs: Tensor  # of the action distribution
 
 
+class PolicyTerms(NamedTuple):
+    """Holds what the loss needs of the action distribution, for each row."""
+
+    log_ratios: Tensor
+    entropy: Tensor
+    barrier: Tensor | None  # None where the loss has no log barrier
+
+    @staticmethod
+    def joined(parts: Sequence["PolicyTerms"]) -> "PolicyTerms":
+        """Return the terms of several minibatches as one."""
+        barriers = [part.barrier for part in parts if part.barrier is not None]
+        return PolicyTerms(
+            log_ratios=torch.cat([part.log_ratios for part in parts]),
+            entropy=torch.cat([part.entropy for part in parts]),
+            barrier=torch.cat(barriers) if barriers else None,
+        )
+
+
+class EpochRecord(NamedTuple):
+    """Holds what one pass over a batch has seen, still on the device."""
+
+    means: Tensor  # in the order of `PPO_LOSS_NAMES`
+    log_ratios: Tensor
+    gradient_norms: Tensor  # before any clip of the whole gradient
+    action_std: Tensor | None  # for Gaussian actions
+
+
 def surrogate_loss(log_ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
     """Return PPO's clipped policy loss for each row.
 
@@ -66,24 +93,25 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, targets: Tensor, reac
     return torch.maximum(value_loss(values, targets, limit), value_loss(near, targets, limit))
 
 
-def ppo_losses(
-    inputs: Tensor,
-    values: Tensor,
-    batch: Mapping[str, Tensor],
-    coefficients: PPOCoefficients,
-    counts: Sequence[int] = (),
-) -> PPOLosses:
-    """Return the batch's mean losses.
+def policy_terms(
+    inputs: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients, counts: Sequence[int] = ()
+) -> PolicyTerms:
+    """Return what the loss needs of the action distribution, whose `inputs` and `counts` are given."""
+    log_probabilities, entropy = log_probability_and_entropy(inputs, batch["actions"], counts)
+    barrier = log_barrier(inputs, legal=batch.get("action_mask")) if coefficients.log_barrier else None
+    return PolicyTerms(log_probabilities - batch["action_logp"], entropy, barrier)
+
+
+def row_losses(
+    terms: PolicyTerms, values: Tensor, batch: Mapping[str, Tensor], coefficients: PPOCoefficients
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's total loss, policy loss and value loss. `batch` has RLlib's columns.
 
         total = policy loss + c_value * value loss - c_entropy * entropy + c_log_barrier * log barrier
 
     Schulman et al. (2017), "Proximal Policy Optimization Algorithms", equation 9, with the log barrier added.
-
-    `inputs` and `counts` are the action distribution's, and `batch` has RLlib's columns.
     """
-    log_probabilities, entropy = log_probability_and_entropy(inputs, batch["actions"], counts)
-    log_ratios = log_probabilities - batch["action_logp"]
-    policy = surrogate_loss(log_ratios, batch["advantages"], clip=coefficients.ratio_clip)
+    policy = surrogate_loss(terms.log_ratios, batch["advantages"], clip=coefficients.ratio_clip)
     targets = batch["value_targets"]
     if coefficients.value_range is None:
         value = value_loss(values, targets, limit=coefficients.value_clip)
@@ -93,12 +121,29 @@ def ppo_losses(
         )
     total = policy.add(value, alpha=coefficients.value)
     if coefficients.entropy:  # without it, the backward pass skips the entropy
-        total = total.sub(entropy, alpha=coefficients.entropy)
-    if coefficients.log_barrier:
-        barrier = log_barrier(inputs, legal=batch.get("action_mask"))
-        total = total.add(barrier, alpha=coefficients.log_barrier)
-    means = torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
-    return PPOLosses(total=means[0], means=means.detach(), log_ratios=log_ratios.detach(), inputs=inputs.detach())
+        total = total.sub(terms.entropy, alpha=coefficients.entropy)
+    if terms.barrier is not None:
+        total = total.add(terms.barrier, alpha=coefficients.log_barrier)
+    return total, policy, value
+
+
+def mean_losses(total: Tensor, policy: Tensor, value: Tensor, entropy: Tensor) -> Tensor:
+    """Return the means over the rows, in the order of `PPO_LOSS_NAMES`. Only the total keeps its gradient."""
+    return torch.stack([total, policy.detach(), value.detach(), entropy.detach()]).mean(dim=1)
+
+
+def ppo_losses(
+    inputs: Tensor,
+    values: Tensor,
+    batch: Mapping[str, Tensor],
+    coefficients: PPOCoefficients,
+    counts: Sequence[int] = (),
+) -> PPOLosses:
+    """Return the batch's mean losses. `inputs` and `counts` are the action distribution's."""
+    terms = policy_terms(inputs, batch, coefficients, counts)
+    means = mean_losses(*row_losses(terms, values, batch, coefficients), terms.entropy)
+    log_ratios = terms.log_ratios.detach()
+    return PPOLosses(total=means[0], means=means.detach(), log_ratios=log_ratios, inputs=inputs.detach())
 
 
 def ratio_figures(log_ratios: Tensor, clip: float, valid: Tensor | None = None) -> dict[str, Tensor]:
@@ -114,3 +159,15 @@ def ratio_figures(log_ratios: Tensor, clip: float, valid: Tensor | None = None) 
     rows = log_ratios.numel() if valid is None else valid.sum().clamp(min=1)
     excess = log_ratios.expm1()
     return {"approx_kl": (excess - log_ratios).sum() / rows, "clip_fraction": (excess.abs() > clip).sum() / rows}
+
+
+def update_figures(epochs: Sequence[EpochRecord], ratio_clip: float) -> dict[str, Tensor]:
+    """Return an update's figures, each a mean over its epochs. They stay on the device."""
+    means = torch.stack([epoch.means for epoch in epochs]).mean(dim=0)
+    figures = dict(zip(PPO_LOSS_NAMES, means, strict=True))
+    figures |= ratio_figures(torch.cat([epoch.log_ratios for epoch in epochs]), ratio_clip)
+    figures["grad_norm"] = torch.cat([epoch.gradient_norms for epoch in epochs]).mean()
+    deviations = [epoch.action_std for epoch in epochs if epoch.action_std is not None]
+    if deviations:
+        figures["action_std"] = torch.stack(deviations).mean()
+    return figures

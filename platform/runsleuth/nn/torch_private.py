@@ -1,8 +1,8 @@
 """Holds every use of a private torch name. A test fails when one of them moves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,21 +11,54 @@ from torch.autograd.graph import Node
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.utils._python_dispatch import _disable_current_modes
 
-_HAS_AVX = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-HAS_ONEDNN_LINEAR = _HAS_AVX and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _REGISTERED: list[object] = []  # TorchScript knows these by their ids, which must never pass to another object
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
-    """Apply `linear` and then `tanh` or `relu`, in one kernel that has no gradient. Inductor calls it too."""
-    return cast(Tensor, torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], ""))
-
-
-def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Tensor:
-    """Return the gradient at the input of `tanh` or `relu`, in one pass. `adjoint` is the gradient at its outputs."""
+def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> None:
+    """Turn the gradient at the outputs of `tanh` or `relu` into that at its inputs, in place and in one pass."""
     if activation == "tanh":
-        return cast(Tensor, torch.ops.aten.tanh_backward.default(adjoint, outputs))
-    return cast(Tensor, torch.ops.aten.threshold_backward.default(adjoint, outputs, 0))
+        torch.ops.aten.tanh_backward.grad_input(adjoint, outputs, grad_input=adjoint)
+    else:
+        torch.ops.aten.threshold_backward.grad_input(adjoint, outputs, 0, grad_input=adjoint)
+
+
+def adamw_settings(optimizer: torch.optim.AdamW) -> dict[str, float]:
+    """Return the present settings of an optimizer with one group, for `adamw_step`. A restored one may hold tensors."""
+    (group,) = optimizer.param_groups
+    settings = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
+    return settings | {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
+
+
+def adamw_step(
+    weights: Tensor,
+    gradient: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    steps: Tensor,
+    settings: Mapping[str, Any],
+    divisor: Tensor | None,
+) -> None:
+    """Take AdamW's step with `gradient / divisor`, in place.
+
+    This is the kernel of `AdamW(fused=True)`, whose `step` spends longer in Python than the kernel takes.
+    """
+    torch._fused_adamw_(
+        [weights],
+        [gradient],
+        [mean],
+        [mean_square],
+        [],
+        [steps.add_(1)],
+        **settings,
+        amsgrad=False,
+        maximize=False,
+        grad_scale=divisor,
+    )
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in one call."""
+    torch._foreach_copy_(targets, sources)
 
 
 def result_shape(node: Node) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 The vector env resets on the step after an episode's end. That step is not "live": it is never trained on or counted.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -25,10 +25,12 @@ from runsleuth.rllib.acting import Choice, Sight, choose
 from runsleuth.rllib.callback_state import runner_state, send_totals
 from runsleuth.rllib.module_base import STATE, PolicyModule
 from runsleuth.rllib.runner_base import ACTION_STREAM, TRAINING_ENV_STREAM, AdaptedRunner, RunnerConfig, runner_options
+from runsleuth.rllib.shipments import Shipment, Table, shipped
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
 STARTS = "starts"  # the column that marks where a sequence begins, for a module with memory
+CACHED_ROWS = 512  # Values are estimated for this many rows at a time, so that the layers' outputs stay in the cache.
 
 
 class ArrayRunnerConfig(RunnerConfig, Protocol):
@@ -36,6 +38,7 @@ class ArrayRunnerConfig(RunnerConfig, Protocol):
 
     gamma: float
     lambda_: float
+    num_learners: int
 
     def get_rollout_fragment_length(self, worker_index: int = 0) -> int:
         """Return how many steps of each env make a sample whose size is not given."""
@@ -45,7 +48,7 @@ class ArrayRunnerConfig(RunnerConfig, Protocol):
 class Fragment:
     """Holds what one runner sampled for one PPO update."""
 
-    columns: dict[str, Array]  # the finite rows, flat over steps and envs
+    columns: Table | Shipment  # the finite rows, flat over steps and envs
     return_moments: Moments | None  # of the discounted returns, if rewards are normalised
 
 
@@ -111,7 +114,13 @@ class ArrayEnvRunner(AdaptedRunner):
 
     def sample_share(self, count: int) -> object:
         """Return this runner's share of a batch, which is a `Fragment` of `count` rows."""
-        return self.sample(num_timesteps=count)
+        fragment = self.sample(num_timesteps=count)
+        return replace(fragment, columns=self.for_learners(cast(Table, fragment.columns)))
+
+    def for_learners(self, table: Table) -> Table | Shipment:
+        """Return rows as they are sent. Between a remote runner and remote learners, they pass the driver by."""
+        learners = self.config.num_learners
+        return shipped(table, learners) if learners and self.worker_index else table
 
     def _collect(self, wanted: int) -> Steps:
         """Step all the envs until at least `wanted` of their steps were live."""
@@ -217,7 +226,8 @@ class ArrayEnvRunner(AdaptedRunner):
         nonfinite_observations = np.array(steps.nonfinite)
         last_features = self._sight.through(self.module, self._state).value_features
         value_features = torch.cat([*steps.value_features, last_features])
-        values = self.module.values_from(value_features).view(live.shape)
+        values = torch.cat([self.module.values_from(rows) for rows in value_features.split(CACHED_ROWS)])
+        values = values.view(live.shape)
         values = values.masked_fill(torch.from_numpy(nonfinite_observations), torch.nan)
         scaled_rewards, return_moments = self._scale_rewards(rewards, live)
         float32_rewards = torch.from_numpy(scaled_rewards).float()

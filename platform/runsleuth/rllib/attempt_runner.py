@@ -23,6 +23,7 @@ from runsleuth.nn import objectives
 from runsleuth.rllib import nonfinite
 from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, ArrayRunnerConfig, Steps
 from runsleuth.rllib.callback_state import runner_state
+from runsleuth.rllib.shipments import Shipment, Table, joined
 from runsleuth.rllib.tally import ArrayTally, Totals, pool
 
 RETURNS = "returns"  # the column of discounted returns
@@ -40,7 +41,7 @@ class AttemptRunnerConfig(ArrayRunnerConfig, Protocol):
 class Attempts:
     """Holds what one runner sampled for one REINFORCE update."""
 
-    columns: list[dict[str, Array]]  # the finite rows of each round
+    columns: Table | Shipment  # the finite rows
     counts: Counter[str]  # of `problems`, those `solved`, `attempts`, their `steps` and their `distinct` actions
 
 
@@ -72,26 +73,29 @@ class AttemptRunner(ArrayEnvRunner):
 
     def sample_share(self, count: int) -> Attempts:
         """Attempt `count` problems. A retry resets the env with its problem's seed again."""
-        return self.watched(lambda: self._attempt(count))
+        rounds, counts = self.watched(lambda: self.attempt(count))
+        return Attempts(self.for_learners(joined(rounds)), counts)
 
     @torch.no_grad()
-    def _attempt(self, count: int) -> Attempts:
+    def attempt(self, count: int) -> tuple[list[Table], Counter[str]]:
+        """Return the finite rows of each round of attempts, and the counts that `Attempts` describes."""
         seeds = self._rng.integers(SEED_LIMIT, size=count).tolist()
         waiting = [_Problem(seed, attempts_left=self.config.restart_count) for seed in seeds]
-        attempts = Attempts(columns=[], counts=Counter(problems=count))
+        rounds = []
+        counts = Counter(problems=count)
         totals = []
         while waiting:
             problems = waiting[: self.num_envs]
             waiting = waiting[self.num_envs :]
             played = self._round([problem.seed for problem in problems])
-            attempts.columns.append(played.columns)
-            attempts.counts.update(played.counts)
+            rounds.append(played.columns)
+            counts.update(played.counts)
             totals.append(played.totals)
             for problem, solved in zip(problems, played.solved, strict=False):  # Some envs may have had no problem.
                 if not solved and problem.attempts_left > 1:
                     waiting.append(_Problem(problem.seed, attempts_left=problem.attempts_left - 1))
-        self._report(pool(totals), env_steps=attempts.counts["steps"])
-        return attempts
+        self._report(pool(totals), env_steps=counts["steps"])
+        return rounds, counts
 
     def _round(self, seeds: list[int]) -> _Round:
         """Make one attempt at each of the problems."""

@@ -3,7 +3,7 @@
 An adjoint is the gradient of the loss with respect to a value inside the network. `runsleuth.adjoint` has the maths.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed
 from ray.rllib.core import ALL_MODULES
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 else:
     _Learner = object
 
+Value = TypeVar("Value")
 LIMIT_KEY = "adjoint_clip"  # in a config's `learner_config_dict`
 
 
@@ -57,10 +58,14 @@ class AdjointClipMixin(_Learner):
     def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         """Log the update's statistics, pooled over all learners, and start new ones."""
         super().after_gradient_based_update(timesteps=timesteps)
-        local_totals = self.adjoint_stats.totals()
+        all_totals = self.from_all_learners(self.adjoint_stats.totals())
         self.adjoint_stats = AdjointStats(self.device)
-        all_totals = [local_totals] * max(self.config.num_learners, 1)
-        if len(all_totals) > 1:
-            # Every learner logs the same pooled figures, so RLlib's mean over learners leaves them right.
-            torch.distributed.all_gather_object(all_totals, local_totals)
+        # Every learner logs the same pooled figures, so RLlib's mean over learners leaves them right.
         self.metrics.log_dict(pooled_metrics(all_totals), key=ALL_MODULES, window=1)
+
+    def from_all_learners(self, own: Value) -> list[Value]:
+        """Return what each learner has passed to this call, which waits for them all."""
+        values = [own] * max(self.config.num_learners, 1)
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, own)
+        return values

@@ -1,9 +1,11 @@
 """All our learners share these base classes, which add the clip, a fused optimizer and a report of each update."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from ray.rllib.core import ALL_MODULES, DEFAULT_MODULE_ID
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
@@ -14,12 +16,19 @@ from ray.rllib.utils.typing import LearningRateOrSchedule
 from torch import Tensor, nn
 
 from runsleuth.environments.spaces import MASK, OBSERVATIONS
+from runsleuth.nn.objectives import Moments
 from runsleuth.rllib.clip_mixin import AdjointClipMixin
 from runsleuth.rllib.nonfinite import FINITE_COLUMN
+from runsleuth.rllib.shipments import Table, joined, received, row_count
 
 REPORT_KEY = "report"  # under the module's metrics: what goes into a run's results as `learner/<name>`
 
 Batch = dict[str, Tensor]
+
+
+def as_tensor(column: NDArray[Any]) -> Tensor:
+    """Share an array's memory, unless it is read-only, as arrays in the object store are."""
+    return torch.from_numpy(column if column.flags.writeable else column.copy())
 
 
 def module_inputs(batch: Batch) -> dict[str, Any]:
@@ -100,11 +109,28 @@ class OwnLearner(AdjointClipMixin):
 
     def begin_arrays(self, training_data: TrainingData, timesteps: dict[str, Any]) -> Batch:
         """Begin an update from plain arrays, and return this learner's shard of them, moved to its device."""
-        assert training_data.batch is not None
-        shard = training_data.batch[DEFAULT_MODULE_ID]
-        self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), len(shard), reduce="lifetime_sum")
+        return self.begin_table(joined(received(training_data)), timesteps)
+
+    def begin_table(self, table: Table, timesteps: dict[str, Any]) -> Batch:
+        """Do the same for a shard that has been received already."""
+        self.metrics.log_value((ALL_MODULES, NUM_ENV_STEPS_TRAINED_LIFETIME), row_count(table), reduce="lifetime_sum")
         self.before_gradient_based_update(timesteps=timesteps)
-        return {name: torch.tensor(column, device=self.device) for name, column in shard.items()}
+        return {name: as_tensor(column).to(self.device) for name, column in table.items()}
+
+    def pooled_moments(self, table: Table, names: Sequence[str], fewest_rows: int) -> dict[str, Moments] | None:
+        """Return the moments of some columns over all the learners' shards, for which every learner must call this.
+
+        Return None to all of them if any has too few rows, as after a runner's loss. None of them may update then.
+        """
+        rows = row_count(table)
+        own = None
+        if rows >= fewest_rows:
+            own = {name: Moments.of(as_tensor(table[name])) for name in names}
+        shards = self.from_all_learners(own)
+        complete = [moments for moments in shards if moments is not None]
+        if len(complete) < len(shards):
+            return None
+        return {name: functools.reduce(Moments.merged, [moments[name] for moments in complete]) for name in names}
 
     def end_arrays(self, figures: Mapping[str, Tensor], timesteps: dict[str, Any]) -> dict[str, Any]:
         """End an update from plain arrays, and return its results. All figures leave the device in one read."""

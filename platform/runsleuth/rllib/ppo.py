@@ -7,20 +7,14 @@ import functools
 import logging
 from typing import ClassVar
 
-import numpy as np
-import torch
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
-from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.core.columns import Columns
-from ray.rllib.utils.metrics import LEARNER_RESULTS
 from ray.rllib.utils.typing import LearningRateOrSchedule
 
-from runsleuth.nn.objectives import Moments, explained_variance, standardized
+from runsleuth.nn.objectives import Moments
 from runsleuth.rllib.algorithm_base import OwnAlgorithm
-from runsleuth.rllib.array_runner import Array, ArrayEnvRunner, Fragment
+from runsleuth.rllib.array_runner import ArrayEnvRunner, Fragment
 from runsleuth.rllib.callback_state import announce_phase
 from runsleuth.rllib.config_base import CheckedConfig
-from runsleuth.rllib.learner_base import REPORT_KEY
 from runsleuth.rllib.learners import ArrayPPOLearner, ClippedPPOLearner
 from runsleuth.rllib.module_base import PolicyModule
 from runsleuth.rllib.nonfinite import check_rows
@@ -131,41 +125,12 @@ class ArrayPPO(ArraySampling, StockPPO):
         return self.config.overlap_sampling
 
     def training_step(self) -> None:
-        """Sample a batch, standardise its advantages, and train on it."""
+        """Sample a batch, and train on it."""
         if self.config.route is Route.STOCK_PPO:
             super().training_step()
             return
-        batch_size = self.config.total_train_batch_size
-        fragments: list[Fragment] = self.sample_batch(batch_size)
-        columns = {name: _joined_column(fragments, name) for name in fragments[0].columns}
+        fragments: list[Fragment] = self.sample_batch(self.config.total_train_batch_size)
         check_rows(self.metrics, self.config.env)
-        assert self.config.minibatch_size is not None  # The config refuses None.
-        fewest_rows = batch_size // self.config.minibatch_size + self.config.num_learners
-        if len(columns[Columns.ACTIONS]) < fewest_rows:
-            return  # So many runners were lost that a minibatch would be empty.
-        advantages = torch.tensor(columns[Columns.ADVANTAGES])  # Each is its value target less its value estimate.
-        explained = explained_variance(advantages, torch.tensor(columns[Columns.VALUE_TARGETS]))
-        self.metrics.log_value(
-            (LEARNER_RESULTS, DEFAULT_MODULE_ID, REPORT_KEY, "explained_variance"), explained, window=1
-        )
-        if self.config.vf_clip_range is not None:
-            columns[Columns.VF_PREDS] = columns[Columns.VALUE_TARGETS] - columns[Columns.ADVANTAGES]
-        if self.config.standardize_advantages == "batch":
-            columns[Columns.ADVANTAGES] = standardized(advantages).numpy()
-        self.learn_from(columns, moments=self._batch_moments(fragments, columns[Columns.OBS]))
-
-    def _batch_moments(self, fragments: list[Fragment], observations: Array) -> dict[str, Moments]:
-        """Return the batch's moments for each of the module's normalisers, under the normaliser's name."""
-        moments = {}
-        return_moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
-        if return_moments:
-            moments["return_moments"] = functools.reduce(Moments.merged, return_moments)
-        if self.env_runner.module.observation_moments is not None:
-            moments["observation_moments"] = Moments.of(torch.tensor(observations).reshape(len(observations), -1))
-        return moments
-
-
-def _joined_column(fragments: list[Fragment], name: str) -> Array:
-    if len(fragments) == 1:
-        return fragments[0].columns[name]  # This saves a copy.
-    return np.concatenate([fragment.columns[name] for fragment in fragments])
+        of_returns = [fragment.return_moments for fragment in fragments if fragment.return_moments]
+        moments = {"return_moments": functools.reduce(Moments.merged, of_returns)} if of_returns else {}
+        self.learn_from(*(fragment.columns for fragment in fragments), moments=moments)

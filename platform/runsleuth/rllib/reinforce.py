@@ -6,7 +6,6 @@ See Williams (1992), "Simple Statistical Gradient-Following Algorithms for Conne
 from collections import Counter, deque
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -26,6 +25,7 @@ from runsleuth.rllib.module_base import PolicyModule
 from runsleuth.rllib.nonfinite import check_rows
 from runsleuth.rllib.sampling import ArraySampling
 from runsleuth.rllib.setting_verdicts import Route
+from runsleuth.rllib.shipments import joined, received
 
 TRACKING_KEY = "tracking"  # in a result: means over the latest `tracking_window` batches
 
@@ -36,8 +36,13 @@ class ReinforceLearner(ArrayOnlyLearner):
     def update(  # type: ignore[override]
         self, *, training_data: TrainingData, timesteps: dict[str, Any], **kwargs: Any
     ) -> dict[str, Any]:
-        """Train on one batch, whose returns are already standardised."""
-        batch = self.begin_arrays(training_data, timesteps)
+        """Train on one batch, with its returns standardised over all learners."""
+        table = joined(received(training_data))
+        moments = self.pooled_moments(table, [RETURNS], fewest_rows=1)
+        if moments is None:
+            return {}
+        table[RETURNS] = moments[RETURNS].standardize(torch.tensor(table[RETURNS])).numpy()
+        batch = self.begin_table(table, timesteps)
         outputs = self.module[DEFAULT_MODULE_ID].forward_train(module_inputs(batch))
         # The loss is a sum and not a mean, so a row's adjoint is already that of one sample's loss.
         inputs = clip_adjoint(outputs[Columns.ACTION_DIST_INPUTS], self.adjoint_limit, self.adjoint_stats)
@@ -101,17 +106,11 @@ class Reinforce(ArraySampling, OwnAlgorithm, Algorithm):
         self._recent_counts.extend(Counter(counts) for counts in state or [])
 
     def training_step(self) -> None:
-        """Attempt a batch of problems, standardise the returns, and train on them."""
+        """Attempt a batch of problems, and train on the attempts."""
         shares: list[Attempts] = self.sample_batch(self.config.batch_size)
         self._track(shares)
         check_rows(self.metrics, self.config.env)
-        rounds = [round_columns for share in shares for round_columns in share.columns]
-        columns = {name: np.concatenate([round_columns[name] for round_columns in rounds]) for name in rounds[0]}
-        fewest_rows = max(self.config.num_learners, 1) ** 2
-        if len(columns[RETURNS]) < fewest_rows:
-            return  # A learner's shard might be empty.
-        columns[RETURNS] = objectives.standardized(torch.from_numpy(columns[RETURNS])).numpy()
-        self.learn_from(columns)
+        self.learn_from(*(share.columns for share in shares))
 
     def _track(self, shares: list[Attempts]) -> None:
         """Add a batch to the tracking window, and log the window's means."""

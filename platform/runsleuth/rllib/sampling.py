@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from operator import itemgetter
@@ -15,7 +16,6 @@ from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
-from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
@@ -27,6 +27,7 @@ from runsleuth.rllib.callback_state import driver_state, enter_phase, runner_sta
 from runsleuth.rllib.config_base import CheckedConfig
 from runsleuth.rllib.curriculum import Phase
 from runsleuth.rllib.runner_base import runner_options, training_env_count
+from runsleuth.rllib.shipments import Shipment, Table, addressed, row_count
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm import Algorithm as _Algorithm
@@ -39,6 +40,8 @@ SECONDS_BETWEEN_PROBES = 5
 FRUITLESS_RESTARTS = 2  # for each runner, with no sample from any, after which the run fails
 PATIENCE_SECONDS = 30 * 60  # with no healthy runner, after which the run fails
 PATIENT_CLOSING_SECONDS = 60
+NONFINITE_WEIGHTS = "the update made the weights non-finite. Lower training.lr, or normalise the observations."
+WAYS_TO_CHANGE_WEIGHTS = ("update", "set_state", "restore_from_path", "foreach_learner")  # of a learner group
 
 logger = logging.getLogger(__name__)
 
@@ -163,6 +166,27 @@ class ArraySampling(Resilient):
     """
 
     _request_is_pending = False
+    _known_weights: dict[str, Any] | None = None  # the learners', unless something may have changed them since
+
+    def setup(self, config: AlgorithmConfig) -> None:  # type: ignore[override]
+        """Build the runners and the learners, and forget the known weights whenever a caller may change them."""
+        super().setup(config)
+        for name in WAYS_TO_CHANGE_WEIGHTS:
+            setattr(self.learner_group, name, partial(self._forgetting_weights, getattr(self.learner_group, name)))
+
+    def _forgetting_weights(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._known_weights = None
+        return method(*arguments, **options)
+
+    def _learners_weights(self) -> dict[str, Any]:
+        """Return the learners' weights. New ones are fetched once, and the driver's runner is given them too."""
+        if self._known_weights is None:
+            weights = self.learner_group.get_weights()
+            if self._have_become_nonfinite(weights[DEFAULT_MODULE_ID]):
+                raise WorkError(NONFINITE_WEIGHTS)
+            self.env_runner.set_state({COMPONENT_RL_MODULE: weights})
+            self._known_weights = weights
+        return self._known_weights
 
     @property
     def overlaps_sampling(self) -> bool:
@@ -200,7 +224,7 @@ class ArraySampling(Resilient):
         """Ask for a batch. Weights and phase go with the request, so even a runner that just restarted has them."""
         workers = self.env_runner_group.healthy_worker_ids()
         share_sizes = {worker: (size + place) // len(workers) for place, worker in enumerate(workers)}
-        weights: Any = ray.put(self.learner_group.get_weights())  # The runner's `set_state` fetches them.
+        weights: Any = ray.put(self._learners_weights())  # The runner's `set_state` fetches them.
         request = partial(_sample, weights, driver_state(self).phase, share_sizes)
         self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
         self._request_is_pending = True
@@ -212,25 +236,24 @@ class ArraySampling(Resilient):
             phase = driver_state(self).phase
             if phase is not None:
                 enter_phase(self.env_runner, phase)
+        self._learners_weights()
         return _sample(weights=None, phase=None, share_sizes={0: size}, runner=self.env_runner)
 
-    def learn_from(self, columns: dict[str, NDArray[Any]], **extras: Any) -> None:
+    def learn_from(self, *parts: Table | Shipment, **extras: Any) -> None:
         """Update the learners once, and give their new weights to the driver's runner.
 
-        `extras` are passed on to each learner's `update`.
+        `parts` make up the batch, and `extras` are passed on to each learner's `update`.
         """
-        batch = SampleBatch(columns)
+        if sum(map(row_count, parts)) < max(self.config.num_learners, 1) ** 2:
+            return  # RLlib's way of sharding so few rows might leave a learner none.
         env_steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
         results = self.learner_group.update(
-            batch=MultiAgentBatch({DEFAULT_MODULE_ID: batch}, len(batch)),
+            training_data=addressed(parts),
             timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: env_steps},
             **extras,
         )
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
-        weights = self.learner_group.get_weights()
-        if self._have_become_nonfinite(weights[DEFAULT_MODULE_ID]):
-            raise WorkError("the update made the weights non-finite. Lower training.lr, or normalise the observations.")
-        self.env_runner.set_state({COMPONENT_RL_MODULE: weights})
+        self._learners_weights()
 
     def _have_become_nonfinite(self, weights: dict[str, NDArray[Any]]) -> bool:
         """A user's network may hold an infinity on purpose, as an attention mask does. That one was there before."""

@@ -1,0 +1,125 @@
+"""Takes PPO's gradient steps for two dense networks without autograd, with the row clip inside each.
+
+A step works on one flat copy of the weights, with one flat Adam. The modules and their torch optimizer stay the
+owners of all state, so checkpoints, exports and `set_weights` know nothing of this.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runsleuth.adjoint import AdjointStats, clip_unpadded_rows
+from runsleuth.nn import ppo_adjoints
+from runsleuth.nn.dense import Dense
+from runsleuth.nn.objectives import standardized
+from runsleuth.nn.ppo import EpochRecord, PolicyTerms, PPOCoefficients, mean_losses, row_losses
+from runsleuth.nn.stacked import StackedNetworks
+from runsleuth.nn.torch_private import adamw_settings, adamw_step, copy_each
+
+Batch = dict[str, Tensor]
+NORM_FLOOR = 1e-6  # what `torch.nn.utils.clip_grad_norm_` adds to the norm
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """Holds what stays the same for all the steps of one update."""
+
+    coefficients: PPOCoefficients
+    adjoint_limit: float
+    adjoint_stats: AdjointStats
+    standardizes: bool = False  # whether each minibatch's advantages are standardised
+    grad_clip: float | None = None  # the limit of the whole gradient's norm
+    learners: int = 1  # that share their gradients
+
+
+class FusedPPO:
+    """Makes the update that autograd and `optimizer`, an AdamW over all the networks' parameters, would make."""
+
+    def __init__(
+        self, policy: Dense, value: Dense, log_std: Tensor | None, counts: Sequence[int], optimizer: torch.optim.AdamW
+    ) -> None:
+        self.networks = StackedNetworks(policy, value, log_std)
+        self.counts = counts
+        self.optimizer = optimizer
+        weights = self.networks.weights
+        self._adam = {"exp_avg": torch.zeros_like(weights), "exp_avg_sq": torch.zeros_like(weights)}
+        self._steps = weights.new_zeros(())
+        self._copies = [view for flat in (weights, *self._adam.values()) for view in self.networks.split(flat)]
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Copy the weights and Adam's state in before the block, and back after it."""
+        parameters = self.networks.parameters
+        states = [self.optimizer.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:  # torch makes this at the optimizer's first step.
+                state["step"] = torch.zeros_like(self._steps)
+                state.update({name: torch.zeros_like(parameter) for name in self._adam})
+        self._adam_settings = adamw_settings(self.optimizer)
+        originals = [*parameters, *(state[name] for name in self._adam for state in states)]
+        with torch.no_grad():
+            copy_each([*self._copies, self._steps], [*originals, states[0]["step"]])
+            yield
+            copy_each(originals, self._copies)
+            copy_each([state["step"] for state in states], [self._steps] * len(states))
+
+    def epoch(self, features: Tensor, batch: Batch, minibatches: int, settings: StepSettings) -> EpochRecord:
+        """Shuffle the rows and take a step for each minibatch. Call it inside `updating`."""
+        order = torch.randperm(len(features), device=features.device)
+        shuffled = {name: column.index_select(0, order) for name, column in batch.items()}
+        parts = {name: column.tensor_split(minibatches) for name, column in shuffled.items()}
+        all_terms = []
+        all_values = []
+        norms = []
+        for index, rows in enumerate(order.tensor_split(minibatches)):
+            minibatch = {name: column[index] for name, column in parts.items()}
+            if settings.standardizes and len(rows) > 1:
+                minibatch["advantages"].copy_(standardized(minibatch["advantages"]))
+            # The features are the widest column, and are gathered only now so that they are in the cache.
+            terms, values = self.take_gradient(features.index_select(0, rows), minibatch, settings)
+            all_terms.append(terms)
+            all_values.append(values)
+            norms.append(self._step(settings))
+
+        terms = PolicyTerms.joined(all_terms)
+        losses = row_losses(terms, torch.cat(all_values), shuffled, settings.coefficients)
+        log_std = self.networks.log_std
+        return EpochRecord(
+            means=mean_losses(*losses, terms.entropy),
+            log_ratios=terms.log_ratios,
+            gradient_norms=torch.stack(norms),
+            action_std=None if log_std is None else log_std.exp().mean(),
+        )
+
+    def _step(self, settings: StepSettings) -> Tensor:
+        """Move the weights along the gradient, and return the norm that it had before any clip."""
+        gradient = self.networks.gradient
+        if settings.learners > 1:
+            torch.distributed.all_reduce(gradient.div_(settings.learners))
+        norm: Tensor = torch.linalg.vector_norm(gradient)
+        excess = (norm + NORM_FLOOR).div_(settings.grad_clip).clamp_(min=1) if settings.grad_clip else None
+        mean, mean_square = self._adam.values()
+        adamw_step(self.networks.weights, gradient, mean, mean_square, self._steps, self._adam_settings, excess)
+        return norm
+
+    def take_gradient(self, features: Tensor, batch: Batch, settings: StepSettings) -> tuple[PolicyTerms, Tensor]:
+        """Write the gradient of a minibatch's mean loss to `networks.gradient`. Return its terms and its values."""
+        coefficients = settings.coefficients
+        networks = self.networks
+        outputs, values = networks.forward(features)
+        if networks.log_std is not None:
+            adjoint, terms = ppo_adjoints.gaussian_adjoint(outputs, networks.log_std, batch, coefficients)
+        elif self.counts:
+            adjoint, terms = ppo_adjoints.multi_categorical_adjoint(outputs, batch, coefficients, self.counts)
+        else:
+            adjoint, terms = ppo_adjoints.categorical_adjoint(outputs, batch, coefficients)
+        adjoint = clip_unpadded_rows(adjoint.T, settings.adjoint_limit, settings.adjoint_stats).T
+        if networks.log_std is not None:
+            adjoint, of_log_std = adjoint.chunk(2)
+            torch.sum(of_log_std, dim=1, keepdim=True, out=networks.log_std_gradient)
+        networks.backward(adjoint, ppo_adjoints.value_adjoint(values, batch, coefficients))
+        networks.gradient.div_(len(features))
+        return terms, values

@@ -1,0 +1,156 @@
+"""Each algorithm's real learner on a device: on the stand-in everywhere, and on a GPU where there is one."""
+
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import runsleuth
+from commands import DEBUGGER, built, config_of, rows_in, toy, train, write_experiment
+from runsleuth.adjoint import AdjointStats, clip_rows
+from runsleuth.cli.app import app
+from runsleuth.rllib.run_state import weights_of
+from slate_logs import sorting_logs
+from stand_in_device import DEVICE, OnDevice, stand_in_device
+
+BOX = (toy("Shapes"), {"observations": "vector", "actions": "bounded"})
+EVERY_TERM = {"entropy_coeff": 0.01, "grad_clip": 0.5, "vf_clip_range": 0.2, "standardize_advantages": "minibatch"}
+NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
+LEARNERS = {
+    "fused, masked": (DEBUGGER, {}, {"training": EVERY_TERM | {"log_barrier_coeff": 0.01}}),
+    "fused, box": (*BOX, {"training": EVERY_TERM | NORMALIZED}),
+    "recurrent": (*BOX, {"training": EVERY_TERM, "model": {"hidden": [16], "memory": "gru", "memory_size": 8}}),
+    "stock ppo": (toy("Spoiled"), {"what": "reward", "value": 0, "every": 10**9, "stock": True}, {}),
+    "appo": (toy("Ledger"), {}, {"algorithm": "appo"}),
+    "reinforce": (toy("Lock"), {}, {"algorithm": "reinforce"}),
+    "seq2slate": (None, None, {"algorithm": "seq2slate", "logs": "logs.parquet"}),
+}
+
+
+class StandIn:
+    device = DEVICE
+    gpus = 0
+    in_use = staticmethod(stand_in_device)
+
+    @staticmethod
+    def waits_in(work):
+        before = OnDevice.waits
+        work()
+        return OnDevice.waits - before
+
+
+class Gpu:
+    device = torch.device("cuda")
+    gpus = 1
+
+    @staticmethod
+    @contextmanager
+    def in_use():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+
+    @staticmethod
+    def waits_in(work):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("synchroniz" in str(warning.message) for warning in caught)
+
+
+pytestmark = pytest.mark.usefixtures("cluster")  # APPO starts one otherwise.
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=[StandIn, pytest.param(Gpu, marks=needs_gpu)])
+def place(request):
+    return request.param
+
+
+def experiment(folder, learner, gpus=0, **training):
+    env_id, settings, keys = LEARNERS[learner]
+    if env_id is None:
+        sorting_logs(200).to_parquet(folder / "logs.parquet")
+    keys = keys | {"training": keys.get("training", {}) | training, "evaluation": {"episodes": 2}}
+    return write_experiment(folder, env_id, settings, workers={"gpus_per_learner": gpus}, **keys)
+
+
+def config_on(place, folder, learner, **training):
+    return config_of(experiment(folder, learner, **training)).learners(num_gpus_per_learner=place.gpus)
+
+
+def test_the_stand_in_is_as_strict_as_a_gpu():
+    with stand_in_device():
+        values = torch.arange(3.0, device=DEVICE)
+        assert StandIn.waits_in(lambda: (values * torch.tensor(2.0)).exp().sum()) == 0
+        for read in (values.tolist, values.cpu, lambda: bool(values[0]), lambda: values[values > 0]):
+            assert StandIn.waits_in(read) == 1
+        assert (values + values).tolist() == [0, 2, 4]
+        with pytest.raises(RuntimeError, match="same device"):
+            values + torch.ones(3)
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.zeros(()).add_(values.sum())
+        with pytest.raises(TypeError, match="numpy"):
+            values.numpy()
+
+
+def test_statistics_follow_the_rows_to_their_device(place):
+    rows = torch.tensor([[3.0, 4.0], [0.6, 0.8]])
+    stats = AdjointStats()
+    with place.in_use():
+        clip_rows(rows, 2, stats)
+        on_device = (rows * 2).to(place.device)
+        clip_rows(on_device, 3, stats)
+        assert place.waits_in(lambda: clip_rows(on_device, 1, stats)) == 0
+        assert list(stats.metrics().values()) == pytest.approx([5, 10, 4 / 6, 0])
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_the_update_is_that_of_the_cpu(place, learner, tmp_path):
+    # A GPU shuffles in its own way, so each epoch is one minibatch. The epsilon keeps Adam from enlarging round-off.
+    is_ppo = "algorithm" not in LEARNERS[learner][2]
+    training = {"minibatch_size": 128, "num_epochs": 2, "adam_epsilon": 1e-4} if is_ppo else {}
+    with built(config_on(StandIn, tmp_path, learner, **training)) as algorithm:
+        first = weights_of(algorithm)
+        algorithm.train()
+        expected = weights_of(algorithm)
+    with place.in_use(), built(config_on(place, tmp_path, learner, **training)) as algorithm:
+        [device] = algorithm.learner_group.foreach_learner(lambda learner: next(learner.network.parameters()).device)
+        assert device.get().type == place.device.type
+        algorithm.train()
+        found = weights_of(algorithm)
+    assert max(np.abs(expected[name] - first[name]).max() for name in first) > 1e-4
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+# RLlib's own loss does wait, on the stock path and under APPO. The other algorithms take one step an update.
+@pytest.mark.parametrize("learner", ["fused, masked", "fused, box", "recurrent"])
+def test_the_host_waits_no_more_for_more_minibatches(place, learner, tmp_path):
+    def waits(**training):
+        with place.in_use(), built(config_on(place, tmp_path, learner, **training)) as algorithm:
+            algorithm.train()
+            return place.waits_in(algorithm.train)
+
+    assert waits(minibatch_size=64, num_epochs=2) == waits(minibatch_size=128) > 0
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+def test_a_run_on_the_device_resumes_on_a_cpu_and_back_and_is_exported(place, learner, tmp_path):
+    run = tmp_path / "run"
+    on_device = f"workers.gpus_per_learner={place.gpus}"
+    path = experiment(tmp_path, learner)
+    with place.in_use():
+        train(path, run, on_device, "stop.iterations=1")
+    train(path, run, "workers.gpus_per_learner=0", "stop.iterations=2", resume=True)
+    with place.in_use():
+        train(path, run, on_device, "stop.iterations=3", resume=True)
+    assert [row["iteration"] for row in rows_in(run)] == [1, 2, 3]
+    assert CliRunner().invoke(app, ["export", str(run), "--out", str(tmp_path / "policy")]).exit_code == 0
+    exported, live = (runsleuth.evaluate(agent, episodes=2) for agent in (tmp_path / "policy", run))
+    assert exported["episode_return"] == live["episode_return"]
