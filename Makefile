@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint gpu install
 
 run: install
 	$(BIN)/runsleuth train
@@ -15,6 +15,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu: install
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU that it can use")'
+	$(BIN)/pytest tests/cuda
+	$(BIN)/python experiments/benchmarks/learners.py
+	$(BIN)/python experiments/benchmarks/update_step.py
 
 install: $(VENV)/installed
 

@@ -2,14 +2,17 @@
 
 import multiprocessing
 import os
+import platform
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from statistics import median
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+ROOT = Path(__file__).parents[2]
 
 
 def all_cores() -> ProcessPoolExecutor:
@@ -30,6 +33,21 @@ def run_command(*arguments: object) -> float:
     if status:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
     return usage.ru_maxrss / 1024
+
+
+def unpack_commit(commit: str, folder: str) -> str:
+    """Write the package as it was at a commit of this repository into a folder, and return the path to import from."""
+    archive = subprocess.run(["git", "archive", commit, "platform"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(Path(folder, "platform"))
+
+
+def processor() -> str:
+    """Return the processor's model, as Linux names it."""
+    fields = dict(line.partition(":")[::2] for line in Path("/proc/cpuinfo").read_text().replace("\t", "").splitlines())
+    if "model name" not in fields:
+        return platform.machine()
+    return f"{fields['model name'].strip()} (family{fields['cpu family']}, model{fields['model']})"
 
 
 def spread(values: Iterable[float], style: str = ",.0f") -> str:

@@ -16,9 +16,10 @@ from statistics import median
 
 import own_env_classes
 import sides
+import workload
 from measuring import print_table, spread
 from runsleuth.cluster.ray_private import loopback_only
-from sides import Progress, Setup
+from workload import Progress, Setup
 
 CORES = len(os.sched_getaffinity(0))
 ENV_COUNTS = {"Warehouse": [16], "SlowCartPole": [8, 16, 32]}  # The last of each is what `auto` takes.
@@ -43,29 +44,32 @@ def stable_baselines3(setup: Setup, env_name: str) -> Progress:
         model = PPO(
             "MlpPolicy" if is_slow else "MultiInputPolicy",
             envs,
-            n_steps=sides.BATCH // setup.envs,
-            batch_size=sides.MINIBATCH,
-            n_epochs=sides.EPOCHS,
-            learning_rate=sides.LR,
-            gamma=sides.GAMMA,
-            gae_lambda=sides.LAMBDA,
-            clip_range=sides.CLIP,
-            vf_coef=sides.VALUE_COEFF,
-            ent_coef=sides.ENTROPY_COEFF,
-            policy_kwargs={"net_arch": {"pi": sides.HIDDEN, "vf": sides.HIDDEN}, "optimizer_kwargs": {"fused": True}},
+            n_steps=setup.regime.batch // setup.envs,
+            batch_size=setup.regime.minibatch,
+            n_epochs=setup.regime.epochs,
+            learning_rate=workload.LR,
+            gamma=workload.GAMMA,
+            gae_lambda=workload.LAMBDA,
+            clip_range=workload.CLIP,
+            vf_coef=workload.VALUE_COEFF,
+            ent_coef=workload.ENTROPY_COEFF,
+            policy_kwargs={
+                "net_arch": {"pi": list(setup.regime.hidden), "vf": list(setup.regime.hidden)},
+                "optimizer_kwargs": {"fused": True},
+            },
             seed=0,
             device="cpu",
         )
         model.set_logger(Logger(None, []))
         while True:
-            yield model.learn(sides.BATCH, reset_num_timesteps=False).num_timesteps, model.policy
+            yield model.learn(setup.regime.batch, reset_num_timesteps=False).num_timesteps, model.policy
 
 
 SIDES = {OURS: runsleuth, THEIRS: stable_baselines3}
 
 
 def steps_a_second(setup: Setup, training: Progress, steps_so_far: dict[Setup, int]) -> float:
-    setup.take_the_machine()
+    sides.take_the_machine(setup)
     before = steps_so_far.get(setup, 0)
     start = time.perf_counter()
     steps_so_far[setup], _ = next(training)

@@ -1,20 +1,26 @@
 """How memory grows with a run's length, and what each added runner costs.
 
-python experiments/benchmarks/scaling.py
+python experiments/benchmarks/scaling.py [memory] [runners]
 """
 
 import os
 import pickle
+import sys
 import tempfile
 import time
+from typing import Any
 
 import psutil
 
 from measuring import alone, print_table, run_command, spread
 from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
-from sides import BATCH, runsleuth_config
+from sides import runsleuth_config
+from workload import LARGE
 
-ROUNDS, STEPS, RUNNERS, ITERATIONS = 3, (100_000, 1_000_000), (1, 8), 15
+ROUNDS = 3
+STEPS = (100_000, 1_000_000)
+RUNNERS = (1, 4, 16)
+ITERATIONS = 15
 
 
 def peak_megabytes(steps: int) -> float:
@@ -24,55 +30,71 @@ def peak_megabytes(steps: int) -> float:
         return run_command("train", "--out", folder, *(f"--set={one}" for one in settings))
 
 
-def runner_costs(runners: int) -> dict[str, float]:
-    """The batch stays the same, and the runners share it. The driver's time is its CPU time outside the update."""
+def _runner_memory(_: object) -> int:
+    return psutil.Process().memory_full_info().uss
+
+
+def runner_costs(runners: int) -> list[dict[str, float]]:
+    """Measure several rounds. The batch stays the same, the runners share it, and the learner is remote."""
     from runsleuth.cluster.session import ray_session
 
-    config = runsleuth_config(DEBUGGER, workers={"env_runners": runners, "envs_per_runner": 64})
+    config = runsleuth_config(DEBUGGER, workers={"env_runners": runners, "envs_per_runner": 64, "learners": 1})
     with ray_session():
         algorithm = config.build_algo()
-        update, updating = algorithm.learner_group.update, []
-
-        def timed_update(**options: object) -> object:
-            start = time.process_time()
-            result = update(**options)
-            updating.append(time.process_time() - start)
-            return result
-
+        group = algorithm.env_runner_group
         algorithm.train()
-        algorithm.learner_group.update, start = timed_update, time.process_time()
-        for _ in range(ITERATIONS):
-            algorithm.train()
-        driver = time.process_time() - start - sum(updating)
-        memory = algorithm.env_runner_group.foreach_env_runner(
-            lambda _: psutil.Process().memory_full_info().uss, local_env_runner=False
-        )
-        started = time.perf_counter()
-        fragment = algorithm.env_runner_group.foreach_env_runner(
-            lambda runner: runner.sample(num_timesteps=BATCH), local_env_runner=False, remote_worker_ids=[1]
-        )
-        costs = {
-            "a runner's sampling, microseconds a step": 1e6 * (time.perf_counter() - started) / BATCH,
-            "a runner's own memory, MB": sum(memory) / runners / 1e6,
-            "weights sent to each runner, kB an iteration": len(pickle.dumps(algorithm.learner_group.get_weights()))
-            / 1e3,
-            "samples sent back, bytes a step": len(pickle.dumps(fragment)) / BATCH,
-            "the driver outside the update, ms an iteration": 1e3 * driver / ITERATIONS,
-            "the update, CPU microseconds a step": 1e6 * sum(updating) / ITERATIONS / BATCH,
-        }
+        rounds = []
+        for _ in range(ROUNDS):
+            driver_start = time.process_time()
+            learner_start = _learner_seconds(algorithm)
+            for _ in range(ITERATIONS):
+                algorithm.train()
+            driver = time.process_time() - driver_start
+            learner = _learner_seconds(algorithm) - learner_start
+
+            [(sampling, size)] = group.foreach_env_runner(_time_a_sample, local_env_runner=False, remote_worker_ids=[1])
+            memory = group.foreach_env_runner(_runner_memory, local_env_runner=False)
+            weights = pickle.dumps(algorithm.learner_group.get_weights())
+            costs = {
+                "a runner's own memory, MB": sum(memory) / runners / 1e6,
+                "weights sent to each runner, kB an iteration": len(weights) / 1e3,
+                "samples sent to the learner, bytes a step": size / LARGE.batch,
+                "a runner's sampling, CPU microseconds a step": 1e6 * sampling / LARGE.batch,
+                "the driver, CPU ms an iteration": 1e3 * driver / ITERATIONS,
+                "the learner, CPU ms an iteration": 1e3 * learner / ITERATIONS,
+            }
+            rounds.append(costs)
         algorithm.stop()
-    return costs
+    return rounds
 
 
-if __name__ == "__main__":
+def _learner_seconds(algorithm: Any) -> float:
+    [reply] = algorithm.learner_group.foreach_learner(lambda _: time.process_time())
+    return reply.get()
+
+
+def _time_a_sample(runner: Any) -> tuple[float, int]:
+    start = time.process_time()
+    fragment = runner.sample(num_timesteps=LARGE.batch)
+    return time.process_time() - start, len(pickle.dumps(fragment))
+
+
+def report_memory() -> None:
     peaks = [[peak_megabytes(steps) for steps in STEPS] for _ in range(ROUNDS)]
     cells = [*map(spread, zip(*peaks, strict=True)), spread((long / short for short, long in peaks), ".3f")]
     print_table(["", *(f"{steps:,} steps" for steps in STEPS), "ratio"], [["peak memory, MB", *cells]])
 
-    os.environ["OMP_NUM_THREADS"] = "1"  # threads that wait by spinning would count as the driver's time
-    rounds = [{runners: alone(runner_costs, runners) for runners in RUNNERS} for _ in range(ROUNDS)]
+
+def report_runners() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # Threads that wait by spinning would count as work.
+    measured = [alone(runner_costs, runners) for runners in RUNNERS]
     rows = [
-        [name, *(spread((costs[runners][name] for costs in rounds), ",.1f") for runners in RUNNERS)]
-        for name in rounds[0][RUNNERS[0]]
+        [name, *(spread((costs[name] for costs in rounds), ",.1f") for rounds in measured)] for name in measured[0][0]
     ]
     print_table(["", *(f"{runners} remote" for runners in RUNNERS)], rows)
+
+
+if __name__ == "__main__":
+    reports = {"memory": report_memory, "runners": report_runners}
+    for name in sys.argv[1:] or reports:
+        reports[name]()

@@ -1,13 +1,11 @@
-"""PPO four ways, on the same network, batch and epochs: runsleuth, stock RLlib, Stable-Baselines3, a bare loop.
+"""PPO several ways, on the same network, batch and epochs: runsleuth, stock RLlib, Stable-Baselines3 and bare loops.
 
-Each side is a generator. It trains one iteration for each `next`, and yields the env steps so far with a function
-that gives the policy's logits.
+runsleuth is imported only inside the functions, so that a process can choose which version of it to take.
 """
 
+import json
 import tempfile
-from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,56 +13,62 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
-from runsleuth.environments.vector import native_vector_env
+from workload import (
+    CLIP,
+    DEBUGGER,
+    ENTROPY_COEFF,
+    GAMMA,
+    GRAD_CLIP,
+    LAMBDA,
+    LARGE,
+    LR,
+    VALUE_COEFF,
+    Progress,
+    Regime,
+    Setup,
+)
 
-BATCH, MINIBATCH, EPOCHS, HIDDEN = 4096, 512, 4, [128, 128]
-GAMMA, LAMBDA, CLIP, VALUE_COEFF, ENTROPY_COEFF, LR = 0.98, 0.8, 0.2, 0.5, 0.02, 1e-3
-PLAIN_KERNELS = "runsleuth without oneDNN"
-Progress = Iterator[tuple[int, Callable[[Tensor], Tensor]]]
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a side may choose for itself."""
-
-    side: str
-    envs: int
-    threads: int
-    runners: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.envs} envs, {self.threads} threads" + f", {self.runners} remote" * bool(self.runners)
-
-    def take_the_machine(self) -> None:
-        torch.set_num_threads(self.threads)
-        torch.distributions.Distribution.set_default_validate_args(False)
-        torch.backends.mkldnn.enabled = self.side != PLAIN_KERNELS
-
-    def train(self, env_id: str, seed: int) -> Progress:
-        self.take_the_machine()
-        return SIDES[self.side](self, env_id, seed)
+OURS = "runsleuth"
+FIRST_RELEASE = "2cdd087"
+STOCK = "stock RLlib"
+SB3 = "Stable-Baselines3"
+BARE = "bare torch loop"
+JAX = "JAX loop"
 
 
-def runsleuth_config(env_id: str, seed: int = 0, **changes: Any) -> Any:
+def take_the_machine(setup: Setup) -> None:
+    torch.set_num_threads(setup.threads)
+    torch.distributions.Distribution.set_default_validate_args(False)
+
+
+def train(setup: Setup, env_id: str, seed: int) -> Progress:
+    take_the_machine(setup)
+    return SIDES[setup.side](setup, env_id, seed)
+
+
+def runsleuth_config(env_id: str, seed: int = 0, regime: Regime = LARGE, **changes: Any) -> Any:
     from runsleuth.experiment import build_config
-    from runsleuth.experiment.yaml_reader import dump
 
-    training = {"train_batch_size_per_learner": BATCH, "minibatch_size": MINIBATCH, "num_epochs": EPOCHS}
-    training |= {"gamma": GAMMA, "lambda_": LAMBDA, "entropy_coeff": ENTROPY_COEFF, "lr": LR}
-    experiment = {"env": {"id": env_id}, "seed": seed, "model": {"hidden": HIDDEN}, "stop": {"iterations": 1}}
+    training = {"train_batch_size_per_learner": regime.batch, "minibatch_size": regime.minibatch}
+    training |= {"num_epochs": regime.epochs, "gamma": GAMMA, "lambda_": LAMBDA, "entropy_coeff": ENTROPY_COEFF}
+    training |= {"lr": LR, "grad_clip": GRAD_CLIP}
+    experiment = {"env": {"id": env_id}, "seed": seed, "model": {"hidden": regime.hidden}, "stop": {"iterations": 1}}
     experiment["training"] = training | changes.pop("training", {})
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "benchmark.yaml")).write_text(dump(experiment | changes))
+        path = Path(folder, "benchmark.yaml")
+        path.write_text(json.dumps(experiment | changes))
         return build_config(path)
 
 
 def _iterate(config: Any) -> Progress:
-    from runsleuth.cluster.session import ray_session
+    import ray
+
     from runsleuth.rllib.ppo import StockPPO
 
     with ExitStack() as stack:
-        if config.num_env_runners or not issubclass(config.algo_class, StockPPO):
+        if not ray.is_initialized() and (config.num_env_runners or not issubclass(config.algo_class, StockPPO)):
+            from runsleuth.cluster.session import ray_session
+
             stack.enter_context(ray_session())
         algorithm = config.build_algo()
         stack.callback(algorithm.stop)
@@ -74,7 +78,9 @@ def _iterate(config: Any) -> Progress:
 
 def runsleuth(setup: Setup, env_id: str, seed: int) -> Progress:
     workers = {"env_runners": setup.runners, "envs_per_runner": setup.envs, "gpus_per_learner": 0}
-    return _iterate(runsleuth_config(env_id, seed, workers=workers, training={"overlap_sampling": bool(setup.runners)}))
+    env = {"id": env_id} if setup.is_native else {"id": env_id, "vectorization": "sync"}
+    training = {"overlap_sampling": bool(setup.runners)}
+    return _iterate(runsleuth_config(env_id, seed, setup.regime, env=env, workers=workers, training=training))
 
 
 def stock_rllib(setup: Setup, env_id: str, seed: int) -> Progress:
@@ -87,10 +93,13 @@ def stock_rllib(setup: Setup, env_id: str, seed: int) -> Progress:
     config.env_runners(
         num_env_runners=setup.runners, num_envs_per_env_runner=setup.envs, gym_env_vectorize_mode="vector_entry_point"
     )
-    config.training(train_batch_size_per_learner=BATCH, minibatch_size=MINIBATCH, num_epochs=EPOCHS, lr=LR)
+    regime = setup.regime
+    config.training(train_batch_size_per_learner=regime.batch, minibatch_size=regime.minibatch)
+    config.training(num_epochs=regime.epochs, lr=LR, grad_clip=GRAD_CLIP)
     config.training(gamma=GAMMA, lambda_=LAMBDA, clip_param=CLIP, use_kl_loss=False, kl_coeff=0.0)
     config.training(vf_loss_coeff=VALUE_COEFF, vf_clip_param=1e6, entropy_coeff=ENTROPY_COEFF)
-    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config={"hidden": HIDDEN, "activation": "tanh"}))
+    model = {"hidden": list(regime.hidden), "activation": "tanh"}
+    config.rl_module(rl_module_spec=RLModuleSpec(ActorCritic, model_config=model))
     return _iterate(config)
 
 
@@ -98,7 +107,10 @@ class SameStepEnvs:
     """The same native vector envs, reset within the step that ends an episode, as the next two sides expect."""
 
     def __init__(self, env_id: str, count: int, seed: int) -> None:
-        self.native, self.masked = native_vector_env(env_id, {}, count), env_id == DEBUGGER
+        from runsleuth.environments.vector import native_vector_env
+
+        self.native = native_vector_env(env_id, {}, count)
+        self.masked = env_id == DEBUGGER
         self._see(self.native.reset(seed=seed * 10_000)[0])
 
     def _see(self, seen: Any) -> None:
@@ -122,11 +134,12 @@ class SameStepEnvs:
 
 
 def stable_baselines3(setup: Setup, env_id: str, seed: int) -> Progress:
+    import gymnasium
     from gymnasium import spaces
     from sb3_contrib import MaskablePPO
     from stable_baselines3 import PPO
     from stable_baselines3.common.logger import Logger
-    from stable_baselines3.common.vec_env import VecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
     envs = SameStepEnvs(env_id, setup.envs, seed)
 
@@ -153,38 +166,48 @@ def stable_baselines3(setup: Setup, env_id: str, seed: int) -> Progress:
         close = set_attr = env_is_wrapped = get_attr
 
     observations = spaces.Box(-np.inf, np.inf, envs.observations.shape[1:], np.float32)
+    if setup.is_native:
+        vector = Adapter(setup.envs, observations, envs.native.single_action_space)
+    else:
+        vector = DummyVecEnv([lambda: gymnasium.make(env_id)] * setup.envs)
+    regime = setup.regime
+    hidden = list(regime.hidden)
     model = (MaskablePPO if envs.masked else PPO)(
         "MlpPolicy",
-        Adapter(setup.envs, observations, envs.native.single_action_space),
-        n_steps=BATCH // setup.envs,
-        batch_size=MINIBATCH,
-        n_epochs=EPOCHS,
+        vector,
+        n_steps=regime.batch // setup.envs,
+        batch_size=regime.minibatch,
+        n_epochs=regime.epochs,
+        max_grad_norm=GRAD_CLIP,
         learning_rate=LR,
         gamma=GAMMA,
         gae_lambda=LAMBDA,
         clip_range=CLIP,
         vf_coef=VALUE_COEFF,
         ent_coef=ENTROPY_COEFF,
-        policy_kwargs={"net_arch": {"pi": HIDDEN, "vf": HIDDEN}, "optimizer_kwargs": {"fused": True}},
+        policy_kwargs={"net_arch": {"pi": hidden, "vf": hidden}, "optimizer_kwargs": {"fused": True}},
         seed=seed,
         device="cpu",
     )
     model.set_logger(Logger(None, []))
     policy = nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
     while True:
-        yield model.learn(BATCH, reset_num_timesteps=False).num_timesteps, policy
+        yield model.learn(regime.batch, reset_num_timesteps=False).num_timesteps, policy
 
 
 def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
-    """The textbook loop, with no metrics, checks or clip."""
+    """The textbook loop, with no metrics, checks or row clip."""
     torch.manual_seed(seed)
     envs = SameStepEnvs(env_id, setup.envs, seed)
-    width, (first, second) = envs.observations.shape[1], HIDDEN
+    regime = setup.regime
+    width = envs.observations.shape[1]
+    first, second = regime.hidden
     policy, value = (
         nn.Sequential(nn.Linear(width, first), nn.Tanh(), nn.Linear(first, second), nn.Tanh(), nn.Linear(second, size))
         for size in (int(envs.native.single_action_space.n), 1)
     )
-    optimizer = torch.optim.Adam([*policy.parameters(), *value.parameters()], LR, fused=True)
+    weights = [*policy.parameters(), *value.parameters()]
+    optimizer = torch.optim.Adam(weights, LR, fused=True)
     no_mask, steps = torch.ones(setup.envs, 1, dtype=torch.bool), 0
 
     def log_probabilities(seen: Tensor, mask: Tensor) -> Tensor:
@@ -193,7 +216,7 @@ def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
     while True:
         with torch.no_grad():
             rows = []
-            for _ in range(BATCH // setup.envs):
+            for _ in range(regime.batch // setup.envs):
                 seen, mask = torch.tensor(envs.observations), torch.tensor(envs.mask) if envs.masked else no_mask
                 chances = log_probabilities(seen, mask)
                 actions = torch.multinomial(chances.exp(), 1)
@@ -207,7 +230,7 @@ def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
                 advantages[time], later_value = later, values[time]
             scaled = (advantages - advantages.mean()) / advantages.std()
             batch = [column.flatten(0, 1) for column in (seen, mask, actions, old, scaled, advantages + values)]
-        for chosen in torch.cat([torch.randperm(BATCH) for _ in range(EPOCHS)]).split(MINIBATCH):
+        for chosen in torch.cat([torch.randperm(regime.batch) for _ in range(regime.epochs)]).split(regime.minibatch):
             seen, mask, actions, old, scaled, targets = (column[chosen] for column in batch)
             chances = log_probabilities(seen, mask)
             ratio = (chances.gather(1, actions)[:, 0] - old).exp()
@@ -215,15 +238,23 @@ def bare_loop(setup: Setup, env_id: str, seed: int) -> Progress:
             loss = loss + VALUE_COEFF * (value(seen)[:, 0] - targets).square().mean()
             optimizer.zero_grad()
             (loss + ENTROPY_COEFF * (chances.exp() * chances).sum(1).mean()).backward()
+            nn.utils.clip_grad_norm_(weights, GRAD_CLIP)
             optimizer.step()
-        steps += BATCH
+        steps += regime.batch
         yield steps, policy
 
 
+def jax_loop(setup: Setup, env_id: str, seed: int) -> Progress:
+    import jax_ppo
+
+    return jax_ppo.jax_loop(setup, env_id, seed)
+
+
 SIDES = {
-    "runsleuth": runsleuth,
-    PLAIN_KERNELS: runsleuth,
-    "stock RLlib": stock_rllib,  # with runsleuth's network, oneDNN kernels included
-    "Stable-Baselines3": stable_baselines3,
-    "bare torch loop": bare_loop,
+    OURS: runsleuth,
+    FIRST_RELEASE: runsleuth,  # in a process that has that commit first on its path
+    STOCK: stock_rllib,  # with runsleuth's network
+    SB3: stable_baselines3,
+    BARE: bare_loop,
+    JAX: jax_loop,
 }

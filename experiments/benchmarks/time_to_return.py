@@ -13,10 +13,11 @@ from contextlib import closing
 import numpy as np
 import torch
 
+import sides
 from measuring import alone, print_table, spread
 from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
 from runsleuth.environments.vector import native_vector_env
-from sides import Setup
+from workload import Setup
 
 TARGET, SEEDS, MOST_STEPS, EVALUATE_EVERY = 0.65, range(5), 1_000_000, 4
 CORES = len(os.sched_getaffinity(0))
@@ -41,7 +42,7 @@ def validation_return(policy: torch.nn.Module) -> float:
 
 def seconds_and_steps(setup: Setup, seed: int) -> tuple[float, float]:
     start = time.perf_counter()
-    with closing(setup.train(DEBUGGER, seed)) as training:
+    with closing(sides.train(setup, DEBUGGER, seed)) as training:
         for iteration, (steps, policy) in enumerate(training, start=1):
             paused = time.perf_counter()
             if iteration % EVALUATE_EVERY == 0 and validation_return(policy) >= TARGET:

@@ -11,7 +11,7 @@ import torch
 
 from runsleuth.cluster.ray_private import autoscales
 from runsleuth.errors import InputError
-from runsleuth.experiment.memory_need import Need, Use, largest
+from runsleuth.experiment.memory_need import BATCH_COPIES, Need, Use, largest
 from runsleuth.experiment.schema import Workers
 
 WORKER_BYTES = 150 * 10**6  # a process that has imported torch and RLlib has more than this to itself
@@ -129,6 +129,10 @@ def lay_out(need: Need, workers: Workers) -> MemoryLayout:
         learner = Footprint([], peak=need.weights)  # on their way to the runners
 
     driver = Footprint([], peak=need.batch)
+    if workers.env_runners and workers.learners:  # Samples pass the driver by, and each learner joins its own share.
+        share = replace(need.batch, size=need.batch.size // (BATCH_COPIES * workers.learners))
+        learner = Footprint(learner.held, peak=largest(learner.peak, share))
+        driver = Footprint([], peak=need.weights)
     single_workers = []
     all_workers = []
     for role, count, key in (

@@ -48,7 +48,6 @@ class NetworkSize:
     parameters: int
     activations: int  # what one row keeps for the backward pass
     widest: int  # what one row takes in a pass without gradients
-    widest_dense: int  # and in the dense layers alone
     keys: str  # that set the number of parameters
 
 
@@ -87,7 +86,6 @@ def actor_critic(experiment: Experiment, facts: EnvFacts, *, critic: bool = True
         parameters=memory_parameters + sum(dense_parameters([features, *hidden, outputs]) for outputs in heads),
         activations=sum(encoder) + len(heads) * (gates + sum(hidden)) + sum(heads),
         widest=max(encoder + hidden),
-        widest_dense=max([features, *hidden]),
         keys="model.hidden or model.memory_size" if model.memory else "model.hidden",
     )
 

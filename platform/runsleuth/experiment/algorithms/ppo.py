@@ -79,11 +79,9 @@ def _memory_need(experiment: Experiment, facts: EnvFacts) -> Need:
     if facts.stock_reason:  # The learner estimates the values of all its rows at once.
         return replace(need, learning=largest(step, activations(rows, network.widest, f"model.hidden or {BATCH_KEY}")))
 
-    steps = training.num_epochs * minibatches
-    losses = Use(steps * memory_need.PYTHON_OBJECT_BYTES, f"the losses of {steps:,} minibatches", "training.num_epochs")
-    runner_rows = all_rows // max(experiment.workers.env_runners, 1)  # A runner estimates their values at once.
-    sampling = activations(runner_rows, network.widest_dense, f"model.hidden or {BATCH_KEY}")
-    return replace(need, sampling=sampling, learning=largest(step, losses))
+    rows_seen = training.num_epochs * rows
+    losses = Use(rows_seen * memory_need.FLOAT_BYTES, f"the figures of {rows_seen:,} rows", "training.num_epochs")
+    return replace(need, learning=largest(step, losses))
 
 
 def _stock_reason(experiment: Experiment, facts: EnvFacts) -> str | None:
