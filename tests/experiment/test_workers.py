@@ -1,6 +1,6 @@
 import pytest
-import torch
 
+from made_up_cards import A100, install_cards
 from runsleuth.errors import InputError
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
@@ -25,7 +25,7 @@ def test_auto_gives_each_learner_a_gpu_where_there_are_enough():
 
 @pytest.mark.parametrize(("present", "expected"), [(0, 0), (1, 1)])
 def test_a_learner_in_this_process_takes_this_machines_gpu(monkeypatch, present, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: present)
+    install_cards(monkeypatch, [A100] * present)
     assert resolved(2, 4)[3] == expected
 
 

@@ -25,6 +25,7 @@ def submit(
     """Run `train` or `sweep` as a Ray job, with the experiment's folder, and follow its log."""
 
     def work() -> Result:
+        from runsleuth.experiment.gpu_request import check_gpu_request
         from runsleuth.experiment.loader import load_experiment
         from runsleuth.launch.preparation import checked_plan
         from runsleuth.runs.storage import Location
@@ -32,6 +33,9 @@ def submit(
         location = None if out is None else Location.of(out).text
         experiment = load_experiment(file, overrides or ())
         trials = checked_plan(experiment)[1] if as_sweep else []
+        if not resume:  # Otherwise only the job can tell whether the work has begun.
+            for planned in trials or [experiment]:
+                check_gpu_request(planned.workers)
         from runsleuth.launch.jobs.job import Job
 
         job = Job(address)

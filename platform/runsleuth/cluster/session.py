@@ -74,6 +74,11 @@ def joins_cluster(address: str | None) -> bool:
     return user_is_connected() or _chosen_address(address) != NEW_CLUSTER
 
 
+def node_is_alive(node_id: str) -> bool:
+    """Tell whether the connected cluster still has this node."""
+    return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
+
+
 def is_job() -> bool:
     """Tell whether this process runs in a Ray job."""
     return JOB_CONFIG_VARIABLE in os.environ

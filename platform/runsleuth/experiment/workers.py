@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 import ray
-import torch
 
+from runsleuth.cluster.gpus import Gpus, cluster_gpus, local_gpus
 from runsleuth.cluster.ray_private import local_cpus
 from runsleuth.errors import InputError
 from runsleuth.experiment import memory
@@ -13,6 +13,7 @@ from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.algorithms.description import Batch
 from runsleuth.experiment.env_keys import Vectorization
 from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.gpu_request import LARGEST_SHARED_FRACTION, check_cards_are_not_shared
 from runsleuth.experiment.memory_need import Use
 from runsleuth.experiment.schema import Experiment, Workers
 from runsleuth.experiment.source import EnvFacts
@@ -27,34 +28,109 @@ class Resources:
     """The machines on which an experiment will run."""
 
     cpus: float
-    gpus: float
+    gpus: float  # that Ray may give to learners, and that torch can use
     can_grow: bool  # a cluster that we joined may scale up, and this machine will not
     for_trial: bool = False  # the algorithm runs in a worker of Ray's, beside other trials
     node_memory: tuple[float, ...] = ()  # the bytes of each node of a cluster that we joined
+    gpu_fault: str | None = None  # why torch cannot use the other GPUs
+    trials: int = 1  # in the sweep
+    adds_nodes: bool = False  # an autoscaler rents nodes for the trials that wait
 
 
-def available_resources(joined: bool = False) -> Resources:
-    """Return the resources of the cluster that we have joined, or else this machine's."""
+def available_resources(joined: bool = False, *, with_gpus: bool = True) -> Resources:
+    """Return the resources of the cluster that we have joined, or else this machine's.
+
+    Counting the GPUs starts CUDA's driver, and takes seconds on a cluster. Without `with_gpus`, none are counted.
+    """
+    count_gpus = cluster_gpus if joined else local_gpus
+    gpus = count_gpus() if with_gpus else Gpus(0)
     if not joined:
-        return Resources(local_cpus(), torch.cuda.device_count(), can_grow=False)
-    total = ray.cluster_resources()
+        return Resources(local_cpus(), gpus.usable, can_grow=False, gpu_fault=gpus.fault)
+    cpus = ray.cluster_resources().get("CPU", 0)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     node_memory = tuple(node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes)
-    return Resources(total.get("CPU", 0), total.get("GPU", 0), can_grow=True, node_memory=node_memory)
+    return Resources(cpus, gpus.usable, can_grow=True, node_memory=node_memory, gpu_fault=gpus.fault)
+
+
+def asks_ray_for_gpus(workers: Workers) -> bool:
+    """Tell whether a single run may have remote learners on GPUs."""
+    return bool(workers.learners and workers.gpus_per_learner)
+
+
+def _ray_places_learners(workers: Workers, resources: Resources) -> bool:
+    return bool(workers.learners) or resources.for_trial
+
+
+def _gpus_in_reach(workers: Workers, resources: Resources) -> Gpus:
+    """Return the GPUs that the learners could have. One in this process has this machine's, not the cluster's."""
+    if _ray_places_learners(workers, resources):
+        return Gpus(resources.gpus, resources.gpu_fault)
+    return local_gpus()
+
+
+def _trials_at_once(workers: Workers, resources: Resources) -> int:
+    """Count the trials that could run side by side if they learned on CPUs."""
+    if resources.adds_nodes:
+        return resources.trials
+    cores_for_trial = 1 + workers.env_runners + workers.learners
+    with_room = max(int(resources.cpus // cores_for_trial), 1)
+    return min(with_room, resources.trials)
+
+
+def _auto_gpus(workers: Workers, resources: Resources) -> int:
+    """Give each learner a GPU, unless there are too few, or trials would have to take turns at them."""
+    learners_at_once = max(workers.learners, 1) * _trials_at_once(workers, resources)
+    return int(_gpus_in_reach(workers, resources).usable >= learners_at_once)
+
+
+def why_gpus_are_idle(asked: Workers, resolved: Workers, resources: Resources) -> str | None:
+    """Return a line for the user if `auto` has chosen the CPU although there is a GPU."""
+    if asked.gpus_per_learner != AUTO or resolved.gpus_per_learner:
+        return None
+    gpus = _gpus_in_reach(resolved, resources)
+    if gpus.fault:
+        return f"Learning is on the CPU: {gpus.fault}."
+    if not gpus.usable:
+        return None
+    if gpus.usable < resolved.learners:
+        return f"Learning is on the CPU: {resolved.learners} learners cannot share {gpus.usable:g} GPU."
+    remedy = "1" if resolved.learners > 1 else "1, or to a share such as 0.25"
+    return (
+        f"Learning is on the CPU, so that the trials need not take turns at {gpus.usable:g} GPU. "
+        f"To learn on a GPU, set workers.gpus_per_learner to {remedy}."
+    )
+
+
+def unusable_gpu_error(fault: str) -> InputError:
+    """Return the refusal of an experiment that asks for a GPU that torch cannot use."""
+    return InputError(f"workers.gpus_per_learner asks for a GPU, but {fault}. Mend that, or use auto or 0.")
+
+
+def gpus_held(share: float) -> float:
+    """Return how much of a card such a request keeps from others like it, which is all of it if two do not fit."""
+    return math.ceil(share) if share > LARGEST_SHARED_FRACTION else share
 
 
 def _gpus(workers: Workers, resources: Resources) -> float:
-    # With no remote learner the learning happens in this process, whatever the cluster has elsewhere.
-    present = resources.gpus if workers.learners or resources.for_trial else torch.cuda.device_count()
-    learners = max(workers.learners, 1)
+    """Return each learner's GPUs. `workers.env_runners` must be resolved already."""
     if workers.gpus_per_learner == AUTO:
-        return int(present >= learners)
-    needed = workers.gpus_per_learner * learners
-    if needed > present and not ((workers.learners or resources.for_trial) and resources.can_grow):
-        raise InputError(
-            f"workers.gpus_per_learner asks for {needed:g} GPU in all, and this machine has {present:g}. Use auto or 0."
-        )
-    return float(workers.gpus_per_learner) if workers.gpus_per_learner % 1 else int(workers.gpus_per_learner)
+        return _auto_gpus(workers, resources)
+    if not workers.gpus_per_learner:
+        return 0
+    check_cards_are_not_shared(workers)
+    share: float = min(workers.gpus_per_learner, 1)  # `check_gpu_request` lets only a resumed run ask for more.
+    needed = gpus_held(share) * max(workers.learners, 1)
+    gpus = _gpus_in_reach(workers, resources)
+    if needed <= gpus.usable:
+        return share
+    if gpus.fault:
+        raise unusable_gpu_error(gpus.fault)
+    if resources.can_grow and _ray_places_learners(workers, resources):
+        return share
+    raise InputError(
+        f"workers.gpus_per_learner asks for {needed:g} GPU in all, and torch sees {gpus.usable:g} on this machine. "
+        "Use auto or 0."
+    )
 
 
 def _runners(experiment: Experiment, batch: Batch, resources: Resources) -> int:
@@ -125,12 +201,9 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
     """Return the experiment with no `auto` left. Raise `InputError` if it cannot run on these resources."""
     batch = algorithm_of(experiment).batch(experiment, facts)
     runners = _runners(experiment, batch, resources)
-    chosen = {
-        "env_runners": runners,
-        "envs_per_runner": _envs(experiment, batch, runners),
-        "gpus_per_learner": _gpus(experiment.workers, resources),
-    }
-    resolved = experiment.workers.model_copy(update=chosen)
+    sampling = {"env_runners": runners, "envs_per_runner": _envs(experiment, batch, runners)}
+    resolved = experiment.workers.model_copy(update=sampling)
+    resolved = resolved.model_copy(update={"gpus_per_learner": _gpus(resolved, resources)})
     experiment = experiment.model_copy(update={"workers": resolved})
     if experiment.env:
         experiment = _resolve_vectorization(experiment, facts, resources)

@@ -10,9 +10,22 @@ from runsleuth.cluster.session import joins_cluster, ray_session, user_is_connec
 from runsleuth.experiment.algorithms import algorithm_of
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.source import EnvFacts
-from runsleuth.experiment.workers import Resources, available_resources, resolve_workers, worker_bundles
+from runsleuth.experiment.workers import (
+    Resources,
+    asks_ray_for_gpus,
+    resolve_workers,
+    why_gpus_are_idle,
+    worker_bundles,
+)
 from runsleuth.launch.interrupts import StopRequest, terminating_as_interrupt
-from runsleuth.launch.readiness import await_resources, check_nodes, explaining_wait, joined_cluster
+from runsleuth.launch.readiness import (
+    await_resources,
+    check_added_gpus,
+    check_nodes,
+    counted_resources,
+    explaining_wait,
+    joined_cluster,
+)
 from runsleuth.launch.run_record import record_start, recording_failure
 from runsleuth.launch.trainer import Row, Surroundings, Training
 from runsleuth.launch.watchers import RunWatcher
@@ -59,13 +72,15 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
     with ExitStack() as stack:
         if not user_is_connected():
             stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
-        resources = available_resources(joins)
+        asked = experiment.workers
+        resources = counted_resources(joins, watcher.say, with_gpus=asks_ray_for_gpus(asked))
         experiment = resolve_workers(experiment, facts, resources)
         if _needs_ray(experiment):
             stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
         stack.enter_context(terminating_as_interrupt())
         if joins:
             await_resources(worker_bundles(experiment, resources), watcher.say)
+            check_added_gpus(worker_bundles(experiment, resources), resources)
         has_remote_workers = experiment.workers.env_runners or experiment.workers.learners
         if has_remote_workers and (joins or experiment.ray_runtime_env()):
             check_nodes(experiment, None, watcher.say)
@@ -76,6 +91,9 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
         record_start(run, experiment, iteration, env=facts.provenance)
         watcher.started(experiment, facts, mirror.location)
+        gpu_notice = why_gpus_are_idle(asked, experiment.workers, resources)
+        if gpu_notice:
+            watcher.say(gpu_notice)
         stop = StopRequest()
         with explaining_wait("Waiting for the workers to start", watcher.say):
             training = Training(experiment, facts, run, checkpoint, Surroundings(resources, watcher.say, stop.is_made))

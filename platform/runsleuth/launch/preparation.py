@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from runsleuth.agents.architecture import has_own_network
 from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked
+from runsleuth.experiment.gpu_request import check_gpu_request
 from runsleuth.experiment.loader import load_experiment, revise
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.schema import Experiment
@@ -129,6 +130,7 @@ def open_run(
             _warn_of_changed_data(record, experiment)
         elif experiment is None or facts is None:
             raise InputError(f"{mirror.path} holds no run to resume. Name an experiment file, or leave out --resume.")
+        check_gpu_request(experiment.workers, has_begun=run.exists())
         # These refuse early. Whoever goes on from the checkpoint gives the warnings.
         checkpoint = resume_point(run, warn=lambda _: None)
         if checkpoint is None:
@@ -178,6 +180,8 @@ def open_sweep(
         record = read_sweep(mirror.path)
         if record:
             _check_stored(mirror.path / SWEEP_FILE, record.experiment)
+        for trial_settings in experiments:
+            check_gpu_request(trial_settings.workers, has_begun=record is not None)
         trials = known_trials(experiment, record)
         if record:
             check_same_sweep(experiment, trials, record, places.project_folders(mirror))

@@ -11,13 +11,14 @@ from pyarrow import fs
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from runsleuth.cluster.gpus import cluster_gpus
 from runsleuth.cluster.ray_private import autoscaler_refuses, autoscales
-from runsleuth.cluster.session import job_runtime_env, ray_session, user_is_connected
+from runsleuth.cluster.session import job_runtime_env, node_is_alive, ray_session, user_is_connected
 from runsleuth.environments.parts import find_part
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.experiment.named_parts import named_parts
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.workers import Bundle
+from runsleuth.experiment.workers import Bundle, Resources, available_resources, gpus_held, unusable_gpu_error
 from runsleuth.launch.jobs.cargo import DRIVER_LIMIT
 from runsleuth.launch.jobs.shipment import Say, packed
 from runsleuth.runs.storage import Location
@@ -78,6 +79,26 @@ def explaining_wait(what: str, say: Say) -> Iterator[None]:
         reminder.join()
 
 
+def counted_resources(joined: bool, say: Say, *, with_gpus: bool) -> Resources:
+    """Return the available resources, and explain the wait if the nodes are slow to answer."""
+    with explaining_wait("Waiting for torch to look at the GPUs", say):
+        return available_resources(joined, with_gpus=with_gpus)
+
+
+def check_added_gpus(bundles: Sequence[Bundle], counted: Resources) -> None:
+    """Raise `InputError` if the bundles may be given a GPU that came after the count, and that torch cannot use."""
+    needs_gpus = any("GPU" in bundle for bundle in bundles)
+    if needs_gpus and ray.cluster_resources().get("GPU", 0) > counted.gpus:
+        fault = cluster_gpus().fault
+        if fault:
+            raise unusable_gpu_error(fault)
+
+
+def _held(bundle: Bundle) -> Bundle:
+    """Return what the bundle keeps from others like it. Ray never pieces a share together from two cards."""
+    return bundle | {"GPU": gpus_held(bundle.get("GPU", 0))}
+
+
 def _has_room(node: Mapping[str, float], bundle: Bundle) -> bool:
     return all(node.get(kind, 0) >= amount - ROUNDING_ERROR for kind, amount in bundle.items())
 
@@ -98,10 +119,11 @@ def await_resources(bundles: Sequence[Bundle], say: Say) -> None:
     """Return once the cluster has room for all the bundles at once, and refuse if it never can."""
     if not bundles:
         return
-    totals = {kind: sum(bundle.get(kind, 0) for bundle in bundles) for kind in RESOURCE_KINDS}
+    held = [_held(bundle) for bundle in bundles]
+    totals = {kind: sum(bundle.get(kind, 0) for bundle in held) for kind in RESOURCE_KINDS}
     needed = f"the workers need {_amounts(totals)} at once"
     present = f"the cluster has {_amounts(ray.cluster_resources())}"
-    needs_nodes = not _fit_on_present_nodes(bundles)
+    needs_nodes = not _fit_on_present_nodes(held)
     if needs_nodes:
         if not autoscales():
             raise InputError(f'{needed}, and {present} and does not autoscale. Ask for less under "workers".')
@@ -157,10 +179,6 @@ def _marker_file(storage: Location | None) -> Iterator[Location | None]:
         store.delete_file(marker.path)
 
 
-def _is_alive(node_id: str) -> bool:
-    return any(node["Alive"] and node["NodeID"] == node_id for node in ray.nodes())
-
-
 def check_nodes(experiment: Experiment, storage: Location | None, say: Say) -> None:
     """Raise `InputError` unless each node that could take a worker can make the env, and see `storage` if given."""
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
@@ -172,7 +190,7 @@ def check_nodes(experiment: Experiment, storage: Location | None, say: Say) -> N
             try:
                 problem = ray.get(answer, timeout=PATIENCE_SECONDS)
             except RayError as error:
-                if not _is_alive(node["NodeID"]):
+                if not node_is_alive(node["NodeID"]):
                     continue  # It has just been taken away, and will run nothing.
                 lines = [line for line in str(error).splitlines() if line.strip()]
                 problem = f"{type(error).__name__}: {lines[-1]}"

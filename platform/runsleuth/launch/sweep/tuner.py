@@ -8,7 +8,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -19,12 +19,13 @@ from ray import tune
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import Searcher
 
+from runsleuth.cluster.ray_private import autoscales
 from runsleuth.cluster.session import joins_cluster, ray_session
 from runsleuth.errors import InputError
 from runsleuth.experiment.schema import Experiment
-from runsleuth.experiment.workers import available_resources, trial_bundles
+from runsleuth.experiment.workers import Resources, trial_bundles, why_gpus_are_idle
 from runsleuth.launch.interrupts import handling_signals, terminating_as_interrupt
-from runsleuth.launch.readiness import await_resources, check_nodes, joined_cluster
+from runsleuth.launch.readiness import await_resources, check_added_gpus, check_nodes, counted_resources, joined_cluster
 from runsleuth.launch.resume_rules import is_over
 from runsleuth.launch.sweep.admission import RETRIES, Admission, Config, Preflights, StatusRecorder
 from runsleuth.launch.sweep.plan import is_searched, plan, sweep_of, trial_experiment, trials_of_setting
@@ -179,6 +180,25 @@ def _warn_of_distortion(experiment: Experiment, watcher: SweepWatcher) -> None:
         watcher.say(warning)
 
 
+def _resources(experiments: Iterable[Experiment], trials: int, joins: bool, watcher: SweepWatcher) -> Resources:
+    """Return what the sweep's trials have to share."""
+    with_gpus = any(experiment.workers.gpus_per_learner for experiment in experiments)
+    resources = counted_resources(joins, watcher.say, with_gpus=with_gpus)
+    adds_nodes = joins and resources.gpus > 0 and autoscales()  # It matters only in choosing between GPUs and CPUs.
+    return replace(resources, for_trial=True, trials=trials, adds_nodes=adds_nodes)
+
+
+def _explain_idle_gpus(trials: Sequence[PlannedTrial], admission: Admission, watcher: SweepWatcher) -> None:
+    """Say why `auto` has left the GPUs idle, once for each reason."""
+    one_for_setting = {repr(trial.values): trial for trial in trials if trial.name in admission.resolved}
+    notices = set()
+    for trial in one_for_setting.values():
+        asked = trial_experiment(admission.experiment, trial.seed, trial.values).workers
+        notices.add(why_gpus_are_idle(asked, admission.resolved[trial.name].workers, admission.resources))
+    for notice in sorted(filter(None, notices)):
+        watcher.say(notice)
+
+
 def sweep(
     experiment: Experiment, planned: list[PlannedTrial], mirror: Mirror, address: str | None, watcher: SweepWatcher
 ) -> None:
@@ -219,7 +239,7 @@ def sweep(
         # Check that the sweep can run, before anything is written.
         if joins:
             stack.enter_context(joined_cluster(address, [experiment, *experiments.values()]))
-        resources = replace(available_resources(joins), for_trial=True)
+        resources = _resources(experiments.values(), len(seeds), joins, watcher)
         context = SweepContext(experiment.without_secrets(), location, resources, seeds)
         preflights = Preflights(context, experiment)
         usable = preflights.first_usable([*trials, *examples])
@@ -227,11 +247,13 @@ def sweep(
         stack.enter_context(terminating_as_interrupt())
         if joins:
             await_resources(trial_bundles(usable, resources), watcher.say)
+            check_added_gpus(trial_bundles(usable, resources), resources)
             check_nodes(usable.without_secrets(), location, watcher.say)
 
         # Record the plan and each trial, and run those that can start.
         admission = Admission(experiment, mirror, resources, preflights, recorder, list(planned))
         configs = admission.admit(trials)
+        _explain_idle_gpus(trials, admission, watcher)
         if joins and configs:  # The sweep may vary the workers.
             await_resources(max((config["bundles"] for config in configs), key=len), watcher.say)
         searcher = TrialSource(search, admission, configs) if search else None

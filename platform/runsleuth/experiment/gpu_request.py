@@ -1,0 +1,36 @@
+"""Refuses a `workers.gpus_per_learner` that no machine could honour.
+
+These are not rules of the schema, since a stored run that has such a value must still be read.
+"""
+
+from runsleuth.errors import InputError
+from runsleuth.experiment.fields import AUTO
+from runsleuth.experiment.schema import Workers
+from runsleuth.files import warn_of_damage
+
+LARGEST_SHARED_FRACTION = 0.5  # Ray cannot fit two larger requests on one card.
+
+
+def check_cards_are_not_shared(workers: Workers) -> None:
+    """Raise `InputError` if Ray could put two of one run's learners on the same card."""
+    share = workers.gpus_per_learner
+    if share != AUTO and workers.learners > 1 and 0 < share <= LARGEST_SHARED_FRACTION:
+        raise InputError(
+            f"workers.gpus_per_learner of {share:g} lets two of the {workers.learners} learners share a GPU, "
+            "which NCCL refuses. Give each learner 1, or use one learner."
+        )
+
+
+def check_gpu_request(workers: Workers, *, has_begun: bool = False) -> None:
+    """Raise `InputError` for two learners on one card, or for several cards for one learner.
+
+    A run or sweep that has begun may have done so with several cards. It is warned, and goes on with one.
+    """
+    check_cards_are_not_shared(workers)
+    cards = workers.gpus_per_learner
+    if cards == AUTO or cards <= 1:
+        return
+    fault = f"workers.gpus_per_learner is {cards}, and a learner computes on one GPU"
+    if not has_begun:
+        raise InputError(f"{fault}. To use {cards}, set it to 1 and workers.learners to {cards}.")
+    warn_of_damage(f"{fault}, so each is given one.")
