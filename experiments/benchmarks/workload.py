@@ -54,6 +54,10 @@ class Setup:
     regime: Regime = LARGE
 
     def __str__(self) -> str:
-        envs = f"{self.envs} envs" if self.is_native else f"{self.envs} single envs"
+        envs = _counted(self.envs, "env" if self.is_native else "single env")
         remote = f", {self.runners} remote" if self.runners else ""
-        return f"{envs}, {self.threads} threads{remote}"
+        return f"{envs}, {_counted(self.threads, 'thread')}{remote}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -26,6 +26,7 @@ from runsleuth.rllib.callback_state import runner_state, send_totals
 from runsleuth.rllib.module_base import STATE, PolicyModule
 from runsleuth.rllib.runner_base import ACTION_STREAM, TRAINING_ENV_STREAM, AdaptedRunner, RunnerConfig, runner_options
 from runsleuth.rllib.shipments import Shipment, Table, shipped
+from runsleuth.rllib.small_actor import SmallActor
 from runsleuth.rllib.tally import ArrayTally, Totals
 
 Array = NDArray[Any]
@@ -151,7 +152,7 @@ class ArrayEnvRunner(AdaptedRunner):
                     observations = envs.await_observations(group)
                     if wanted > 0:
                         state = None if self._state is None else self._state[group]
-                        choices.append(choose(self.module, Sight.of(observations), state, self._rng))
+                        choices.append(self._choose(steps, Sight.of(observations), state))
                         envs.send_actions(group, to_envs(choices[-1].actions.numpy()))
                 self._record_step(steps, envs.latest_step())
                 if choices:
@@ -182,9 +183,16 @@ class ArrayEnvRunner(AdaptedRunner):
         """Sample each env's action for the present observation, append it to `steps`, and return it."""
         if self._state is None and self.module.initial_state is not None:
             self._state = self.module.initial_state.expand(self.num_envs, -1)
-        choice = choose(self.module, self._sight, self._state, self._rng)
+        choice = self._choose(steps, self._sight, self._state)
         self._record_choice(steps, choice)
         return choice.actions.numpy()
+
+    def _choose(self, steps: Steps, sight: Sight, state: torch.Tensor | None) -> Choice:
+        if not steps.actions:  # The weights may have changed since the last stretch of play.
+            self._small_actor = SmallActor.of(self.module, self.num_envs)
+        if self._small_actor is None:
+            return choose(self.module, sight, state, self._rng)
+        return self._small_actor.choose(sight, self._rng)
 
     def _record_choice(self, steps: Steps, choice: Choice) -> None:
         """Append the actions for the present observation, and move the memory on."""

@@ -1,0 +1,58 @@
+"""Samples the built-in dense policy's actions for a few envs in numpy, whose calls cost a fraction of torch's."""
+
+import numpy as np
+import torch
+
+from runsleuth.agents.architecture import NORMALIZED_LIMIT, VARIANCE_FLOOR
+from runsleuth.nn.distributions import ILLEGAL_LOGIT
+from runsleuth.rllib.acting import Choice, Sight
+from runsleuth.rllib.module import ActorCritic
+from runsleuth.rllib.module_base import PolicyModule
+
+MOST_ENVS = 16  # Beyond this the products outweigh the calls, and numpy's threads would compete with torch's.
+
+
+class SmallActor:
+    """Chooses as `acting.choose` does, from the same draws. It holds until the module is given new weights."""
+
+    @staticmethod
+    def of(module: PolicyModule, envs: int) -> "SmallActor | None":
+        """Return the actor, or None if the module or the number of envs needs torch."""
+        if type(module) is not ActorCritic or module.encoder is not None or module.policy_memory is not None:
+            return None
+        return SmallActor(module) if envs <= MOST_ENVS and not module.counts else None
+
+    def __init__(self, module: ActorCritic) -> None:
+        layers = module.policy.linears
+        self._layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers]
+        self._is_tanh = module.policy.activation == "tanh"
+        self._log_std = None if module.log_std is None else module.log_std.detach().numpy()
+        self._mean = None
+        moments = module.observation_moments
+        if moments is not None:
+            self._mean = moments.mean.float().numpy()
+            self._scale = (moments.variance + VARIANCE_FLOOR).rsqrt().float().numpy()
+
+    def choose(self, sight: Sight, rng: np.random.Generator) -> Choice:
+        """Sample an action for each env."""
+        rows = len(sight.observations)
+        features = sight.observations.reshape(rows, -1).astype(np.float32, copy=False)
+        if self._mean is not None:
+            features = ((features - self._mean) * self._scale).clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
+        hidden = features
+        for weight, bias in self._layers[:-1]:
+            hidden = hidden.dot(weight) + bias
+            hidden = np.tanh(hidden) if self._is_tanh else np.maximum(hidden, 0)
+        weight, bias = self._layers[-1]
+        inputs = hidden.dot(weight) + bias
+
+        if self._log_std is not None:
+            actions = inputs + np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)
+            inputs = np.concatenate([inputs, self._log_std[None].repeat(rows, axis=0)], axis=1)
+        else:
+            if sight.mask is not None:
+                inputs[~sight.mask] = ILLEGAL_LOGIT
+            cumulative = np.exp(inputs - inputs.max(axis=1, keepdims=True)).cumsum(axis=1)
+            uniform = 1 - rng.random((rows, 1), np.float32)
+            actions = (cumulative < uniform * cumulative[:, -1:]).sum(axis=1)
+        return Choice(torch.from_numpy(actions), torch.from_numpy(inputs), torch.from_numpy(features), None)
