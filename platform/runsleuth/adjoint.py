@@ -61,7 +61,6 @@ class AdjointStats:
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self._on_host = AdjointTotals()  # what the short cut for CPUs has counted, or another device before this one
-        self._has_device_rows = False
         self._start_on(device)
 
     def _start_on(self, device: torch.device | str) -> None:
@@ -77,8 +76,6 @@ class AdjointStats:
 
     def totals(self) -> AdjointTotals:
         """Return the sums and counts of all rows so far. This waits for the device."""
-        if not self._has_device_rows:
-            return self._on_host
         rows, clipped, nonfinite = self._counts.tolist()
         on_device = AdjointTotals(
             rows=rows,
@@ -102,7 +99,6 @@ class AdjointStats:
         if peak.device != self._counts.device:
             self._on_host = self.totals()
             self._start_on(peak.device)
-        self._has_device_rows = True
         flags = torch.stack([torch.ones_like(finite), clipped, ~finite])
         if counted is not None:
             flags = flags & counted

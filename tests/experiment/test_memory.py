@@ -20,8 +20,13 @@ from slate_logs import sorting_logs
 GB = 10**9
 ONE_MACHINE = Resources(cpus=1, gpus=0, can_grow=False)
 BATCH = "training.train_batch_size_per_learner"
-# A runner passes its 4,096 rows through this layer at once, which takes 1.6 GB.
+# Passing 4,096 rows through this layer at once takes 1.6 GB.
 WIDE = ["model.hidden=[100000]", f"{BATCH}=4096"]
+
+
+def wide_on(runners):
+    """Return the settings under which so many runners share 4,096 envs. With 0 the driver has them all."""
+    return [*WIDE, f"workers.env_runners={runners}", f"workers.envs_per_runner={4096 // max(runners, 1)}"]
 
 
 def experiment_file(folder, kind, **keys):
@@ -94,19 +99,19 @@ def test_a_batch_of_slates_takes_no_more_than_the_logs_have(tmp_path):
     ],
 )
 def test_a_cgroups_limit_holds_wherever_above_the_process_it_is_set(tmp_path, cgroups, membership, files):
-    resolve(tmp_path, "ppo", WIDE)
+    resolve(tmp_path, "ppo", wide_on(0))
     cgroups(membership, files)
     with pytest.raises(InputError, match=r"at least 1\.7 GB of memory, and this container or cgroup allows 1\.0 GB"):
-        resolve(tmp_path, "ppo", WIDE)
+        resolve(tmp_path, "ppo", wide_on(0))
 
 
 def test_ulimit_holds_for_each_process_and_not_for_their_sum(tmp_path):
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + GB, before[1]))
     try:
-        resolve(tmp_path, "ppo", [*WIDE, "workers.env_runners=4"])
+        resolve(tmp_path, "ppo", wide_on(4))
         with pytest.raises(InputError, match="ulimit -v leaves a process"):
-            resolve(tmp_path, "ppo", WIDE)
+            resolve(tmp_path, "ppo", wide_on(0))
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
@@ -136,17 +141,17 @@ def test_on_a_joined_cluster_the_workers_are_held_to_the_nodes_and_the_driver_to
     cgroups("0::/\n", {"memory.max": GB})
     large = replace(joined, node_memory=(GB / 2, 2 * GB))
     small = replace(joined, node_memory=(GB, GB / 2))
-    resolve(tmp_path, "ppo", [*WIDE, "workers.env_runners=1"], large)
-    resolve(tmp_path, "ppo", WIDE, replace(large, for_trial=True))
+    resolve(tmp_path, "ppo", wide_on(1), large)
+    resolve(tmp_path, "ppo", wide_on(0), replace(large, for_trial=True))
     with pytest.raises(InputError, match="cgroup allows"):
-        resolve(tmp_path, "ppo", WIDE, large)
+        resolve(tmp_path, "ppo", wide_on(0), large)
     with pytest.raises(InputError, match=r"largest node has 1\.0 GB"):
-        resolve(tmp_path, "ppo", [*WIDE, "workers.env_runners=1"], small)
+        resolve(tmp_path, "ppo", wide_on(1), small)
     with pytest.raises(InputError, match=r"the cluster has 1\.5 GB"):
-        resolve(tmp_path, "ppo", [*WIDE, "workers.env_runners=2"], small)
+        resolve(tmp_path, "ppo", wide_on(2), small)
 
     monkeypatch.setattr(memory, "autoscales", lambda: True)
-    resolve(tmp_path, "ppo", [*WIDE, "workers.env_runners=1"], small)
+    resolve(tmp_path, "ppo", wide_on(1), small)
     with pytest.raises(InputError, match="no node that the autoscaler could add"):
         resolve(tmp_path, "ppo", [f"{BATCH}=1e13"], replace(small, for_trial=True))
 

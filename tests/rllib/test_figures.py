@@ -45,8 +45,9 @@ def test_the_gradient_norm_is_the_one_before_its_clip(tmp_path, grad_clip):
     training = {"lr": 0, "minibatch_size": 128, "grad_clip": grad_clip}
     with running(tmp_path, "CartPole-v1", training=training) as algorithm:
         reported = result_row(algorithm.train())["learner/grad_norm"]
-        [reply] = algorithm.learner_group.foreach_learner(lambda learner: learner.network)
-    left = torch.cat([parameter.grad.flatten() for parameter in reply.get().parameters()]).norm().item()
+        [reply] = algorithm.learner_group.foreach_learner(lambda learner: learner.get_optimizer().state)
+    # After one step, Adam's running mean is a tenth of the gradient that it was given.
+    left = 10 * torch.cat([slots["exp_avg"].flatten() for slots in reply.get().values()]).norm().item()
     assert left == pytest.approx(grad_clip or reported, rel=1e-3)
     assert reported > 1
 
