@@ -163,3 +163,23 @@ def test_a_sound_env_is_given_time_to_close(tmp_path, monkeypatch):
     path = write_experiment(tmp_path, "foreign_envs:SlowToClose", {"file": str(tmp_path / "training")}, **keys)
     train(path, tmp_path / "run")
     assert [(tmp_path / name).read_text() for name in ("training", "evaluation")] == ["whole", "whole"]
+
+
+STOPPED_AT_EXIT = """
+from runsleuth.environments.hangs import watching_env
+
+def training():
+    try:
+        yield
+    finally:
+        with watching_env("toy", 60):
+            print("closed")
+
+unfinished = training()
+next(unfinished)
+"""
+
+
+def test_envs_can_be_closed_while_python_exits():
+    finished = subprocess.run([sys.executable, "-c", STOPPED_AT_EXIT], capture_output=True, text=True, timeout=60)
+    assert (finished.stdout, finished.stderr) == ("closed\n", "")

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from runsleuth.adjoint import AdjointStats, clip_sample_adjoints
-from runsleuth.nn import distributions
+from runsleuth.nn import distributions, stacked
 from runsleuth.nn.dense import Dense
 from runsleuth.nn.fused_ppo import FusedPPO, StepSettings
 from runsleuth.nn.objectives import standardized
@@ -86,14 +87,16 @@ def gradients_both_ways(networks, features, batch, coefficients, limit):
     rows=st.sampled_from([1, 33]),
     limit=st.sampled_from([0, 0.3, math.inf]),
     terms=st.tuples(st.sampled_from([0, 0.1]), st.sampled_from([0, 0.2]), st.sampled_from([None, 0.2])),
+    most_padded=st.sampled_from([OUTPUTS - 1, OUTPUTS]),
 )
-def test_the_gradient_and_the_clips_statistics_are_autograds(kind, hidden, activation, rows, limit, terms):
+def test_the_gradient_and_the_clips_statistics_are_autograds(kind, hidden, activation, rows, limit, terms, most_padded):
     torch.manual_seed(0)
     entropy, barrier, value_range = terms
     barrier = barrier if kind in ("categorical", "masked") else 0
     coefficients = PPOCoefficients(0.2, 1.5, 0.7, entropy, barrier, value_range)
     networks = Networks(kind, hidden, activation)
-    found, expected, _ = gradients_both_ways(networks, *networks.sample(rows), coefficients, limit)
+    with mock.patch.object(stacked, "MOST_PADDED_OUTPUTS", most_padded):
+        found, expected, _ = gradients_both_ways(networks, *networks.sample(rows), coefficients, limit)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
 

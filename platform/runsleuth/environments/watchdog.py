@@ -8,6 +8,7 @@ outermost guard's last resort runs, in the watching thread.
 import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -89,8 +90,10 @@ def guarded(
     """Run a block until `check` returns an error, and then raise that error from the block.
 
     Both functions are called in another thread. Only the main thread takes signals, so elsewhere nothing is guarded.
+    Nor is anything once Python has begun to exit, when a new thread would be awaited for ever.
     """
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGURG"):
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or sys.is_finalizing() or not hasattr(signal, "SIGURG"):
         yield
         return
     guard = _Guard(check, last_resort, due_since=time.monotonic())

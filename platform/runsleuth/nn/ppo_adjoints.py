@@ -78,8 +78,10 @@ def multi_categorical_adjoint(
     logits: Tensor, batch: Batch, coefficients: PPOCoefficients, counts: Sequence[int]
 ) -> tuple[Tensor, PolicyTerms]:
     """Do the same for an action of several choices. Autograd takes this step, since choices differ in size."""
-    with torch.enable_grad():
-        rows = logits.T.requires_grad_()
+    with torch.inference_mode(False), torch.enable_grad():
+        # Autograd takes no tensor that was made in inference mode, and takes a copy of one.
+        batch = {name: column.clone() for name, column in batch.items()}
+        rows = logits.T.clone().requires_grad_()
         inputs = masked(rows, batch["action_mask"]) if "action_mask" in batch else rows
         terms = policy_terms(inputs, batch, coefficients, counts)
         # The value loss has no part in this adjoint, so any values will do.

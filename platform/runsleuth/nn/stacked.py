@@ -15,15 +15,26 @@ from runsleuth.nn.dense import Dense, tanh_of_half_
 from runsleuth.nn.torch_private import activation_adjoint
 
 NETWORKS = 2  # the policy, and then the value
+# Up to this many outputs, the value's head is padded with zeros to the policy's size, and the two are one product.
+# Each core then keeps to one network's activations. Beyond it, the padding would cost more than that saves.
+MOST_PADDED_OUTPUTS = 16
 
 
 class Layer(NamedTuple):
     """Holds views of one layer's part of the flat weights, and of the flat gradient."""
 
-    weight: Tensor  # [networks, inputs, outputs] in a hidden layer, and [outputs, inputs] in a head
-    bias: Tensor  # [networks, 1, outputs] in a hidden layer, and [outputs, 1] in a head
+    weight: Tensor  # [networks, inputs, outputs] in a hidden layer, and [networks, outputs, inputs] in a head
+    bias: Tensor  # [networks, 1, outputs] in a hidden layer, and [networks, outputs, 1] in a head
     weight_gradient: Tensor
     bias_gradient: Tensor
+
+
+class _Buffers(NamedTuple):
+    """Holds room for one pass over some number of rows. New memory would cost page faults."""
+
+    outputs: list[Tensor]  # of each hidden layer
+    adjoints: list[Tensor]  # of those outputs
+    head_adjoints: list[Tensor]
 
 
 class StackedNetworks:
@@ -40,72 +51,94 @@ class StackedNetworks:
             self.parameters += [of_policy.weight, of_value.weight, of_policy.bias, of_value.bias]
             outputs, inputs = of_policy.weight.shape
             self._shapes += [(NETWORKS, inputs, outputs), (NETWORKS, 1, outputs)]
-        for head in (policy.linears[-1], value.linears[-1]):
-            self.parameters += [head.weight, head.bias]
-            self._shapes += [(head.out_features, head.in_features), (head.out_features, 1)]
+        self._depth = len(policy.linears) - 1
+
+        of_policy, of_value = policy.linears[-1], value.linears[-1]
+        self.parameters += [of_policy.weight, of_policy.bias, of_value.weight, of_value.bias]
+        outputs, inputs = of_policy.weight.shape
+        head_sizes = [(NETWORKS, outputs)] if outputs <= MOST_PADDED_OUTPUTS else [(1, outputs), (1, 1)]
+        for networks, size in head_sizes:
+            self._shapes += [(networks, size, inputs), (networks, size, 1)]
+        self._head_count = len(head_sizes)
         if log_std is not None:
             self.parameters.append(log_std)
             self._shapes.append((len(log_std), 1))
 
-        self.weights = self.parameters[0].new_zeros(sum(parameter.numel() for parameter in self.parameters))
+        self.weights = self.parameters[0].new_zeros(sum(map(math.prod, self._shapes)))
         self.gradient = torch.zeros_like(self.weights)
         weights = _views(self.weights, self._shapes)
         gradients = _views(self.gradient, self._shapes)
         self.log_std = None if log_std is None else weights.pop()
         self.log_std_gradient = None if log_std is None else gradients.pop()
-        layers = map(Layer, weights[::2], weights[1::2], gradients[::2], gradients[1::2])
-        *self.hidden, self.policy_head, self.value_head = layers
-        self._buffers: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by the number of rows
+        layers = list(map(Layer, weights[::2], weights[1::2], gradients[::2], gradients[1::2]))
+        self.hidden = layers[: self._depth]
+        self.heads = layers[self._depth :]  # one for both networks, or one for each
+        self._buffers: dict[int, _Buffers] = {}  # by the number of rows
         self._layer_inputs: list[Tensor] = []  # of the latest forward pass
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return views of a flat tensor, in the order and the shapes of `parameters`."""
-        parts: list[Tensor] = []
-        for view in _views(flat, self._shapes):
-            parts += view.mT.unbind() if view.ndim == 3 else [view]
+        views = _views(flat, self._shapes)
+        first_head = 2 * self._depth
+        after_heads = first_head + 2 * self._head_count
+        heads = views[first_head:after_heads]
+        parts = [part for view in views[:first_head] for part in view.mT.unbind()]
+        parts += [view[0] for view in heads[:2]]  # the policy's weight and bias
+        parts += [view[-1, :1] for view in heads[-2:]]  # the value's
+        parts += views[after_heads:]
         return [part.view_as(parameter) for part, parameter in zip(parts, self.parameters, strict=True)]
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the policy's outputs as [outputs, rows], and the values as [rows]. `features` is [rows, features]."""
         inputs = features.expand(NETWORKS, -1, -1)
         self._layer_inputs = [inputs]
-        for layer, (outputs, _) in zip(self.hidden, self._buffers_for(features.shape[0]), strict=True):
+        for layer, outputs in zip(self.hidden, self._buffers_for(features.shape[0]).outputs, strict=True):
             if self.activation == "tanh":
                 inputs = tanh_of_half_(torch.baddbmm(layer.bias, inputs, layer.weight, beta=2, alpha=2, out=outputs))
             else:
                 inputs = torch.baddbmm(layer.bias, inputs, layer.weight, out=outputs).relu_()
             self._layer_inputs.append(inputs)
-        of_policy, of_value = inputs.mT.unbind()
-        policy_outputs = torch.addmm(self.policy_head.bias, self.policy_head.weight, of_policy)
-        values = torch.addmm(self.value_head.bias, self.value_head.weight, of_value)
-        return policy_outputs, values[0]
+        of_heads = [
+            torch.baddbmm(head.bias, head.weight, head_inputs)
+            for head, head_inputs in zip(self.heads, self._for_each_head(inputs.mT), strict=True)
+        ]
+        return of_heads[0][0], of_heads[-1][-1, 0]
 
     def backward(self, policy_adjoint: Tensor, value_adjoint: Tensor) -> None:
-        """Write every layer's gradient, from the adjoints of what `forward` has just returned."""
-        buffers = self._buffers_for(value_adjoint.shape[0])
-        heads = ((self.policy_head, policy_adjoint), (self.value_head, value_adjoint[None]))
-        for network, (head, adjoint) in enumerate(heads):
-            torch.mm(adjoint, self._layer_inputs[-1][network], out=head.weight_gradient)
-            torch.sum(adjoint, dim=1, keepdim=True, out=head.bias_gradient)
-            if buffers:
-                torch.mm(adjoint.T, head.weight, out=buffers[-1][1][network])
+        """Write every layer's gradient of the mean loss, from each row's adjoint of what `forward` just returned."""
+        rows = value_adjoint.shape[0]
+        buffers = self._buffers_for(rows)
+        torch.div(policy_adjoint, rows, out=buffers.head_adjoints[0][0])
+        torch.div(value_adjoint, rows, out=buffers.head_adjoints[-1][-1, 0])
+        head_inputs = self._for_each_head(self._layer_inputs[-1])
+        for index, (head, adjoint) in enumerate(zip(self.heads, buffers.head_adjoints, strict=True)):
+            torch.bmm(adjoint, head_inputs[index], out=head.weight_gradient)
+            torch.sum(adjoint, dim=2, keepdim=True, out=head.bias_gradient)
+            if self.hidden:
+                torch.bmm(adjoint.mT, head.weight, out=self._for_each_head(buffers.adjoints[-1])[index])
 
-        for depth in reversed(range(len(self.hidden))):
+        for depth in reversed(range(self._depth)):
             layer = self.hidden[depth]
-            outputs, adjoint = buffers[depth]
-            activation_adjoint(adjoint, outputs, self.activation)
+            adjoint = buffers.adjoints[depth]
+            activation_adjoint(adjoint, buffers.outputs[depth], self.activation)
             torch.bmm(self._layer_inputs[depth].mT, adjoint, out=layer.weight_gradient)
             torch.sum(adjoint, dim=1, keepdim=True, out=layer.bias_gradient)
             if depth > 0:
-                torch.bmm(adjoint, layer.weight.mT, out=buffers[depth - 1][1])
+                torch.bmm(adjoint, layer.weight.mT, out=buffers.adjoints[depth - 1])
 
-    def _buffers_for(self, rows: int) -> list[tuple[Tensor, Tensor]]:
-        """Return room for each hidden layer's outputs and their adjoint. New memory would cost page faults."""
+    def _for_each_head(self, of_both: Tensor) -> Sequence[Tensor]:
+        return [of_both] if self._head_count == 1 else of_both.chunk(NETWORKS)
+
+    def _buffers_for(self, rows: int) -> _Buffers:
         if rows not in self._buffers:
             # The minibatches of one update differ by a row at most.
             self._buffers = {size: kept for size, kept in self._buffers.items() if abs(size - rows) == 1}
             shapes = [(NETWORKS, rows, layer.weight.shape[2]) for layer in self.hidden]
-            self._buffers[rows] = [(self.weights.new_empty(shape), self.weights.new_empty(shape)) for shape in shapes]
+            self._buffers[rows] = _Buffers(
+                outputs=[self.weights.new_empty(shape) for shape in shapes],
+                adjoints=[self.weights.new_empty(shape) for shape in shapes],
+                head_adjoints=[self.weights.new_zeros((*head.weight.shape[:2], rows)) for head in self.heads],
+            )
         return self._buffers[rows]
 
 
