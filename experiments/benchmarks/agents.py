@@ -40,8 +40,12 @@ def returns(episodes: list[Episode]) -> np.ndarray:
     return np.array([episode.scores["episode_return"] for episode in episodes])
 
 
+def run_folder(folder: Path, inspections: int, seed: int) -> Path:
+    return folder / f"inspections-{inspections}-seed-{seed}"
+
+
 def trained(folder: Path, inspections: int, seed: int) -> Path:
-    run = folder / f"inspections-{inspections}-seed-{seed}"
+    run = run_folder(folder, inspections, seed)
     if not run.exists():
         command = ["runsleuth", "train", EXPERIMENTS[inspections], "--set", f"seed={seed}", "--out", run]
         subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr)
@@ -85,6 +89,7 @@ def report(folder: Path, inspections: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--inspections", type=int, choices=EXPERIMENTS, help="Report only this budget.")
     arguments = parser.parse_args()
-    for budget in EXPERIMENTS:
+    for budget in [arguments.inspections] if arguments.inspections else EXPERIMENTS:
         report(arguments.folder, budget)

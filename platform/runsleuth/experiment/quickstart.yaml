@@ -5,15 +5,15 @@ env:
   config: {evidence_noise: 0.5}
 model: {hidden: [128, 128], activation: relu}
 training:
-  lr: [[0, 2e-3], [4e6, 2e-3], [14e6, 5e-5]]
+  lr: [[0, 2e-3], [3e6, 2e-3], [6e6, 5e-5]]
   weight_decay: 0.05
   gamma: 0.98
   lambda_: 0.8
   train_batch_size_per_learner: 8192
   minibatch_size: 512
   num_epochs: 1
-  entropy_coeff: [[0, 0.02], [14e6, 0]]
-  log_barrier_coeff: [[0, 0.04], [14e6, 0.015]]
+  entropy_coeff: [[0, 0.02], [6e6, 0]]
+  log_barrier_coeff: [[0, 0.04], [6e6, 0.015]]
   overlap_sampling: true
 adjoint_clip: 3
 curriculum:
@@ -33,4 +33,4 @@ curriculum:
       env: {max_difficulty: 5, evidence_noise: 0.35}
 evaluation: {every_iterations: 100}
 checkpoint: {every_iterations: 100}
-stop: {env_steps: 14e6}
+stop: {env_steps: 6e6}
