@@ -15,7 +15,7 @@ sys.path.append(str(EXPERIMENTS))
 import chaotic_cavity
 
 SEEDS, STEPS = range(5), 800_000
-# These fall half as fast as the quickstart's, and keep the study apart from changes to its length.
+# These fall more slowly than the quickstart's, and keep the study apart from changes to its length.
 SCHEDULES = ["training.entropy_coeff=[[0, 0.02], [14e6, 0]]", "training.log_barrier_coeff=[[0, 0.04], [14e6, 0.015]]"]
 GLITCHING = f"env.id={Path(__file__).with_name('outlier_env.py')}:GlitchingDebugger-v0"
 PPO_CLIPS = {

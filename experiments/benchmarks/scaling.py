@@ -8,6 +8,7 @@ import pickle
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
@@ -30,17 +31,25 @@ def peak_megabytes(steps: int) -> float:
         return run_command("train", "--out", folder, *(f"--set={one}" for one in settings))
 
 
-def _runner_memory(_: object) -> int:
-    return psutil.Process().memory_full_info().uss
-
-
 def runner_costs(runners: int) -> list[dict[str, float]]:
     """Measure several rounds. The batch stays the same, the runners share it, and the learner is remote."""
     from runsleuth.cluster.session import ray_session
 
+    # The runners cannot import this script, so what they run is defined here, and travels by value.
+    rows = LARGE.batch
+
+    def own_memory(_: object) -> int:
+        return psutil.Process().memory_full_info().uss
+
+    def time_a_sample(runner: Any) -> tuple[float, int]:
+        start = time.process_time()
+        fragment = runner.sample(num_timesteps=rows)
+        return time.process_time() - start, len(pickle.dumps(fragment))
+
     config = runsleuth_config(DEBUGGER, workers={"env_runners": runners, "envs_per_runner": 64, "learners": 1})
-    with ray_session():
+    with ray_session(), ExitStack() as stack:
         algorithm = config.build_algo()
+        stack.callback(algorithm.stop)
         group = algorithm.env_runner_group
         algorithm.train()
         rounds = []
@@ -52,8 +61,8 @@ def runner_costs(runners: int) -> list[dict[str, float]]:
             driver = time.process_time() - driver_start
             learner = _learner_seconds(algorithm) - learner_start
 
-            [(sampling, size)] = group.foreach_env_runner(_time_a_sample, local_env_runner=False, remote_worker_ids=[1])
-            memory = group.foreach_env_runner(_runner_memory, local_env_runner=False)
+            [(sampling, size)] = group.foreach_env_runner(time_a_sample, local_env_runner=False, remote_worker_ids=[1])
+            memory = group.foreach_env_runner(own_memory, local_env_runner=False)
             weights = pickle.dumps(algorithm.learner_group.get_weights())
             costs = {
                 "a runner's own memory, MB": sum(memory) / runners / 1e6,
@@ -64,19 +73,12 @@ def runner_costs(runners: int) -> list[dict[str, float]]:
                 "the learner, CPU ms an iteration": 1e3 * learner / ITERATIONS,
             }
             rounds.append(costs)
-        algorithm.stop()
     return rounds
 
 
 def _learner_seconds(algorithm: Any) -> float:
     [reply] = algorithm.learner_group.foreach_learner(lambda _: time.process_time())
     return reply.get()
-
-
-def _time_a_sample(runner: Any) -> tuple[float, int]:
-    start = time.process_time()
-    fragment = runner.sample(num_timesteps=LARGE.batch)
-    return time.process_time() - start, len(pickle.dumps(fragment))
 
 
 def report_memory() -> None:
