@@ -127,7 +127,7 @@ def groups_of(frame: pd.DataFrame, by: By, metric: str) -> list[Group]:
     return groups
 
 
-def _common_steps(groups: Sequence[Group]) -> float:
+def common_steps(groups: Sequence[Group]) -> float:
     """Return the most env steps that every trial reached, or NaN if no trial counts."""
     return min((group.last_step for group in groups if group.seeds), default=np.nan)
 
@@ -163,7 +163,7 @@ def _sign(frame: pd.DataFrame, metric: str, mode: Mode | None) -> int:
 
 def _summary(frame: pd.DataFrame, by: By, metric: str, mode: Mode | None) -> pd.DataFrame:
     groups = groups_of(frame, by, metric)
-    steps = _common_steps(groups)
+    steps = common_steps(groups)
     rows = []
     for group in groups:
         if group.is_measured_at(steps):
@@ -184,7 +184,7 @@ def _summary(frame: pd.DataFrame, by: By, metric: str, mode: Mode | None) -> pd.
 def _chances(frame: pd.DataFrame, by: By, metric: str, mode: Mode | None) -> pd.DataFrame:
     sign = _sign(frame, metric, mode)
     groups = groups_of(frame, by, metric)
-    steps = _common_steps(groups)
+    steps = common_steps(groups)
     scored = []
     for group in groups:
         if group.is_measured_at(steps):

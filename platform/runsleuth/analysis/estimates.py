@@ -1,10 +1,11 @@
 """Computes estimates over seeds, on plain arrays whose last axis is the seeds.
 
-The interquartile mean and the probability of improvement are those recommended by Agarwal et al. (2021), "Deep
-Reinforcement Learning at the Edge of the Statistical Precipice".
+The interquartile mean, the probability of improvement, the stratified bootstrap and the performance profile are those
+recommended by Agarwal et al. (2021), "Deep Reinforcement Learning at the Edge of the Statistical Precipice".
 """
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,3 +79,44 @@ def chance_interval(first: Array, second: Array) -> tuple[Estimate, Estimate]:
     first_stream = 1 if sorted(first) > sorted(second) else 0
     chances = chance_to_beat(_resampled(first, first_stream), _resampled(second, 1 - first_stream))
     return _expanded_percentiles(chances, seeds)
+
+
+# Over several envs ----------------------------------------------------------------------------------------------------
+
+Pooled = Callable[[Sequence[Array]], Estimate]  # takes each env's scores, whose numbers of seeds may differ
+
+
+def pooled_interquartile_mean(by_env: Sequence[Array]) -> Estimate:
+    """Return the mean of the middle half of all the scores. Each env weighs the same, however many seeds it has.
+
+    A score that lies across the first or the third quartile counts with the part of its weight that is inside.
+    """
+    scores = np.concatenate(by_env, axis=-1)
+    weights = np.concatenate([np.full(env.shape[-1], 1 / (env.shape[-1] * len(by_env))) for env in by_env])
+    order = np.argsort(scores, axis=-1)
+    ends = weights[order].cumsum(axis=-1)
+    starts = ends - weights[order]
+    inside = ends.clip(0.25, 0.75) - starts.clip(0.25, 0.75)
+    mean: Estimate = np.average(np.take_along_axis(scores, order, axis=-1), axis=-1, weights=inside)
+    return mean
+
+
+def performance_profile(by_env: Sequence[Array], thresholds: Array) -> Array:
+    """Return the share of seeds that reach each threshold, as a mean over the envs. Thresholds are the first axis."""
+    shares = [np.less_equal.outer(thresholds, env).mean(axis=-1) for env in by_env]
+    profile: Array = np.mean(shares, axis=0)
+    return profile
+
+
+def stratified_interval(statistic: Pooled, by_env: Sequence[Array]) -> tuple[Estimate, Estimate]:
+    """Return a 95% interval for a statistic of each env's flat scores, or NaN if some env has too few seeds.
+
+    Seeds are drawn again within each env, so the interval holds for these envs and says nothing of others. It is
+    widened for the seeds of one env, and not of all, since one env may bring nearly all the variance.
+    """
+    seeds = min(map(len, by_env))
+    if seeds < FEWEST_SEEDS:
+        unknown = np.nan * statistic(by_env)
+        return unknown, unknown
+    resamples = [_resampled(scores, stream) for stream, scores in enumerate(by_env)]
+    return _expanded_percentiles(statistic(resamples), seeds)

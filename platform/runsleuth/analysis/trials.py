@@ -96,7 +96,7 @@ def _overlap(first: str, second: str) -> bool:
     return f"{first}.".startswith(f"{second}.") or second.startswith(f"{first}.")
 
 
-def _varied_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
+def varied_keys(configs: Sequence[dict[str, Any]]) -> list[str]:
     """Return the keys, incidental ones aside, in which the configs are not all alike."""
     all_keys = dict.fromkeys(key for config in configs for key in config)
     keys = [key for key in all_keys if not key.startswith(INCIDENTAL)]
@@ -111,7 +111,7 @@ def _settings(swept: Sequence[dict[str, Any]], configs: Sequence[dict[str, Any]]
     families = defaultdict(list)  # by name and algorithm, since another algorithm has other keys altogether
     for config in configs:
         families[config.get("name"), config.get("algorithm")].append(config)
-    varied = {family: _varied_keys(members) for family, members in families.items()}
+    varied = {family: varied_keys(members) for family, members in families.items()}
     algorithms_by_name = Counter(name for name, _ in families)
     has_several_names = len(algorithms_by_name) > 1
 

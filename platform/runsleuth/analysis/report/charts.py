@@ -136,6 +136,26 @@ def curves(label: str, *, log: bool = False, share: bool = False) -> Drawing:
     return draw
 
 
+def profiles(label: str) -> Drawing:
+    """Return a drawing of the share of seeds that reach each score, with a band for each series.
+
+    Its table has `series`, `threshold`, `share`, `low` and `high`.
+    """
+
+    def draw(axes: Axes, table: pd.DataFrame) -> None:
+        handles = []
+        for colour, (_, rows) in zip(COLOURS, table.groupby("series", sort=False), strict=False):
+            handles += axes.step(rows["threshold"], rows["share"], where="post", color=colour, linewidth=1.5)
+            axes.fill_between(
+                rows["threshold"], rows["low"], rows["high"], step="post", color=colour, alpha=0.15, linewidth=0
+            )
+        axes.set(xlabel=label, ylabel="seeds that reach it", ylim=(-0.02, 1.02))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _legend(axes, handles, list(table["series"].unique()))
+
+    return draw
+
+
 def dots(label: str, *, from_zero: bool = False) -> Drawing:
     """Return a drawing of a dot and an interval for each setting. Its table has `setting`, `iqm`, `low` and `high`."""
 

@@ -14,6 +14,7 @@ from runsleuth.analysis.frames import frame_of
 from runsleuth.analysis.leaderboard import leaderboard, ranking_of, standing_name, with_clones_apart, with_scores
 from runsleuth.analysis.report import diagnoses, gauges, learning
 from runsleuth.analysis.report.charts import Chart
+from runsleuth.analysis.report.overview import Overview, overview_of
 from runsleuth.analysis.report.setup import Setup, setup_of
 from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import InputError
@@ -136,8 +137,15 @@ def _studies(trials: Sequence[Trial]) -> list[Study]:
     return [_headed(study, subjects[index], number=index + 1) for index, study in enumerate(studies)]
 
 
-def _rendered(trials: Sequence[Trial], studies: list[Study], pictures: dict[str, str], damage: list[str]) -> str:
+def _rendered(
+    trials: Sequence[Trial],
+    studies: list[Study],
+    overview: Overview | None,
+    pictures: dict[str, str],
+    damage: list[str],
+) -> str:
     names = list(dict.fromkeys(str(trial.config.get("name")) for trial in trials))
+    envs = list(by_env(trials))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     templates.filters["score"] = score_text
     return templates.get_template("page.html").render(
@@ -147,6 +155,9 @@ def _rendered(trials: Sequence[Trial], studies: list[Study], pictures: dict[str,
         damage=damage,
         pictures=pictures,
         studies=studies,
+        overview=overview,
+        subjects=dict(zip(envs, _subjects(envs), strict=True)),
+        most_rows=LEADERBOARD_ROWS,
     )
 
 
@@ -170,13 +181,16 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
         for warning in damage:
             warn_of_damage(warning)
         studies = _studies(trials)
+        overview = overview_of(trials)
 
     make_writable_folder(page.parent)
     if figure_folder:
         make_writable_folder(figure_folder)
     charts = [chart for study in studies for section in study.sections.values() for chart in section]
+    if overview:
+        charts = [*overview.charts, *charts]
     pictures = {chart.name: chart.svg() for chart in charts}
-    text = _rendered(trials, studies, pictures=pictures, damage=damage)
+    text = _rendered(trials, studies, overview, pictures=pictures, damage=damage)
     write_whole(page, text.encode(errors="replace"))
     if figure_folder:
         for chart in charts:
