@@ -116,15 +116,20 @@ def test_a_setting_gains_nothing_from_missing_the_hard_env(tmp_path):
     shared = shared_in(tmp_path)
     assert list(shared.scores) == ["training.lr=1", "training.lr=2", "training.lr=3"]
     assert [scale.one for scale in shared.scales] == [3, 3, 3]
-    assert (shared.settings_left_out, shared.envs_left_out) == (1, ["Lonely-v1"])
+    assert (shared.settings_left_out, shared.envs_left_out) == (["training.lr=4"], ["Lonely-v1"])
 
 
-def test_nothing_is_pooled_unless_two_settings_share_two_envs(tmp_path):
+def test_unless_two_settings_share_two_envs_the_report_says_why_it_pools_nothing(tmp_path):
     write_seeds(tmp_path, "Pole-v1", [1], lr=1)
     write_seeds(tmp_path, "Pole-v1", [2], lr=2)
     write_seeds(tmp_path, "Swing-v1", [1], lr=1)
     write_seeds(tmp_path, "Swing-v1", [2], lr=3)
-    assert shared_in(tmp_path) is None
+    write_seeds(tmp_path, "Broken-v1", [2], status="failed", lr=1)
+    write_report([str(tmp_path)], str(tmp_path / "report.html"), None)
+    page = (tmp_path / "report.html").read_text()
+    assert "There is no ranking over the envs" in page
+    assert "<dt>Swing-v1</dt><dd>training.lr=1; training.lr=3</dd>" in page
+    assert "<dt>Broken-v1</dt><dd>none</dd>" in page
 
 
 def test_the_report_ranks_the_settings_over_the_envs_and_keeps_their_text_inert(tmp_path):

@@ -56,8 +56,15 @@ class SharedSettings:
 
     scales: list[Scale]
     scores: dict[str, list[Array]]  # by setting, each env's seeds, in the order of `scales`
-    settings_left_out: int
+    settings_left_out: list[str]
     envs_left_out: list[str]
+
+
+@dataclass(frozen=True)
+class NothingShared:
+    """Says which settings have a score on each env, where no two of them share two envs."""
+
+    scored: dict[str, list[str]]
 
 
 def _compared_values(trials: Sequence[Trial]) -> list[dict[str, Any]]:
@@ -141,12 +148,15 @@ def _scale(env: str, measured: EnvScores, settings: Sequence[str]) -> Scale:
     return Scale(env, measured.metric, measured.env_steps, zero=zero, one=one, starts_at_random=starts_at_random)
 
 
-def shared_settings(trials: Sequence[Trial]) -> SharedSettings | None:
-    """Return the normalised scores, or None unless at least two settings share at least two envs."""
+def shared_settings(trials: Sequence[Trial]) -> SharedSettings | NothingShared | None:
+    """Return the normalised scores, or why there are none. With one env or one setting, return None."""
     trials_by_env = by_env(trials)
     if len(trials_by_env) < FEWEST_COMPARED:
         return None
     labels = _labels(trials)
+    all_settings = list(dict.fromkeys(labels.values()))
+    if len(all_settings) < FEWEST_COMPARED:
+        return None
     measured = {}
     envs_of: dict[str, frozenset[str]] = defaultdict(frozenset)
     for env, its_trials in trials_by_env.items():
@@ -156,7 +166,7 @@ def shared_settings(trials: Sequence[Trial]) -> SharedSettings | None:
             envs_of |= {setting: envs_of[setting] | {env} for setting in scores.by_setting}
     grid = _largest_grid(envs_of)
     if grid is None:
-        return None
+        return NothingShared({env: [name for name in envs_of if env in envs_of[name]] for env in trials_by_env})
     settings, envs = grid
     scales = [_scale(env, measured[env], settings) for env in measured if env in envs]
     return SharedSettings(
@@ -165,6 +175,6 @@ def shared_settings(trials: Sequence[Trial]) -> SharedSettings | None:
             setting: [scale.normalized(measured[scale.env].by_setting[setting]) for scale in scales]
             for setting in settings
         },
-        settings_left_out=len(set(labels.values())) - len(settings),
+        settings_left_out=[setting for setting in all_settings if setting not in settings],
         envs_left_out=[env for env in trials_by_env if env not in envs],
     )

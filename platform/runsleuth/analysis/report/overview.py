@@ -12,8 +12,7 @@ from runsleuth.analysis import estimates
 from runsleuth.analysis.estimates import FEWEST_SEEDS
 from runsleuth.analysis.report import charts, learning
 from runsleuth.analysis.report.charts import Chart
-from runsleuth.analysis.shared_settings import SharedSettings, shared_settings
-from runsleuth.analysis.trials import Trial
+from runsleuth.analysis.shared_settings import SharedSettings
 
 THRESHOLDS = 101  # on a profile's x axis
 SCORE = "normalised score"
@@ -41,7 +40,7 @@ def _board(shared: SharedSettings) -> pd.DataFrame:
 
 def _profiles(shared: SharedSettings, settings: Sequence[str]) -> pd.DataFrame:
     lowest = min(scores.min() for setting in settings for scores in shared.scores[setting])
-    thresholds = np.linspace(min(lowest, 0), 1, THRESHOLDS)
+    thresholds = np.linspace(min(lowest, 0), 1, THRESHOLDS).round(6)
     profile = partial(estimates.performance_profile, thresholds=thresholds)
     tables = []
     for setting in settings:
@@ -58,11 +57,8 @@ def _interval_note(board: pd.DataFrame, marks: str) -> str:
     return f"{marks} are 95% stratified bootstrap intervals, given from {FEWEST_SEEDS} seeds on each env."
 
 
-def overview_of(trials: Sequence[Trial]) -> Overview | None:
-    """Return the section, or None unless at least two settings share at least two envs."""
-    shared = shared_settings(trials)
-    if shared is None:
-        return None
+def overview_of(shared: SharedSettings) -> Overview:
+    """Return the section's table and charts."""
     board = _board(shared)
     ranked = board["setting"].tolist()
     scores = Chart(

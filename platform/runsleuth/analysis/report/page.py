@@ -16,6 +16,7 @@ from runsleuth.analysis.report import diagnoses, gauges, learning
 from runsleuth.analysis.report.charts import Chart
 from runsleuth.analysis.report.overview import Overview, overview_of
 from runsleuth.analysis.report.setup import Setup, setup_of
+from runsleuth.analysis.shared_settings import NothingShared, SharedSettings, shared_settings
 from runsleuth.analysis.trials import Trial, by_env, open_trials
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, user_path, warn_of_damage, write_whole
@@ -140,7 +141,7 @@ def _studies(trials: Sequence[Trial]) -> list[Study]:
 def _rendered(
     trials: Sequence[Trial],
     studies: list[Study],
-    overview: Overview | None,
+    overview: Overview | NothingShared | None,
     pictures: dict[str, str],
     damage: list[str],
 ) -> str:
@@ -155,7 +156,8 @@ def _rendered(
         damage=damage,
         pictures=pictures,
         studies=studies,
-        overview=overview,
+        overview=overview if isinstance(overview, Overview) else None,
+        unshared=overview if isinstance(overview, NothingShared) else None,
         subjects=dict(zip(envs, _subjects(envs), strict=True)),
         most_rows=LEADERBOARD_ROWS,
     )
@@ -181,13 +183,14 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
         for warning in damage:
             warn_of_damage(warning)
         studies = _studies(trials)
-        overview = overview_of(trials)
+        shared = shared_settings(trials)
+    overview = overview_of(shared) if isinstance(shared, SharedSettings) else shared
 
     make_writable_folder(page.parent)
     if figure_folder:
         make_writable_folder(figure_folder)
     charts = [chart for study in studies for section in study.sections.values() for chart in section]
-    if overview:
+    if isinstance(overview, Overview):
         charts = [*overview.charts, *charts]
     pictures = {chart.name: chart.svg() for chart in charts}
     text = _rendered(trials, studies, overview, pictures=pictures, damage=damage)
