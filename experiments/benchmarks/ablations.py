@@ -2,7 +2,7 @@
 
     python experiments/benchmarks/ablations.py
 
-PPO trains with the quickstart's settings for 800,000 steps, and is scored on the clean validation split.
+PPO trains the quickstart for its first 800,000 steps, and is scored on the clean validation split.
 """
 
 import sys
@@ -15,8 +15,6 @@ sys.path.append(str(EXPERIMENTS))
 import chaotic_cavity
 
 SEEDS, STEPS = range(5), 800_000
-# These fall more slowly than the quickstart's, and keep the study apart from changes to its length.
-SCHEDULES = ["training.entropy_coeff=[[0, 0.02], [14e6, 0]]", "training.log_barrier_coeff=[[0, 0.04], [14e6, 0.015]]"]
 GLITCHING = f"env.id={Path(__file__).with_name('outlier_env.py')}:GlitchingDebugger-v0"
 PPO_CLIPS = {
     "no clip": ["adjoint_clip=0"],
@@ -35,7 +33,7 @@ ROLLOUT_CLIPS = {
 
 
 def validation(changes: list[str], seed: int) -> tuple[float, float]:
-    *_, last = rows(None, [f"stop.env_steps={STEPS}", f"seed={seed}", *SCHEDULES, *changes])
+    *_, last = rows(None, [f"stop.env_steps={STEPS}", f"seed={seed}", *changes])
     return last["eval/episode_return"], last["eval/recovery_rate"]
 
 
