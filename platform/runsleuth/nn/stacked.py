@@ -51,7 +51,6 @@ class StackedNetworks:
             self.parameters += [of_policy.weight, of_value.weight, of_policy.bias, of_value.bias]
             outputs, inputs = of_policy.weight.shape
             self._shapes += [(NETWORKS, inputs, outputs), (NETWORKS, 1, outputs)]
-        self._depth = len(policy.linears) - 1
 
         of_policy, of_value = policy.linears[-1], value.linears[-1]
         self.parameters += [of_policy.weight, of_policy.bias, of_value.weight, of_value.bias]
@@ -59,7 +58,6 @@ class StackedNetworks:
         head_sizes = [(NETWORKS, outputs)] if outputs <= MOST_PADDED_OUTPUTS else [(1, outputs), (1, 1)]
         for networks, size in head_sizes:
             self._shapes += [(networks, size, inputs), (networks, size, 1)]
-        self._head_count = len(head_sizes)
         if log_std is not None:
             self.parameters.append(log_std)
             self._shapes.append((len(log_std), 1))
@@ -71,16 +69,17 @@ class StackedNetworks:
         self.log_std = None if log_std is None else weights.pop()
         self.log_std_gradient = None if log_std is None else gradients.pop()
         layers = list(map(Layer, weights[::2], weights[1::2], gradients[::2], gradients[1::2]))
-        self.hidden = layers[: self._depth]
-        self.heads = layers[self._depth :]  # one for both networks, or one for each
+        depth = len(policy.linears) - 1
+        self.hidden = layers[:depth]
+        self.heads = layers[depth:]  # one for both networks, or one for each
         self._buffers: dict[int, _Buffers] = {}  # by the number of rows
         self._layer_inputs: list[Tensor] = []  # of the latest forward pass
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return views of a flat tensor, in the order and the shapes of `parameters`."""
         views = _views(flat, self._shapes)
-        first_head = 2 * self._depth
-        after_heads = first_head + 2 * self._head_count
+        first_head = 2 * len(self.hidden)
+        after_heads = first_head + 2 * len(self.heads)
         heads = views[first_head:after_heads]
         parts = [part for view in views[:first_head] for part in view.mT.unbind()]
         parts += [view[0] for view in heads[:2]]  # the policy's weight and bias
@@ -117,7 +116,7 @@ class StackedNetworks:
             if self.hidden:
                 torch.bmm(adjoint.mT, head.weight, out=self._for_each_head(buffers.adjoints[-1])[index])
 
-        for depth in reversed(range(self._depth)):
+        for depth in reversed(range(len(self.hidden))):
             layer = self.hidden[depth]
             adjoint = buffers.adjoints[depth]
             activation_adjoint(adjoint, buffers.outputs[depth], self.activation)
@@ -127,7 +126,7 @@ class StackedNetworks:
                 torch.bmm(adjoint, layer.weight.mT, out=buffers.adjoints[depth - 1])
 
     def _for_each_head(self, of_both: Tensor) -> Sequence[Tensor]:
-        return [of_both] if self._head_count == 1 else of_both.chunk(NETWORKS)
+        return [of_both] if len(self.heads) == 1 else of_both.chunk(NETWORKS)
 
     def _buffers_for(self, rows: int) -> _Buffers:
         if rows not in self._buffers:

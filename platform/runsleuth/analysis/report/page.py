@@ -141,7 +141,8 @@ def _studies(trials: Sequence[Trial]) -> list[Study]:
 def _rendered(
     trials: Sequence[Trial],
     studies: list[Study],
-    overview: Overview | NothingShared | None,
+    overview: Overview | None,
+    unshared: NothingShared | None,
     pictures: dict[str, str],
     damage: list[str],
 ) -> str:
@@ -156,8 +157,8 @@ def _rendered(
         damage=damage,
         pictures=pictures,
         studies=studies,
-        overview=overview if isinstance(overview, Overview) else None,
-        unshared=overview if isinstance(overview, NothingShared) else None,
+        overview=overview,
+        unshared=unshared,
         subjects=dict(zip(envs, _subjects(envs), strict=True)),
         most_rows=LEADERBOARD_ROWS,
     )
@@ -184,16 +185,17 @@ def write_report(folders: Sequence[str], out: str, figures: str | None) -> dict[
             warn_of_damage(warning)
         studies = _studies(trials)
         shared = shared_settings(trials)
-    overview = overview_of(shared) if isinstance(shared, SharedSettings) else shared
+    overview = overview_of(shared) if isinstance(shared, SharedSettings) else None
+    unshared = shared if isinstance(shared, NothingShared) else None
 
     make_writable_folder(page.parent)
     if figure_folder:
         make_writable_folder(figure_folder)
     charts = [chart for study in studies for section in study.sections.values() for chart in section]
-    if isinstance(overview, Overview):
+    if overview:
         charts = [*overview.charts, *charts]
     pictures = {chart.name: chart.svg() for chart in charts}
-    text = _rendered(trials, studies, overview, pictures=pictures, damage=damage)
+    text = _rendered(trials, studies, overview=overview, unshared=unshared, pictures=pictures, damage=damage)
     write_whole(page, text.encode(errors="replace"))
     if figure_folder:
         for chart in charts:
