@@ -21,9 +21,18 @@ from runsleuth.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+SMALL_ROUNDS = {
+    "learning_starts": 32,
+    "batch_size": 16,
+    "steps_per_round": 32,
+    "rounds_per_iteration": 4,
+    "updates_per_step": 0.125,
+}
 SMALL_BATCHES = {
     "ppo": {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 1},
     "appo": {"train_batch_size_per_learner": 128},
+    "sac": SMALL_ROUNDS,
+    "dqn": SMALL_ROUNDS,
     "reinforce": {},
     "seq2slate": {"batch_size": 64},
 }

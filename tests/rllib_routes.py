@@ -1,10 +1,12 @@
 """A small experiment for each way in which an algorithm pairs a runner with a learner."""
 
+from gymnasium.spaces import Box
+
 from commands import config_of, toy, write_experiment
 from slate_logs import sorting_logs
 from toy_envs import Ledger
 
-WITH_ENV = ["array_ppo", "stock_ppo", "appo", "reinforce"]
+WITH_ENV = ["array_ppo", "stock_ppo", "appo", "reinforce", "sac", "dqn"]
 ROUTES = [*WITH_ENV, "seq2slate"]
 LEDGER_RETURN = 7 * 1.25
 
@@ -17,7 +19,13 @@ def config_for(route, folder, **keys):
     if route == "stock_ppo":
         settings = {"what": "reward", "value": 0, "every": 10**9, "stock": True}
         return config_of(write_experiment(folder, toy("Spoiled"), settings, **keys))
+    if route == "sac":
+        return config_of(write_experiment(folder, f"{__file__}:Steered", algorithm=route, **keys))
     return config_of(write_experiment(folder, toy("Ledger"), algorithm=route.removeprefix("array_"), **keys))
+
+
+class Steered(Ledger):
+    action_space = Box(-1, 1, (1,))
 
 
 class Unpaid(Ledger):

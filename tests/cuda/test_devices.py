@@ -26,6 +26,8 @@ LEARNERS = {
     "stock ppo": (toy("Spoiled"), {"what": "reward", "value": 0, "every": 10**9, "stock": True}, {}),
     "appo": (toy("Ledger"), {}, {"algorithm": "appo"}),
     "reinforce": (toy("Lock"), {}, {"algorithm": "reinforce"}),
+    "sac": (*BOX, {"algorithm": "sac", "training": {"grad_clip": 0.5}}),
+    "dqn": (toy("Masked"), {}, {"algorithm": "dqn", "model": {"hidden": [16], "dueling": True}}),
     "seq2slate": (None, None, {"algorithm": "seq2slate", "logs": "logs.parquet"}),
 }
 
@@ -129,7 +131,7 @@ def test_the_update_is_that_of_the_cpu(place, learner, tmp_path):
     torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
 
 
-# RLlib's own loss does wait, on the stock path and under APPO. The other algorithms take one step an update.
+# RLlib's own loss does wait, on the stock path and under APPO. REINFORCE and Seq2Slate take one step an update.
 @pytest.mark.parametrize("learner", ["fused, masked", "fused, box", "recurrent"])
 def test_the_host_waits_no_more_for_more_minibatches(place, learner, tmp_path):
     def waits(**training):
@@ -138,6 +140,16 @@ def test_the_host_waits_no_more_for_more_minibatches(place, learner, tmp_path):
             return place.waits_in(algorithm.train)
 
     assert waits(minibatch_size=64, num_epochs=2) == waits(minibatch_size=128) > 0
+
+
+@pytest.mark.parametrize("learner", ["sac", "dqn"])
+def test_the_host_waits_no_more_for_more_updates_from_a_buffer(place, learner, tmp_path):
+    def waits(**training):
+        with place.in_use(), built(config_on(place, tmp_path, learner, **training)) as algorithm:
+            algorithm.train()
+            return place.waits_in(algorithm.train)
+
+    assert waits(updates_per_step=1 / 32) == waits(updates_per_step=3 / 32) > 0
 
 
 @pytest.mark.parametrize("learner", LEARNERS)

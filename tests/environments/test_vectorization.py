@@ -51,7 +51,7 @@ def assert_no_process_is_left(folder):
     wait_for(lambda: not any(map(is_alive, others)), 30)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "reinforce"])
+@pytest.mark.parametrize("algorithm", ["ppo", "reinforce", "dqn"])
 def test_sync_and_async_train_alike_and_a_resume_may_change_between_them(tmp_path, algorithm):
     path = write(tmp_path, "Chores", {"bonus": 1}, algorithm=algorithm, curriculum={"phases": PHASES, "window": 1})
     for first, then in (("sync", "async"), ("async", "sync")):

@@ -13,7 +13,7 @@ from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.explanations import known_keys
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
-from runsleuth.experiment.sb3_names import ADVICE, RENAMED
+from runsleuth.experiment.sb3_names import ADVICE, RENAMED, REPLAY_ADVICE
 from runsleuth.experiment.yaml_reader import Document, dump
 from runsleuth.launch.run_record import without_none
 
@@ -262,7 +262,7 @@ def test_a_default_that_was_turned_off_stays_off_in_the_stored_file(tmp_path):
         ("training: {lr: lin_2.5e-4}", r"as \[\[0, 2.5e-4\], \[the last env step, 0\]\]"),
         ("algorithm: reinforce\ntraining: {learning_rate: 0.1}", 'Here that is "training.lr"'),
         ("algorithm: reinforce\nbatch_size: 64", 'It belongs under "training"'),
-        ("algorithm: appo\ntraining: {batch_size: 64}", "It is only for algorithm reinforce"),
+        ("algorithm: appo\ntraining: {batch_size: 64}", "It is only for algorithm sac or dqn or reinforce"),
     ],
 )
 def test_a_name_of_stable_baselines3_gets_ours_as_the_hint(load, keys, hint):
@@ -277,7 +277,7 @@ def test_a_wrapper_in_the_zoos_form_gets_ours_as_the_hint(load):
 
 def test_each_ported_name_is_in_the_docs_and_leads_to_a_real_key():
     page = (ROOT / "docs" / "porting.md").read_text()
-    assert [name for name in [*RENAMED, *ADVICE] if not re.search(rf"`{name}\b", page)] == []
-    keys = {".".join([*place, key]) for place, key in known_keys(ALGORITHMS["ppo"].keys)}
-    named = {*RENAMED.values(), *re.findall(r'"(\w+\.\w+)', " ".join(ADVICE.values()))}
+    assert [name for name in [*RENAMED, *ADVICE, *REPLAY_ADVICE] if not re.search(rf"`{name}\b", page)] == []
+    keys = {".".join([*at, key]) for name in ("ppo", "sac", "dqn") for at, key in known_keys(ALGORITHMS[name].keys)}
+    named = {*RENAMED.values(), *re.findall(r'"(\w+\.\w+)', " ".join([*ADVICE.values(), *REPLAY_ADVICE.values()]))}
     assert named - keys == set()

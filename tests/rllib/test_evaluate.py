@@ -14,7 +14,7 @@ def played(evaluation):
     return evaluation["env_runners"]["num_episodes"], evaluation["env_runners"]["episode_return_mean"]
 
 
-@pytest.mark.parametrize("route", ["array_ppo", "stock_ppo", "reinforce"])
+@pytest.mark.parametrize("route", ["array_ppo", "stock_ppo", "reinforce", "sac"])
 def test_evaluating_and_restoring_start_no_cluster_and_leave_training_as_it_was(tmp_path, route):
     config = config_for(route, tmp_path).evaluation(evaluation_duration=3)
     with built(config) as undisturbed:
@@ -43,7 +43,7 @@ def test_evaluation_interval_plays_every_so_many_iterations_with_its_own_setting
 @pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize(
     ("algorithm_name", "runners", "evaluation_runners"),
-    [("ppo", 1, 0), ("ppo", 0, 1), ("appo", 0, 0), ("reinforce", 0, 0)],
+    [("ppo", 1, 0), ("ppo", 0, 1), ("appo", 0, 0), ("reinforce", 0, 0), ("dqn", 0, 0)],
 )
 def test_evaluation_plays_the_latest_weights_and_keeps_to_the_mask(
     tmp_path, algorithm_name, runners, evaluation_runners

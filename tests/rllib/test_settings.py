@@ -23,7 +23,7 @@ from toy_envs import Ledger
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
-OWN_LOOPS = ["array_ppo", "reinforce", "seq2slate"]
+OWN_LOOPS = ["array_ppo", "reinforce", "seq2slate", "sac", "dqn"]
 STOCK_LOOPS = ["stock_ppo", "appo"]
 
 

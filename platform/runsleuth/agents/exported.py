@@ -23,7 +23,16 @@ POLICY_FILE = "policy.json"
 WEIGHTS_FILE = "weights.safetensors"
 GRAPH_FILE = "graph.onnx"
 GRAPH_DIGEST = "graph_sha256"
-FOR_TRAINING_ONLY = ("value.", "value_memory.", "return_moments.", "baseline.", "target.")
+FOR_TRAINING_ONLY = (
+    "value.",
+    "value_memory.",
+    "return_moments.",
+    "baseline.",
+    "target.",
+    "critics.",
+    "log_temperature",
+    "state_value.",
+)
 
 
 def ranks_slates(description: Mapping[str, Any]) -> bool:
@@ -51,7 +60,7 @@ def _oldest_format(description: Mapping[str, Any], weights: Mapping[str, Any]) -
     """Return the oldest format whose readers act rightly on a policy."""
     if ranks_slates(description):
         return 1
-    has_new_layers = any(description.get(key) for key in ("encoder", "memory", "module"))
+    has_new_layers = any(description.get(key) for key in ("encoder", "memory", "module", "squashed"))
     masks_several_choices = description["masked"] and description["action"]["kind"] != "discrete"
     if has_new_layers or has_separate_images(weights) or masks_several_choices:
         return 2

@@ -140,6 +140,8 @@ class Policy:
         outputs = weight @ values + bias
         if masked:
             outputs = np.where(seen[MASK], outputs, -np.inf)
+        if self._description.get("squashed"):
+            outputs = np.tanh(outputs)  # These are the means, and then log deviations that a greedy action ignores.
         if "log_std" in self._weights:
             outputs = np.concatenate([outputs, self._weights["log_std"]])
         return self._adapter.actions.greedy(outputs)

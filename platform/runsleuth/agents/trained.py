@@ -12,7 +12,14 @@ from runsleuth.environments.resolver import Env
 from runsleuth.errors import InputError
 from runsleuth.files import user_path, warn_of_damage
 from runsleuth.runs.checkpoint import Checkpoint, fallback_warning, load_checkpoint, newest_usable
-from runsleuth.runs.folder import CHECKPOINTS_FOLDER, DROPPED_FOLDER, EVENTS_FOLDER, SWEEP_FILE, RunFolder
+from runsleuth.runs.folder import (
+    CHECKPOINTS_FOLDER,
+    DROPPED_FOLDER,
+    EVENTS_FOLDER,
+    REPLAY_FOLDER,
+    SWEEP_FILE,
+    RunFolder,
+)
 from runsleuth.runs.relocation import relocated
 from runsleuth.runs.storage import S3, Location, Mirror, mirrored
 
@@ -65,7 +72,7 @@ def _latest_checkpoint(mirror: Mirror) -> Checkpoint:
 
 
 def _is_needed(file: str) -> bool:
-    return not file.startswith((EVENTS_FOLDER, DROPPED_FOLDER))
+    return not file.startswith((EVENTS_FOLDER, DROPPED_FOLDER, REPLAY_FOLDER))
 
 
 def open_trained(name: str) -> Trained:

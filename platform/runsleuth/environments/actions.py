@@ -77,6 +77,11 @@ class Amounts:
         self.shift = both.astype(np.float32)
         self.radius = np.where(both, (high - low) / 2 + margin, 1)
 
+    @property
+    def has_both_bounds(self) -> Array:
+        """Say of each entry whether [-1, 1] covers all its values."""
+        return np.asarray(self.shift != 0)
+
     def for_env(self, chosen: Array) -> Array:
         values = self.origin + (chosen + self.shift) * self.radius
         if self._whole:

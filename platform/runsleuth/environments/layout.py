@@ -43,6 +43,17 @@ def images_in(description: Description, start: int = 0) -> list[Image]:
     return images
 
 
+def byte_stretches(description: Description, start: int = 0) -> list[slice]:
+    """Return the stretches of the flat vector that come from a Box of uint8, at any depth."""
+    stretches = []
+    if description["kind"] == "box" and description["dtype"] == "uint8":
+        stretches.append(slice(start, start + flat_width(description)))
+    for part in description.get("parts", ()):
+        stretches += byte_stretches(part, start)
+        start += flat_width(part)
+    return stretches
+
+
 def between(images: list[Image], width: int) -> list[slice]:
     """Return the stretches of a flat vector that belong to none of its images."""
     starts = [0, *(image.entries.stop for image in images)]

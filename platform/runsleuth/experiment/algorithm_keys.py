@@ -1,6 +1,6 @@
 """The keys of `model` and `training`, for each algorithm. docs/algorithms.md describes them."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -37,6 +37,11 @@ class Model(Section):
     memory: Literal["lstm", "gru"] | None = None
     memory_size: Count = 128
     module: Part | None = None
+
+    @property
+    def implied(self) -> dict[str, Any]:
+        """What the algorithm fixes of the network. No key can change it, and a stored policy must still say it."""
+        return {}
 
     @model_validator(mode="after")
     def _each_key_is_read(self) -> Self:
@@ -115,6 +120,11 @@ class SlateModel(Section):
     layers: Count = 2
     heads: Count = 2
     hidden: Annotated[list[Count], Field(min_length=1)] = [64, 64]
+
+    @property
+    def implied(self) -> dict[str, Any]:
+        """Nothing, since its keys say all."""
+        return {}
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:

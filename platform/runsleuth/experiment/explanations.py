@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 from runsleuth.errors import suggest
 from runsleuth.experiment.algorithms import ALGORITHMS
 from runsleuth.experiment.fields import Section
-from runsleuth.experiment.sb3_names import RENAMED, WHOLE_TABLE, porting_hint, zoo_hint
+from runsleuth.experiment.sb3_names import WHOLE_TABLE, porting_hint, zoo_hint
 from runsleuth.experiment.schema import Experiment
 from runsleuth.experiment.yaml_reader import KeyPath
 
@@ -37,13 +37,6 @@ def known_keys(section: type[Section], location: KeyPath = ()) -> list[tuple[Key
     return keys
 
 
-def _applies(name: str, schema: type[Experiment]) -> bool:
-    """Say whether this algorithm has the key that stands for another library's setting. Most of those are PPO's."""
-    keys = [dotted((*place, key)) for place, key in known_keys(schema)]
-    is_own_name = any(key.rpartition(".")[2] == name for key in keys)
-    return not is_own_name and (name not in RENAMED or RENAMED[name] in keys)
-
-
 def _hint_for_unknown_key(location: KeyPath, schema: type[Experiment]) -> str:
     key = str(location[-1])
     parent = tuple(part for part in location[:-1] if isinstance(part, str))
@@ -53,8 +46,8 @@ def _hint_for_unknown_key(location: KeyPath, schema: type[Experiment]) -> str:
     is_misspelt = bool(get_close_matches(key, siblings, n=1))
     if parent == SPACE and not is_misspelt:
         return f'Write a dotted key, as in "{location[len(SPACE)]}.{key}: {{grid: [1, 2]}}".'
-    ported = porting_hint(key)
-    if ported and _applies(key, schema):
+    ported = porting_hint(key, [dotted((*place, name)) for place, name in known_keys(schema)])
+    if ported:
         return f"{ported} {WHOLE_TABLE}"
     algorithms = [name for name, algorithm in ALGORITHMS.items() if (parent, key) in known_keys(algorithm.keys)]
     if algorithms:

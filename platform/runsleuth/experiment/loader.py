@@ -17,7 +17,7 @@ from runsleuth.environments.resolver import accepted_settings, env_class, path_s
 from runsleuth.errors import InputError
 from runsleuth.experiment.algorithms import checked, keys_for
 from runsleuth.experiment.explanations import SPACE, dotted, explain, known_keys
-from runsleuth.experiment.schema import Experiment, Origin
+from runsleuth.experiment.schema import ALGORITHM_SECTIONS, Experiment, Origin
 from runsleuth.experiment.sweep_keys import Dimension
 from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
@@ -83,9 +83,10 @@ class Draft:
         parent[location[-1]] = _laid_over(parent[location[-1]], copy.deepcopy(value), location)
 
     def fit_to_algorithm(self, swept: set[str]) -> None:
-        """Drop the file's keys of `training` that the present algorithm does not have."""
-        known = {name for where, name in known_keys(keys_for(self._data)) if where == ("training",)}
-        _keep_only(self._data.get("training"), known | _names_under("training", swept))
+        """Drop the file's keys of `model` and `training` that the present algorithm does not have."""
+        for section in ALGORITHM_SECTIONS:
+            known = {name for where, name in known_keys(keys_for(self._data)) if where == (section,)}
+            _keep_only(self._data.get(section), known | _names_under(section, swept))
 
     def fit_to_env(self, swept: set[str]) -> None:
         """Drop the file's keys of `env.config` that the present env does not take."""
@@ -233,8 +234,11 @@ class Draft:
             self._anchor_path_settings()
         for key, kind in PART_KEYS.items():
             self._anchor_parts(key, kind)
-        defaults = type(experiment.training).model_fields.keys() - (self._data.get("training") or {}).keys()
-        return self._validated().with_origin(Origin(home, frozenset(defaults)))
+        defaults = {
+            name: type(getattr(experiment, name)).model_fields.keys() - (self._data.get(name) or {}).keys()
+            for name in ALGORITHM_SECTIONS
+        }
+        return self._validated().with_origin(Origin(home, defaults))
 
 
 def _holds_a_part(location: KeyPath) -> bool:

@@ -133,6 +133,8 @@ def lay_out(need: Need, workers: Workers) -> MemoryLayout:
         share = replace(need.batch, size=need.batch.size // (BATCH_COPIES * workers.learners))
         learner = Footprint(learner.held, peak=largest(learner.peak, share))
         driver = Footprint([], peak=need.weights)
+    if need.buffer:
+        driver = Footprint([need.buffer], peak=need.batch)
     single_workers = []
     all_workers = []
     for role, count, key in (

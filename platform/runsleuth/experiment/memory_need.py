@@ -39,6 +39,7 @@ class Need:
     batch: Use  # in the process that gathers it
     sampling: Use  # one runner's peak
     learning: Use  # one learner's peak
+    buffer: Use | None = None  # which the driver holds throughout
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def model_config(experiment: Experiment, facts: EnvFacts) -> dict[str, Any]:
     """Return the `model_config` of the experiment's module. It leaves out the optional keys that are not in use."""
     model = experiment.model
     config = model.model_dump(exclude_defaults=True) | model.model_dump(include={"hidden", "activation"})
+    config |= model.implied
     config |= {key: part.named() for key, part in (("encoder", model.encoder), ("module", model.module)) if part}
     config |= experiment.training.model_dump(include=MODULE_KEYS - {"max_seq_len"})
     config.pop("memory_size", None)

@@ -1,8 +1,10 @@
 """What to write in place of a setting of Stable-Baselines3, its Zoo or CleanRL. docs/porting.md has the same table."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 WHOLE_TABLE = "docs/porting.md has all such names."
+TRAINING_KEY = re.compile(r"training\.\w+")
 # These mean the same as a key of ours.
 RENAMED = {
     "learning_rate": "training.lr",
@@ -54,11 +56,39 @@ ADVICE = {
     "use_sde": NO_SDE,
     "sde_sample_freq": NO_SDE,
 }
+ROUND = 'Write "training.steps_per_round", which counts the steps of all envs together.'
+EPSILON = 'Give "training.epsilon" a schedule over env steps, as in [[0, 1], [10000, 0.05]].'
+TARGET = 'Write "training.target_network_update_freq", which counts updates and not env steps.'
+TEMPERATURE = 'It is tuned, from "model.initial_temperature" on. "training.temperature_lr: 0" holds it there.'
+# These are settings of their SAC and DQN.
+REPLAY_ADVICE = {
+    "n_steps": 'Here that is "training.n_step".',
+    "train_freq": ROUND,
+    "train_frequency": ROUND,
+    "gradient_steps": 'Write "training.updates_per_step", which is that divided by the steps of a round.',
+    "target_update_interval": TARGET,
+    "target_network_frequency": TARGET,
+    "ent_coef": TEMPERATURE,
+    "alpha": TEMPERATURE,
+    "autotune": TEMPERATURE,
+    "exploration_fraction": EPSILON,
+    "exploration_initial_eps": EPSILON,
+    "exploration_final_eps": EPSILON,
+    "start_e": EPSILON,
+    "end_e": EPSILON,
+}
 
 
-def porting_hint(name: str) -> str | None:
-    """Return a sentence about a setting of those libraries, or None for any other name."""
-    return f'Here that is "{RENAMED[name]}".' if name in RENAMED else ADVICE.get(name)
+def porting_hint(name: str, keys: Collection[str]) -> str | None:
+    """Return a sentence about a setting of those libraries, for an algorithm that has these dotted keys.
+
+    It is None for any other name, for one of the algorithm's own, and where the algorithm has nothing like it.
+    """
+    if any(key.rpartition(".")[2] == name for key in keys):
+        return None
+    renamed = f'Here that is "{RENAMED[name]}".' if name in RENAMED else None
+    hints = (renamed, ADVICE.get(name), REPLAY_ADVICE.get(name))
+    return next((hint for hint in hints if hint and set(TRAINING_KEY.findall(hint)) <= set(keys)), None)
 
 
 def zoo_hint(location: Sequence[str | int], value: object) -> str | None:

@@ -1,6 +1,7 @@
 """The experiment file's keys, types and defaults. docs/experiments.md describes each."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -24,6 +25,7 @@ from runsleuth.runs.scores import DEFAULT_METRIC
 
 DEFAULT_ALGORITHM = "ppo"
 KNOWN_ALGORITHMS = "algorithms"  # in the context of a validation: the names that `algorithm` may have
+ALGORITHM_SECTIONS = ("model", "training")  # Each algorithm has its own keys and defaults for these.
 MODULE_KEYS = {"normalize_observations", "normalize_rewards", "max_seq_len"}  # keys of `training` for the network
 SECRET_NAME = re.compile("TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(_|API)KEY", re.IGNORECASE)
 URL_CREDENTIALS = re.compile(r"://(?!git@)[^/@\s]+@")
@@ -109,7 +111,7 @@ class Origin:
     """What is known of an experiment's file, beyond its values. It is neither stored nor compared."""
 
     folder: Path | None = field(default=None, compare=False)
-    default_training_keys: frozenset[str] = field(default=frozenset(), compare=False)  # those that it does not write
+    default_keys: Mapping[str, set[str]] = field(default_factory=dict, compare=False)  # unwritten ones, by section
 
 
 class Experiment(Section):
@@ -148,8 +150,8 @@ class Experiment(Section):
         return experiment
 
     def as_written(self) -> dict[str, Any]:
-        """Return the values without the defaults of `training`, which depend on the algorithm and on one another."""
-        return self.model_dump(exclude={"training": set(self.origin.default_training_keys)})
+        """Return the values without the defaults of `ALGORITHM_SECTIONS`, which depend on the algorithm."""
+        return self.model_dump(exclude=self.origin.default_keys)
 
     @property
     def metric(self) -> str:

@@ -149,9 +149,10 @@ def _envs(experiment: Experiment, batch: Batch, runners: int) -> int:
     if envs == AUTO:
         envs = min(max(batch.size // sharing_runners // batch.least_for_env, 1), batch.most_envs)
     if sharing_runners * envs > batch.size:
+        remedy = f". Raise {batch.key}." if batch.key else ""
         raise InputError(
             f"workers asks for {sharing_runners * envs} envs, "
-            f"and a batch of {batch.size} is too small to share among them"
+            f"and a batch of {batch.size} is too small to share among them{remedy}"
         )
     if batch.fragment_length and batch.size % (envs * batch.fragment_length):
         raise InputError(

@@ -30,7 +30,7 @@ from runsleuth.rllib import run_state
 from runsleuth.rllib.live_agent import live_module
 from runsleuth.rllib.runner_base import derived_seed, runner_options, training_env_count
 from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, save_checkpoint
-from runsleuth.runs.folder import EVENTS_FOLDER, RunFolder
+from runsleuth.runs.folder import EVENTS_FOLDER, REPLAY_FOLDER, RunFolder
 
 Row = dict[str, Any]
 PUBLISH_SECONDS = 30  # between uploads of the results to S3, where no checkpoint comes sooner
@@ -66,7 +66,7 @@ class Training:
         self._experiment = experiment
         self._run = run
         self._say = surroundings.say
-        self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"})
+        self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"}) | experiment.model.implied
         warm = None if checkpoint else warm_start(experiment, facts)
         earlier = checkpoint or warm
         if earlier and experiment.env:
@@ -93,6 +93,7 @@ class Training:
             self.algorithm = self._built(facts, surroundings, earlier)
             stack.callback(self.algorithm.stop)
             if checkpoint:
+                self.algorithm.load_experience(run.path / REPLAY_FOLDER, self._say)
                 run_state.restore(self.algorithm, checkpoint)
             elif warm:
                 self._say(warm.note)
@@ -217,6 +218,7 @@ class Training:
         if self._saved == self.row["iteration"]:
             return
         self._run.sync_results()  # A checkpoint must never be ahead of the rows.
+        self.algorithm.save_experience(self._run.path / REPLAY_FOLDER)  # Nor may it be ahead of the experience.
         best = self._best["iteration"] if self._merit(self._best) > -math.inf else None
         save_checkpoint(self._run.path, self.checkpoint(), also_keep=best)
         self._saved = self.row["iteration"]

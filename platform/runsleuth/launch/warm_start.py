@@ -115,7 +115,7 @@ def _layout(model: Mapping[str, Any], *, normalizes: bool) -> dict[str, object]:
 
 def _has_critic(source: Trained) -> bool:
     """Say whether the weights hold one of our value networks, or the normaliser that goes with a user's."""
-    return any(name.startswith(("value.", RETURN_MOMENTS)) for name in source.weights)
+    return any(name.startswith(("value.", "critics.", RETURN_MOMENTS)) for name in source.weights)
 
 
 def _shown(value: object) -> str:
@@ -125,6 +125,8 @@ def _shown(value: object) -> str:
 
 
 def _setting_difference(source: Trained, experiment: Experiment) -> str | None:
+    if source.description.get("squashed") != experiment.model.implied.get("squashed"):
+        return "only sac squashes its actions, so its weights and those of another algorithm mean different things"
     training = experiment.training.model_dump()
     stored_model = Model().model_dump() | source.description | {"hidden": source.hidden}
     before = _layout(stored_model, normalizes=OBSERVATION_MOMENTS in source.weights)
@@ -137,6 +139,9 @@ def _setting_difference(source: Trained, experiment: Experiment) -> str | None:
             return f"{key} was {_shown(before[key])} in training and is {_shown(value)} here"
     if experiment.model.log_std_init not in (0, stored_model["log_std_init"]):
         return "it brings its own deviations, so model.log_std_init would have no effect. Leave that out."
+    temperature = experiment.model.model_dump(exclude_defaults=True).get("initial_temperature")
+    if "log_temperature" in source.weights and temperature not in (None, stored_model["initial_temperature"]):
+        return "it brings its own temperature, so model.initial_temperature would have no effect. Leave that out."
     return None
 
 

@@ -14,13 +14,13 @@ from torch import Tensor
 from runsleuth.adjoint import AdjointStats, clip_unpadded_rows
 from runsleuth.nn import ppo_adjoints
 from runsleuth.nn.dense import Dense
+from runsleuth.nn.descent import adam_state, norm_excess
 from runsleuth.nn.objectives import standardized
 from runsleuth.nn.ppo import EpochRecord, PolicyTerms, PPOCoefficients, mean_losses, row_losses
 from runsleuth.nn.stacked import StackedNetworks
-from runsleuth.nn.torch_private import adamw_settings, adamw_step, copy_each
+from runsleuth.nn.torch_private import adamw_settings, adamw_steps, copy_each
 
 Batch = dict[str, Tensor]
-NORM_FLOOR = 1e-6  # what `torch.nn.utils.clip_grad_norm_` adds to the norm
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,7 @@ class FusedPPO:
     def updating(self) -> Iterator[None]:
         """Copy the weights and Adam's state in before the block, and back after it."""
         parameters = self.networks.parameters
-        states = [self.optimizer.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:  # torch makes this at the optimizer's first step.
-                state["step"] = torch.zeros_like(self._steps)
-                state.update({name: torch.zeros_like(parameter) for name in self._adam})
+        states = [adam_state(self.optimizer, parameter) for parameter in parameters]
         self._adam_settings = adamw_settings(self.optimizer)
         originals = [*parameters, *(state[name] for name in self._adam for state in states)]
         with torch.inference_mode():  # Each small operation costs a sixth less than under `no_grad`.
@@ -102,9 +98,10 @@ class FusedPPO:
         if settings.learners > 1:
             torch.distributed.all_reduce(gradient.div_(settings.learners))
         norm: Tensor = torch.linalg.vector_norm(gradient)
-        excess = (norm + NORM_FLOOR).div_(settings.grad_clip).clamp_(min=1) if settings.grad_clip else None
+        excess = norm_excess(norm, settings.grad_clip) if settings.grad_clip else None
         mean, mean_square = self._adam.values()
-        adamw_step(self.networks.weights, gradient, mean, mean_square, self._steps, self._adam_settings, excess)
+        weights = self.networks.weights
+        adamw_steps([weights], [gradient], [mean], [mean_square], [self._steps], self._adam_settings, excess)
         return norm
 
     def take_gradient(self, features: Tensor, batch: Batch, settings: StepSettings) -> tuple[PolicyTerms, Tensor]:

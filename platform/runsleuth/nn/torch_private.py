@@ -23,32 +23,33 @@ def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Non
 
 
 def adamw_settings(optimizer: torch.optim.AdamW) -> dict[str, float]:
-    """Return the present settings of an optimizer with one group, for `adamw_step`. A restored one may hold tensors."""
+    """Return the present settings of an optimizer with one group, for `adamw_steps`. A restored one has tensors."""
     (group,) = optimizer.param_groups
     settings = {name: float(group[name]) for name in ("lr", "weight_decay", "eps")}
     return settings | {"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])}
 
 
-def adamw_step(
-    weights: Tensor,
-    gradient: Tensor,
-    mean: Tensor,
-    mean_square: Tensor,
-    steps: Tensor,
+def adamw_steps(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    mean_squares: list[Tensor],
+    steps: list[Tensor],
     settings: Mapping[str, Any],
     divisor: Tensor | None,
 ) -> None:
-    """Take AdamW's step with `gradient / divisor`, in place.
+    """Take AdamW's step for each weight with its `gradient / divisor`, in place.
 
     This is the kernel of `AdamW(fused=True)`, whose `step` spends longer in Python than the kernel takes.
     """
+    torch._foreach_add_(steps, 1)
     torch._fused_adamw_(
-        [weights],
-        [gradient],
-        [mean],
-        [mean_square],
+        weights,
+        gradients,
+        means,
+        mean_squares,
         [],
-        [steps.add_(1)],
+        steps,
         **settings,
         amsgrad=False,
         maximize=False,
@@ -59,6 +60,11 @@ def adamw_step(
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target, in one call."""
     torch._foreach_copy_(targets, sources)
+
+
+def lerp_each(targets: list[Tensor], sources: list[Tensor], share: float) -> None:
+    """Move each target a share of the way to its source, in one call."""
+    torch._foreach_lerp_(targets, sources, share)
 
 
 def result_shape(node: Node) -> tuple[int, ...]:

@@ -1,7 +1,9 @@
 """All our algorithms share this base class, which mends RLlib's evaluation and adds to RLlib's checkpoints."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
@@ -24,6 +26,12 @@ class OwnAlgorithm(Resilient):
 
     def set_own_state(self, state: Any, iteration: int) -> None:
         """Go on from what `own_state` returned after `iteration` iterations. An older checkpoint gives None."""
+
+    def save_experience(self, folder: Path) -> None:
+        """Keep in a folder of its own whatever experience the algorithm will learn from again."""
+
+    def load_experience(self, folder: Path, warn: Callable[[str], None]) -> None:
+        """Take back what `save_experience` has kept there. `warn` is told of any that is lost."""
 
     def evaluate(self, parallel_train_future: ThreadPoolExecutor | None = None) -> dict[str, Any]:
         """Evaluate on runners that do no training.

@@ -106,12 +106,17 @@ class ArrayEnvRunner(AdaptedRunner):
         """Return a fragment of `num_timesteps` rows, less those that are not finite."""
         wanted = num_timesteps or self.config.get_rollout_fragment_length(self.worker_index or 0) * self.num_envs
         steps = self.watched(lambda: self._collect(wanted))
+        live, rewards = self._counted(steps)
+        return self._fragment(steps, rewards=rewards, live=live, wanted=wanted)
+
+    def _counted(self, steps: Steps) -> tuple[Array, Array]:
+        """Report the steps and the episodes that ended in them. Return `live` and the rewards, each as one array."""
         live = np.array(steps.live)
         rewards = np.array(steps.rewards, np.float64)
         phase = runner_state(self).phase_index
         totals = self._tally.add(rewards, live=live[:-1], ended=~live[1:], infos=steps.infos, phase=phase)
         self._report(totals, env_steps=int(live[:-1].sum()))
-        return self._fragment(steps, rewards=rewards, live=live, wanted=wanted)
+        return live, rewards
 
     def sample_share(self, count: int) -> object:
         """Return this runner's share of a batch, which is a `Fragment` of `count` rows."""
@@ -265,7 +270,7 @@ class ArrayEnvRunner(AdaptedRunner):
         rows = np.flatnonzero(live[:-1])[:wanted]
         finite = np.isfinite(value_targets[rows]) & np.isfinite(columns[Columns.ACTION_LOGP][rows])
         kept = rows[finite]
-        losses = _count_losses(rows[~finite], float32_rewards.numpy(), nonfinite_observations)
+        losses = count_losses(rows[~finite], float32_rewards.numpy(), nonfinite_observations)
         nonfinite.report_rows(self.metrics, losses | {nonfinite.KEPT: len(kept)})
         if not steps.states:
             return Fragment({name: column[kept] for name, column in columns.items()}, return_moments)
@@ -291,7 +296,7 @@ class ArrayEnvRunner(AdaptedRunner):
             self.metrics.log_value(metric_names.EPISODE_RETURN_MEAN, totals.returns / totals.episodes, window=1)
 
 
-def _count_losses(lost_rows: Array, rewards: Array, nonfinite_observations: Array) -> dict[str, int]:
+def count_losses(lost_rows: Array, rewards: Array, nonfinite_observations: Array) -> dict[str, int]:
     """Count the lost rows by source. Blame the reward first, then the observation before or after the step."""
     by_reward = ~np.isfinite(rewards).ravel()[lost_rows]
     before_or_after = nonfinite_observations[:-1] | nonfinite_observations[1:]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.algorithm_config import DEPRECATED_VALUE, AlgorithmConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import NotProvided
@@ -46,6 +46,13 @@ class CheckedConfig(AlgorithmConfig):
     def route(self) -> Route:
         """Return the runner and the learner that this config drives as it stands."""
         return self.ROUTE
+
+    def get_state(self) -> dict[str, Any]:
+        """Return the settings, even one that is -1. RLlib marks old names with that, and would drop it as it builds."""
+        defaults = vars(type(self)())
+        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int | float)}
+        dropped = {name: value for name, value in numbers.items() if value == DEPRECATED_VALUE != defaults.get(name)}
+        return super().get_state() | dropped
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Any:

@@ -134,7 +134,7 @@ class OwnLearner(AdjointClipMixin):
 
     def end_arrays(self, figures: Mapping[str, Tensor], timesteps: dict[str, Any]) -> dict[str, Any]:
         """End an update from plain arrays, and return its results. All figures leave the device in one read."""
-        values = torch.stack(list(figures.values())).tolist()
+        values = torch.stack(list(figures.values())).tolist() if figures else []
         self.report(dict(zip(figures, values, strict=True)))
         self.after_gradient_based_update(timesteps=timesteps)
         results: dict[str, Any] = self.metrics.reduce()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runsleuth.agents.architecture import cnn_for, has_own_encoder
 from runsleuth.environments.layout import images_in
-from runsleuth.environments.spaces import describe, unmasked
+from runsleuth.environments.spaces import Description, describe, unmasked
 from runsleuth.nn.dense import Dense
 from runsleuth.nn.distributions import masked
 from runsleuth.nn.memory import Memory, Sequences
@@ -20,8 +20,9 @@ class ActorCritic(PolicyModule):
     """Has separate policy and value networks, each with its own memory if any, over one shared encoder.
 
     Its `model_config` has `hidden` and `activation`. The other keys are optional: the rest of an experiment's `model`,
-    `critic`, `normalize_observations`, `normalize_rewards`, and these three.
+    `critic`, `normalize_observations`, `normalize_rewards`, and these four.
 
+    - `squashed` gives each state its own deviations, and passes actions through tanh.
     - `observation` describes the env's own observations, which the module is given flat.
     - `env_observation_space` is their space, for a user's encoder.
     - `separate_images` gives a CNN to the images inside a Dict or Tuple, which the first release read as vectors.
@@ -30,9 +31,9 @@ class ActorCritic(PolicyModule):
     def build_networks(self) -> Tensor | None:
         """Make the encoder, the memories and the dense networks."""
         config = self.model_config
-        orthogonal = config.get("initialization", "orthogonal") == "orthogonal"
-        self.encoder = self._new_encoder(orthogonal=orthogonal)
-        features = self.entries if self.encoder is None else self.encoder.features
+        orthogonal = self.is_orthogonal
+        self.encoder = self.new_encoder()
+        features = self.features
 
         # A shared memory would mostly serve the value loss, whose scale is that of the returns.
         self.policy_memory: Memory | None = None
@@ -45,7 +46,8 @@ class ActorCritic(PolicyModule):
 
         outputs = self.input_width
         self.log_std = None
-        if self.is_gaussian:
+        self.is_squashed: bool = config.get("squashed", False)
+        if self.is_gaussian and not self.is_squashed:
             outputs //= 2  # The network gives the means. The log deviations are the same in every state.
             self.log_std = nn.Parameter(torch.full((outputs,), float(config.get("log_std_init", 0))))
         widths = [features, *config["hidden"]]
@@ -57,9 +59,26 @@ class ActorCritic(PolicyModule):
         memories = [memory for memory in (self.policy_memory, self.value_memory) if memory is not None]
         return torch.zeros(sum(memory.state_width for memory in memories)) if memories else None
 
-    def _new_encoder(self, *, orthogonal: bool) -> ImageEncoder | PartsEncoder | OwnEncoder | None:
+    @property
+    def is_orthogonal(self) -> bool:
+        """Say whether the first weights are orthogonal, and not torch's uniform ones."""
+        return bool(self.model_config.get("initialization", "orthogonal") == "orthogonal")
+
+    @property
+    def observation_description(self) -> Description:
+        """Return the description of the env's own observations."""
+        return self.model_config.get("observation") or describe(unmasked(self.observation_space))
+
+    @property
+    def features(self) -> int:
+        """Count the values that `encode` gives for each row."""
+        return self.entries if self.encoder is None else self.encoder.features
+
+    def new_encoder(self) -> ImageEncoder | PartsEncoder | OwnEncoder | None:
+        """Return an encoder with new weights, or None if the dense layers read the observations themselves."""
         config = self.model_config
-        description = config.get("observation") or describe(unmasked(self.observation_space))
+        description = self.observation_description
+        orthogonal = self.is_orthogonal
         if has_own_encoder(config):
             return OwnEncoder(config["encoder"], unmasked(config["env_observation_space"]), description)
         cnns = [cnn_for(image, config.get("encoder")) for image in images_in(description)]
@@ -96,6 +115,9 @@ class ActorCritic(PolicyModule):
         outputs: Tensor = self.policy(features)
         if mask is not None:
             return masked(outputs, mask)
+        if self.is_squashed:  # Whoever takes the means is given the greedy action.
+            means, log_std = outputs.chunk(2, dim=1)
+            return torch.cat([means.tanh(), log_std], dim=1)
         if self.log_std is not None:
             return torch.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
         return outputs

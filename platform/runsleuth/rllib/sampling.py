@@ -74,6 +74,11 @@ class Resilient(NoLogFolder, _Algorithm):
             super().setup(config)
         self.learner_group.update = uninterrupted()(self.learner_group.update)  # type: ignore[method-assign]
 
+    @property
+    def env_steps(self) -> int:
+        """Count the env steps that the runners have reported, over the whole run."""
+        return int(self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0))
+
     def step(self) -> dict[str, Any]:
         """Run one iteration."""
         self._closes_in_haste = True  # unless the iteration ends well
@@ -104,7 +109,7 @@ class Resilient(NoLogFolder, _Algorithm):
         runners = self.config.num_env_runners
         if not runners:
             return
-        env_steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME), default=0)
+        env_steps = self.env_steps
         restarts = self.env_runner_group.num_remote_worker_restarts()
         if env_steps > self._env_steps_at_last_sample:
             self._env_steps_at_last_sample = env_steps
@@ -132,8 +137,8 @@ class Resilient(NoLogFolder, _Algorithm):
 class ShareSampler(Protocol):
     """Describes what `ArraySampling` needs of an env runner, beyond RLlib's own methods."""
 
-    def sample_share(self, count: int) -> object:
-        """Return the runner's part of a batch. The algorithm decides what `count` counts, and what comes back."""
+    def sample_share(self, count: int, **options: float) -> object:
+        """Return the runner's part of a batch. The algorithm decides what the arguments mean, and what comes back."""
 
 
 class _Answer(NamedTuple):
@@ -145,7 +150,11 @@ _Reply = _Answer | InputError | WorkError
 
 
 def _sample(
-    weights: dict[str, Any] | None, phase: Phase | None, share_sizes: dict[int, int], runner: SingleAgentEnvRunner
+    weights: dict[str, Any] | None,
+    phase: Phase | None,
+    share_sizes: dict[int, int],
+    options: dict[str, float],
+    runner: SingleAgentEnvRunner,
 ) -> _Reply:
     """Sample a runner's share of a batch, in the runner's process. `share_sizes` goes by worker index."""
     if weights is not None:
@@ -153,7 +162,7 @@ def _sample(
     if phase is not None and runner_state(runner).phase is None:
         enter_phase(runner, phase)
     try:
-        share = cast(ShareSampler, runner).sample_share(share_sizes[runner.worker_index or 0])
+        share = cast(ShareSampler, runner).sample_share(share_sizes[runner.worker_index or 0], **options)
         return _Answer(share, runner.get_metrics())
     except (InputError, WorkError) as error:
         return error  # If it were raised here, RLlib would restart the runner and meet the same fault again.
@@ -193,13 +202,13 @@ class ArraySampling(Resilient):
         """Say whether remote runners sample the next batch while the learners train on this one."""
         return False
 
-    def sample_batch(self, size: int) -> list[Any]:
-        """Return what each runner's `sample_share` returned, for counts that add up to `size`."""
-        replies = self._sample_remotely(size) if self.config.num_env_runners else []
+    def sample_batch(self, size: int, **options: float) -> list[Any]:
+        """Return what each runner's `sample_share` returned, for these options and counts that add up to `size`."""
+        replies = self._sample_remotely(size, options) if self.config.num_env_runners else []
         if replies:
             self.env_runner.stop()  # The driver may have been standing in for the remote runners.
         else:
-            replies = [self._sample_on_driver(size)]
+            replies = [self._sample_on_driver(size, options)]
         answers = []
         for reply in replies:
             if isinstance(reply, InputError | WorkError):
@@ -208,28 +217,28 @@ class ArraySampling(Resilient):
         self.metrics.aggregate([answer.metrics for answer in answers], key=ENV_RUNNER_RESULTS)
         return [answer.share for answer in answers]
 
-    def _sample_remotely(self, size: int) -> list[_Reply]:
+    def _sample_remotely(self, size: int, options: dict[str, float]) -> list[_Reply]:
         if not self._request_is_pending:
-            self._request(size)
+            self._request(size, options)
         ready: list[tuple[int, _Reply]] = self.env_runner_group.fetch_ready_async_reqs(
             tags=SAMPLE_TAG, timeout_seconds=None
         )
         self._request_is_pending = False
         if self.overlaps_sampling:
-            self._request(size)
+            self._request(size, options)
         by_worker = sorted(ready, key=itemgetter(0))
         return [reply for _, reply in by_worker]
 
-    def _request(self, size: int) -> None:
+    def _request(self, size: int, options: dict[str, float]) -> None:
         """Ask for a batch. Weights and phase go with the request, so even a runner that just restarted has them."""
         workers = self.env_runner_group.healthy_worker_ids()
         share_sizes = {worker: (size + place) // len(workers) for place, worker in enumerate(workers)}
         weights: Any = ray.put(self._learners_weights())  # The runner's `set_state` fetches them.
-        request = partial(_sample, weights, driver_state(self).phase, share_sizes)
+        request = partial(_sample, weights, driver_state(self).phase, share_sizes, options)
         self.env_runner_group.foreach_env_runner_async(request, tag=SAMPLE_TAG)
         self._request_is_pending = True
 
-    def _sample_on_driver(self, size: int) -> _Reply:
+    def _sample_on_driver(self, size: int, options: dict[str, float]) -> _Reply:
         if self.config.num_env_runners and not self.env_runner.has_open_envs():
             logger.warning("No env runner is left. The driver samples whenever that is so.")
             self.env_runner.make_env()
@@ -237,7 +246,7 @@ class ArraySampling(Resilient):
             if phase is not None:
                 enter_phase(self.env_runner, phase)
         self._learners_weights()
-        return _sample(weights=None, phase=None, share_sizes={0: size}, runner=self.env_runner)
+        return _sample(weights=None, phase=None, share_sizes={0: size}, options=options, runner=self.env_runner)
 
     def learn_from(self, *parts: Table | Shipment, **extras: Any) -> None:
         """Update the learners once, and give their new weights to the driver's runner.
@@ -246,10 +255,9 @@ class ArraySampling(Resilient):
         """
         if sum(map(row_count, parts)) < max(self.config.num_learners, 1) ** 2:
             return  # RLlib's way of sharding so few rows might leave a learner none.
-        env_steps = self.metrics.peek((ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME))
         results = self.learner_group.update(
             training_data=addressed(parts),
-            timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: env_steps},
+            timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: self.env_steps},
             **extras,
         )
         self.metrics.aggregate(results, key=LEARNER_RESULTS)

@@ -15,6 +15,8 @@ class Route(Flag):
     APPO = auto()
     REINFORCE = auto()
     SEQ2SLATE = auto()
+    SAC = auto()
+    DQN = auto()
     EVALUATION = auto()  # as an override in `evaluation_config`, which always drives the stock runner
 
 
@@ -22,7 +24,8 @@ NOWHERE = Route(0)
 PPO = Route.ARRAY_PPO | Route.STOCK_PPO
 STOCK_LEARNER = Route.STOCK_PPO | Route.APPO
 STOCK_RUNNER = STOCK_LEARNER | Route.EVALUATION
-WITH_ENV = PPO | Route.APPO | Route.REINFORCE
+REPLAY = Route.SAC | Route.DQN
+WITH_ENV = PPO | Route.APPO | Route.REINFORCE | REPLAY
 ALL_TRAINING = WITH_ENV | Route.SEQ2SLATE
 EVERYWHERE = ALL_TRAINING | Route.EVALUATION
 
@@ -78,9 +81,10 @@ SETTINGS = _table(
         "lr num_learners num_cpus_per_learner num_gpus_per_learner custom_resources_per_learner local_gpu_idx",
     ),
     (WITH_ENV, "gamma torch_ddp_kwargs"),
+    (PPO | Route.APPO | REPLAY, "grad_clip"),
     (
         PPO | Route.APPO,
-        """train_batch_size train_batch_size_per_learner minibatch_size num_epochs grad_clip clip_param vf_loss_coeff
+        """train_batch_size train_batch_size_per_learner minibatch_size num_epochs clip_param vf_loss_coeff
         entropy_coeff""",
     ),
     (PPO, "lambda_ vf_clip_param weight_decay adam_epsilon"),
@@ -98,13 +102,17 @@ SETTINGS = _table(
     (Route.STOCK_PPO, "use_critic sample_timeout_s count_steps_by"),
     (
         Route.APPO,
-        """vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold target_network_update_freq tau
+        """vtrace_clip_rho_threshold vtrace_clip_pg_rho_threshold
         timeout_s_sampler_manager max_requests_in_flight_per_env_runner max_requests_in_flight_per_learner
         num_aggregator_actors_per_learner max_requests_in_flight_per_aggregator_actor use_env_runner_state_server
         env_runner_state_server_max_concurrency""",
     ),
     (Route.REINFORCE, "restart_count tracking_window terminal_reward"),
-    (Route.REINFORCE | Route.SEQ2SLATE, "batch_size"),
+    (Route.REINFORCE | Route.SEQ2SLATE | REPLAY, "batch_size"),
+    (Route.APPO | REPLAY, "target_network_update_freq tau"),
+    (REPLAY, "n_step buffer_size save_buffer learning_starts steps_per_round updates_per_step rounds_per_iteration"),
+    (Route.SAC, "temperature_lr target_entropy"),
+    (Route.DQN, "epsilon"),
     (
         Route.SEQ2SLATE,
         "logs logs_seed baseline baseline_lr baseline_warmup_num_batches policy_gradient_interval clamp clamp_limit",
@@ -168,7 +176,7 @@ SETTINGS = _table(
 
         use_gae vtrace lr_schedule entropy_coeff_schedule target_worker_clipping timeout_s_aggregator_manager
         num_multi_gpu_tower_stacks minibatch_buffer_size replay_proportion replay_buffer_num_slots
-        learner_queue_timeout opt_type decay momentum epsilon separate_vf_optimizer lr_vf""",
+        learner_queue_timeout opt_type decay momentum separate_vf_optimizer lr_vf""",
     ),
     # Names that RLlib has given up.
     (
@@ -177,7 +185,7 @@ SETTINGS = _table(
         timesteps_per_iteration min_iter_time_s collect_metrics_timeout min_time_s_per_reporting
         min_train_timesteps_per_reporting min_sample_timesteps_per_reporting input_evaluation policy_map_cache
         worker_cls synchronize_filters enable_async_evaluation custom_async_evaluation_function enable_rl_module_api
-        auto_wrap_old_gym_envs always_attach_evaluation_results buffer_size prioritized_replay learning_starts
+        auto_wrap_old_gym_envs always_attach_evaluation_results prioritized_replay
         replay_batch_size replay_sequence_length replay_mode prioritized_replay_alpha prioritized_replay_beta
         prioritized_replay_eps disable_execution_plan_api sgd_minibatch_size vf_share_layers num_aggregation_workers
         max_requests_in_flight_per_aggregator_worker target_update_frequency""",
@@ -203,13 +211,13 @@ SETTINGS |= {f"callbacks_{name}": routes for name, routes in CALLBACKS.items()}
 # These are the keys of `model_config` that our own modules read. They read none of RLlib's `DefaultModelConfig`.
 MODEL_KEYS = _table(
     (ALL_TRAINING, "hidden"),
-    (
-        WITH_ENV,
-        "activation encoder module initialization log_std_init observation env_observation_space separate_images",
-    ),
+    (WITH_ENV, "activation encoder initialization observation env_observation_space separate_images"),
+    (WITH_ENV & ~REPLAY, "module log_std_init"),
+    (Route.SAC, "squashed initial_temperature"),
+    (Route.DQN, "dueling"),
     (PPO, "memory memory_size max_seq_len"),
     (Route.ARRAY_PPO, "normalize_observations normalize_rewards"),
-    (Route.REINFORCE, "critic"),
+    (Route.REINFORCE | REPLAY, "critic"),
     (Route.SEQ2SLATE, "kind moments width layers heads"),
 )
 

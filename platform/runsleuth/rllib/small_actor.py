@@ -4,12 +4,31 @@ import numpy as np
 import torch
 
 from runsleuth.agents.architecture import NORMALIZED_LIMIT, VARIANCE_FLOOR
+from runsleuth.nn.dense import Dense
 from runsleuth.nn.distributions import ILLEGAL_LOGIT
-from runsleuth.rllib.acting import Choice, Sight
+from runsleuth.rllib.acting import Array, Choice, Sight
 from runsleuth.rllib.module import ActorCritic
 from runsleuth.rllib.module_base import PolicyModule
 
 MOST_ENVS = 16  # Beyond this the products outweigh the calls, and numpy's threads would compete with torch's.
+
+
+class NumpyDense:
+    """Gives the outputs of a dense network on the CPU, whose weights it shares."""
+
+    def __init__(self, network: Dense) -> None:
+        self._layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in network.linears]
+        self._is_tanh = network.activation == "tanh"
+
+    def __call__(self, features: Array) -> Array:
+        """Return [rows, outputs], from [rows, features]."""
+        hidden = features
+        for weight, bias in self._layers[:-1]:
+            hidden = hidden.dot(weight) + bias
+            hidden = np.tanh(hidden) if self._is_tanh else np.maximum(hidden, 0)
+        weight, bias = self._layers[-1]
+        outputs: Array = hidden.dot(weight) + bias
+        return outputs
 
 
 class SmallActor:
@@ -23,9 +42,7 @@ class SmallActor:
         return SmallActor(module) if envs <= MOST_ENVS and not module.counts else None
 
     def __init__(self, module: ActorCritic) -> None:
-        layers = module.policy.linears
-        self._layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in layers]
-        self._is_tanh = module.policy.activation == "tanh"
+        self._policy = NumpyDense(module.policy)
         self._log_std = None if module.log_std is None else module.log_std.detach().numpy()
         self._mean = None
         moments = module.observation_moments
@@ -39,12 +56,7 @@ class SmallActor:
         features = sight.observations.reshape(rows, -1).astype(np.float32, copy=False)
         if self._mean is not None:
             features = ((features - self._mean) * self._scale).clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
-        hidden = features
-        for weight, bias in self._layers[:-1]:
-            hidden = hidden.dot(weight) + bias
-            hidden = np.tanh(hidden) if self._is_tanh else np.maximum(hidden, 0)
-        weight, bias = self._layers[-1]
-        inputs = hidden.dot(weight) + bias
+        inputs = self._policy(features)
 
         if self._log_std is not None:
             actions = inputs + np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)

@@ -24,6 +24,8 @@ SWEEP_FILE = "sweep.json"
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FOLDER = "tensorboard"
 DROPPED_FOLDER = "dropped"
+REPLAY_FOLDER = "replay"
+REPLAY_FILE = "replay.json"  # in that folder
 BLOCK_BYTES = 4096  # read at a time, backwards, in search of the last line
 # A process that gives a run one of these statuses is named in the record, under this key.
 WRITER_KEYS = {"pending": "sweep_writer", "running": "writer"}

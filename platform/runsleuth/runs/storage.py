@@ -16,14 +16,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import user_path
-from runsleuth.runs.folder import DROPPED_FOLDER
+from runsleuth.runs.folder import DROPPED_FOLDER, REPLAY_FILE
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
 
 S3 = "s3://"
 # An object store has no rename, so these go up after the files that they vouch for, and are deleted before them.
-WRITTEN_LAST = ("checkpoint.json", "run.json")
+WRITTEN_LAST = (REPLAY_FILE, "checkpoint.json", "run.json")
 TRANSFERS_AT_ONCE = 16
 # A request that fails in a way that may pass is made this many times. The AWS SDK waits up to 1, 2, 4, 8 and 16
 # seconds between the attempts.

@@ -5,12 +5,21 @@ from typing import Any
 
 from runsleuth.experiment.algorithms.appo import APPO
 from runsleuth.experiment.algorithms.description import Algorithm
+from runsleuth.experiment.algorithms.dqn import DQN
 from runsleuth.experiment.algorithms.ppo import PPO
 from runsleuth.experiment.algorithms.reinforce import REINFORCE
+from runsleuth.experiment.algorithms.sac import SAC
 from runsleuth.experiment.algorithms.seq2slate import SEQ2SLATE
 from runsleuth.experiment.schema import DEFAULT_ALGORITHM, KNOWN_ALGORITHMS, Experiment
 
-ALGORITHMS: dict[str, Algorithm] = {"ppo": PPO, "appo": APPO, "reinforce": REINFORCE, "seq2slate": SEQ2SLATE}
+ALGORITHMS: dict[str, Algorithm] = {
+    "ppo": PPO,
+    "appo": APPO,
+    "sac": SAC,
+    "dqn": DQN,
+    "reinforce": REINFORCE,
+    "seq2slate": SEQ2SLATE,
+}
 
 
 def algorithm_of(experiment: Experiment) -> Algorithm:

@@ -40,6 +40,7 @@ class Batch:
     most_envs: int  # for one runner
     # Each runner sends this many steps of each env whenever it is ready. None: the runners divide the batch.
     fragment_length: int | None = None
+    key: str | None = None  # that sets its size, where no one would guess it
 
 
 def most_envs(facts: EnvFacts) -> int:

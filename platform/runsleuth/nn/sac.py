@@ -1,0 +1,92 @@
+"""Defines SAC's policy and its losses, as plain tensor functions, each with its gradient worked out by hand.
+
+Haarnoja et al. (2018), "Soft Actor-Critic Algorithms and Applications". The Q-values of both critics come as one
+tensor, [2, rows]. An adjoint here is that of one row's loss, so it is `rows` times that of their mean.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+LOG_STD_RANGE = (-20.0, 2.0)  # Beyond it, the deviation would vanish or push every action to a bound.
+LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
+
+
+class Sample(NamedTuple):
+    """Holds sampled actions, and what their gradient needs."""
+
+    actions: Tensor  # [rows, actions], in [-1, 1]
+    log_probabilities: Tensor  # [rows]
+    offsets: Tensor  # from the means, before tanh
+    is_clamped: Tensor  # true where the log deviation lay outside its range
+
+
+def squashed_sample(outputs: Tensor, noise: Tensor) -> Sample:
+    """Sample actions from a Gaussian through tanh.
+
+        u = mean + std * noise
+        action = tanh(u)
+        log p = sum(log N(u; mean, std) - log(1 - tanh(u)^2))
+
+    `outputs` is [rows, 2 * actions], the means and then the log deviations. `noise` is standard normal.
+    """
+    means, raw_log_std = outputs.chunk(2, dim=1)
+    log_std = raw_log_std.clamp(*LOG_STD_RANGE)
+    offsets = log_std.exp() * noise
+    unsquashed = means + offsets
+    log_density = LOG_NORMAL_PEAK - 0.5 * noise.square() - log_std
+    # This is log(1 - tanh(u)^2). Written that way, it would be log(0) once tanh(u) rounds to 1, from about u = 9.
+    log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
+    return Sample(unsquashed.tanh(), (log_density - log_slope).sum(dim=1), offsets, log_std != raw_log_std)
+
+
+def soft_values(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor) -> Tensor:
+    """Return min(Q1, Q2) - temperature * log p, which is each row's value with its entropy bonus."""
+    return q_values.amin(dim=0) - temperature * log_probabilities
+
+
+def critic_loss(errors: Tensor) -> Tensor:
+    """Return the mean over rows of half the squared error, summed over both critics.
+
+    `errors` are the Q-values less their targets. Each is its own Q-value's adjoint.
+    """
+    return 0.5 * errors.square().sum(dim=0).mean()
+
+
+def actor_loss(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor) -> Tensor:
+    """Return minus the mean soft value of the actions that the policy has just sampled."""
+    return -soft_values(q_values, log_probabilities, temperature).mean()
+
+
+def q_value_adjoint(q_values: Tensor) -> Tensor:
+    """Return the actor's loss's adjoint of the Q-values, which is -1 at the lower of each row's two."""
+    first_is_lower = (q_values[0] <= q_values[1]).to(q_values.dtype)
+    return torch.stack([-first_is_lower, first_is_lower - 1])
+
+
+def output_adjoint(sample: Sample, action_adjoint: Tensor, temperature: Tensor) -> Tensor:
+    """Return the actor's loss's adjoint of the policy's outputs. `action_adjoint` is what the critics have sent back.
+
+        d loss / d u = action_adjoint * (1 - action^2) + temperature * 2 * action
+        d loss / d mean = d loss / d u
+        d loss / d log std = d loss / d u * (u - mean) - temperature
+
+    The terms with the temperature are those of log p.
+    """
+    actions = sample.actions
+    of_means = action_adjoint * (1 - actions.square()) + 2 * temperature * actions
+    of_log_std = (of_means * sample.offsets - temperature).masked_fill(sample.is_clamped, 0)
+    return torch.cat([of_means, of_log_std], dim=1)
+
+
+def temperature_gradient(entropy: Tensor, target_entropy: float) -> Tensor:
+    """Return the gradient of the log temperature, which falls while the entropy is above its target.
+
+        loss = log(temperature) * (entropy - target)
+
+    The paper has the temperature itself in place of its log. That gradient would fade as the temperature falls.
+    """
+    return entropy - target_entropy
