@@ -1,4 +1,4 @@
-# MiniGrid, with the settings of RL Baselines3 Zoo. It needs the package minigrid.
+# MiniGrid, with the settings of RL Baselines3 Zoo. It needs the extra minigrid.
 env:
   id: minigrid:MiniGrid-DoorKey-5x5-v0
   wrappers: ["minigrid.wrappers:ImgObsWrapper"]   # keeps the 7 x 7 view, and drops the mission's text

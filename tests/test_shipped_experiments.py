@@ -1,9 +1,15 @@
+import shutil
+import subprocess
+import sys
+
 import pytest
 
+import runsleuth
 from commands import ROOT, rows_in, train
 from runsleuth.debugger.bank.slate_logs import log_slates
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.launch.preparation import checked_plan
+from zoo.scores import ZOO
 
 SMALLER = {
     "cluster.yaml": [
@@ -11,19 +17,43 @@ SMALLER = {
         "training.train_batch_size_per_learner=4096",
     ],
     "pong.yaml": ["training={train_batch_size_per_learner: 16}", "env.config.max_num_frames_per_episode=200"],
+    "sac_pendulum.yaml": ["training.rounds_per_iteration=4"],
     "two_inspections.yaml": ["workers.env_runners=0"],
+}
+# These need an extra that the tests do without, and so play another env with the same kind of actions.
+STAND_INS = {
+    "ppo_lunar_lander.yaml": ["env.id=Acrobot-v1", "training.train_batch_size_per_learner=256"],
+    "ppo_half_cheetah.yaml": ["env.id=Pendulum-v1", "training.train_batch_size_per_learner=256"],
+    "sac_half_cheetah.yaml": ["env.id=Pendulum-v1", "training.learning_starts=790"],
 }
 
 
 @pytest.mark.usefixtures("cluster")
 @pytest.mark.parametrize("path", sorted((ROOT / "experiments").rglob("*.yaml")), ids=lambda path: path.name)
-def test_every_experiment_runs_for_one_iteration_with_the_clip_on(path, tmp_path, bank):
-    changes = ["stop={iterations: 1}", "evaluation.episodes=3", *SMALLER.get(path.name, [])]
-    experiment = load_experiment(path)
+def test_every_experiment_runs_for_one_iteration_with_its_clip(path, tmp_path, bank):
+    changes = ["stop={iterations: 1}", "evaluation.episodes=3", *(SMALLER | STAND_INS).get(path.name, [])]
+    experiment = load_experiment(path, STAND_INS.get(path.name, []))
     if experiment.algorithm == "seq2slate":
         log_slates(bank, tmp_path / "logs.parquet", slates_per_case=1)
         changes.append(f"logs={tmp_path / 'logs.parquet'}")
     if experiment.sweep:
         assert checked_plan(experiment)[0]
     assert train(path, tmp_path / "run", *changes)["iterations"] == 1
-    assert rows_in(tmp_path / "run")[0]["learner/adjoint_clip"] > 0
+    assert rows_in(tmp_path / "run")[0]["learner/adjoint_clip"] == experiment.adjoint_clip
+    assert experiment.adjoint_clip > 0 or path.parent.name == "zoo"  # Those follow the ablation.
+
+
+def test_the_zoos_command_trains_each_seed_resumes_and_says_where_an_aim_is_missed(tmp_path):
+    zoo = shutil.copytree(ROOT / "experiments" / "zoo", tmp_path / "zoo")
+    assert {path.stem for path in zoo.glob("*.yaml")} == ZOO.keys()
+    untrained = "{algorithm: dqn, env: {id: CartPole-v1}, training: {rounds_per_iteration: 1}, stop: {env_steps: 128}}"
+    (zoo / "dqn_cartpole.yaml").write_text(untrained)
+    train(zoo / "dqn_cartpole.yaml", tmp_path / "runs" / "dqn_cartpole" / "seed-4", "seed=4")
+    command = [sys.executable, zoo / "scores.py", "dqn_cartpole", "--seeds", "4", "7", "--jobs", "1"]
+    done = subprocess.run([*command, "--out", tmp_path / "runs"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1, done.stderr
+    runs = [tmp_path / "runs" / "dqn_cartpole" / f"seed-{seed}" for seed in (4, 7)]
+    first, second = (runsleuth.evaluate(run, episodes=100, seed=1000)["episode_return"] for run in runs)
+    scores = f"**{(first + second) / 2:.1f}** ({first:.1f}, {second:.1f})"
+    row = f"| `dqn_cartpole` | CartPole-v1, 128 steps | {scores} |  | 500 (Zoo) | 475 | missed |"
+    assert done.stdout.splitlines()[2:] == [row]

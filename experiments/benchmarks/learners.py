@@ -35,13 +35,15 @@ def experiments(folder: Path) -> dict[str, tuple[Path | None, list[str]]]:
         "PPO, `cluster.yaml`": (EXPERIMENTS / "cluster.yaml", [IN_TURN, "workers.envs_per_runner=1024"]),
         "PPO with memory": (EXPERIMENTS / "memory/recall.yaml", []),
         "APPO": (EXPERIMENTS / "appo.yaml", []),
+        "SAC, a round of 32 updates": (EXPERIMENTS / "zoo/sac_pendulum.yaml", ["training.rounds_per_iteration=4"]),
+        "DQN, a round of 128 updates": (EXPERIMENTS / "zoo/dqn_cartpole.yaml", []),
         "REINFORCE": (EXPERIMENTS / "reinforce.yaml", []),
         "Seq2Slate": (EXPERIMENTS / "seq2slate.yaml", [f"logs={folder / 'slates.parquet'}"]),
     }
 
 
 def update_milliseconds(file: Path | None, changes: list[str], gpus: int) -> Iterator[float]:
-    """Train an iteration for each `next`, and yield the mean time of its updates, which wait for the device."""
+    """Train an iteration for each `next`, and yield the mean time of its updates."""
     experiment = load_experiment(file, [*ONE_PROCESS, *changes, f"workers.gpus_per_learner={gpus}"])
     resources = available_resources()
     facts = preflight(experiment)
@@ -52,6 +54,8 @@ def update_milliseconds(file: Path | None, changes: list[str], gpus: int) -> Ite
     def timed_update(**options: Any) -> Any:
         start = time.perf_counter()
         results = update(**options)
+        if gpus:
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
         return results
 

@@ -7,7 +7,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from commands import ROOT, built, config_of, rows_in, sweep, train, write_experiment
 from runsleuth.errors import InputError, WorkError
 
-ALGORITHMS = ["ppo", "appo", "reinforce"]
+ALGORITHMS = ["ppo", "appo", "reinforce", "dqn"]
 pytestmark = pytest.mark.usefixtures("cluster")
 
 

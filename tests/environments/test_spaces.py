@@ -34,10 +34,10 @@ INTEGER_TYPES = st.sampled_from([np.int8, np.int32, np.int64])
 
 
 @st.composite
-def boxes(draw):
+def boxes(draw, float_bounds=FLOAT_BOUNDS):
     shape = draw(SHAPES)
     dtype = draw(st.sampled_from([np.float32, np.float64, np.float16, np.int64, np.int8, np.uint8]))
-    options = FLOAT_BOUNDS if np.dtype(dtype).kind == "f" else [(0, 1), (3, 9), (0, 100), (4, 4)]
+    options = float_bounds if np.dtype(dtype).kind == "f" else [(0, 1), (3, 9), (0, 100), (4, 4)]
     size = int(np.prod(shape))
     low, high = np.array(draw(st.lists(st.sampled_from(options), min_size=size, max_size=size)), dtype).T
     return spaces.Box(low.reshape(shape), high.reshape(shape), shape, dtype)
@@ -64,6 +64,13 @@ SPACES = st.recursive(
     max_leaves=4,
 )
 OBSERVATIONS = SPACES | st.just(spaces.Box(0, 255, (9, 10, 3), np.uint8))
+ACTIONS_OF = {
+    "ppo": boxes() | DISCRETES | SPACES,
+    "appo": boxes() | DISCRETES | SPACES,
+    "reinforce": boxes() | DISCRETES,
+    "sac": boxes([bounds for bounds in FLOAT_BOUNDS if np.isfinite(bounds).all()]),
+    "dqn": DISCRETES,
+}
 
 
 @st.composite
@@ -78,7 +85,8 @@ def pairs(draw, actions):
 
 def write_drawn(folder, pair, algorithm="ppo"):
     drawn = "x" + pickle.dumps(pair).hex()
-    training = {"batch_size": 4} if algorithm == "reinforce" else {"train_batch_size_per_learner": 64}
+    small = {"reinforce": {"batch_size": 4}, "sac": {"rounds_per_iteration": 2}, "dqn": {"rounds_per_iteration": 2}}
+    training = small.get(algorithm, {"train_batch_size_per_learner": 64})
     keys = {"workers": {"envs_per_runner": 2}, "evaluation": {"episodes": 2}, "stop": {"iterations": 1}}
     return write_experiment(
         folder, "foreign_envs:Drawn", {"drawn": drawn}, algorithm=algorithm, training=training, **keys
@@ -102,7 +110,10 @@ def sample_greedily(path, run):
             runner.sample(num_timesteps=12, explore=False)
             return
         with torch.no_grad():
-            if runner.module.log_std is None:
+            if runner.module.is_squashed:
+                for parameter, fill in zip(runner.module.policy[-1].parameters(), (0, -30), strict=True):
+                    parameter.chunk(2)[1].fill_(fill)
+            elif runner.module.log_std is None:
                 for parameter in runner.module.policy[-1].parameters():
                     parameter.mul_(1e7)
             else:
@@ -117,11 +128,11 @@ def assert_legal(space, observation, action):
 
 
 @pytest.mark.usefixtures("cluster")
-@pytest.mark.parametrize("algorithm", ["ppo", "appo", "reinforce"])
+@pytest.mark.parametrize("algorithm", ACTIONS_OF)
 @settings(max_examples=25, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_every_action_is_in_the_space_and_training_evaluation_and_export_agree(algorithm, data):
-    pair = data.draw(pairs(boxes() | DISCRETES if algorithm == "reinforce" else boxes() | DISCRETES | SPACES))
+    pair = data.draw(pairs(ACTIONS_OF[algorithm]))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         path = write_drawn(folder, pair, algorithm)

@@ -89,6 +89,21 @@ def test_updates_wait_for_learning_starts_and_then_keep_their_ratio(tmp_path, al
     assert "learner/q_value" in rows[2].keys() - rows[1].keys()
 
 
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ("training.learning_starts=1e4", ["Nothing was learned"]),
+        ("training.target_network_update_freq=33", ["The target network has never moved"]),
+        ("training.target_entropy=auto", []),
+    ],
+)
+def test_a_run_that_was_too_short_to_learn_says_so(tmp_path, change, expected):
+    listener = Listener()
+    path = write_experiment(tmp_path, named("Drift"), algorithm="sac")
+    single_run.train(str(path), listener, out=str(tmp_path / "run"), overrides=[change], resume=False, address=None)
+    assert [line.partition(":")[0] for line in listener.said] == expected
+
+
 def test_sac_acts_uniformly_until_learning_starts_and_then_by_its_policy(tmp_path):
     training = {"learning_starts": 512, "rounds_per_iteration": 32, "lr": 0, "updates_per_step": 0.001}
     with running(tmp_path, named("Drift"), algorithm="sac", training=training) as live:
@@ -290,7 +305,12 @@ def test_a_sweep_over_algorithms_gives_each_its_own_defaults_and_keys(tmp_path):
         ("dqn", ("CartPole-v1",), "model.memory=gru", "dqn cannot train a network with memory"),
         ("dqn", ("CartPole-v1",), "model.module=net:Mine", "Give them your network as model.encoder"),
         ("dqn", ("CartPole-v1",), "training.epsilon=[[0, 5], [9, 0]]", "must not be above 1"),
-        ("dqn", ("CartPole-v1",), "training.buffer_size=40", "at least twice its steps_per_round"),
+        (
+            "dqn",
+            ("CartPole-v1",),
+            "training.buffer_size=40",
+            "after --set training.buffer_size=40, .*which is 32",
+        ),
         ("dqn", ("CartPole-v1",), "workers.envs_per_runner=64", "Raise training.steps_per_round"),
         ("dqn", ("CartPole-v1",), "training.buffer_size=1e13", "290,000.0 GB.* Lower training.buffer_size"),
     ],

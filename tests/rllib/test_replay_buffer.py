@@ -202,7 +202,7 @@ def test_a_save_that_is_cut_off_leaves_the_earlier_buffer_and_the_next_makes_up_
 
 @pytest.mark.parametrize("place", [0, 3, -1])
 @pytest.mark.parametrize("harm", [lambda path: path.write_bytes(path.read_bytes()[:-1]), lambda path: path.unlink()])
-def test_a_damaged_piece_is_named_and_the_later_ones_are_kept(tmp_path, saved, place, harm):
+def test_a_damaged_piece_is_named_and_the_others_are_kept(tmp_path, saved, place, harm):
     buffer, _, runner = saved
     pieces = sorted((tmp_path / "replay").glob("*.safetensors"))
     harm(pieces[place])
@@ -210,12 +210,12 @@ def test_a_damaged_piece_is_named_and_the_later_ones_are_kept(tmp_path, saved, p
     warnings = []
     again = files.load(64, warnings.append)
     assert pieces[place].name in warnings[0]
-    kept_from = buffer.end if place == -1 else int(pieces[place + 1].name[:12])
-    assert again.steps == buffer.rows(kept_from, buffer.end)["is_step"].sum()
+    assert buffer.steps - 10 - 3 <= again.steps <= buffer.steps  # a piece, and a step of each env that led into it
 
     runner.restart()
     again.add(runner.sample(4))
-    assert_samples_are_true(again, runner.steps, n_step=3)
+    rows = all_rows(again)
+    assert_samples_are_true(again, {seen: runner.steps[seen] for seen in rows["seen"][rows["is_step"]]}, n_step=3)
     files.save(again)
     mended, warning = loaded(tmp_path)
     assert not warning

@@ -13,8 +13,7 @@ from runsleuth.environments.offer import Agent, offer_of, offering_env, reset_ag
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.spaces import MASK, describe, flat_mask, is_masked
 from runsleuth.errors import InputError, WorkError, one_line, suggest
-
-RANDOM = "random"
+from runsleuth.runs.episodes import RANDOM
 
 
 class RandomAgent:

@@ -14,10 +14,9 @@ from runsleuth.analysis.frames import frame_of
 from runsleuth.analysis.labels import describe_values
 from runsleuth.analysis.leaderboard import ranking_of, with_scores
 from runsleuth.analysis.trials import Trial, by_env, varied_keys
-from runsleuth.runs.episodes import read_episodes
+from runsleuth.runs.episodes import RANDOM, read_episodes
 from runsleuth.runs.scores import DEFAULT_METRIC
 
-RANDOM_BASELINE = "random"  # its name in a run's episodes
 FEWEST_COMPARED = 2  # settings, and envs too
 
 
@@ -106,7 +105,7 @@ def _random_score(trials: Sequence[Trial]) -> float | None:
     returns = []
     for trial in trials:
         stored = read_episodes(trial.folder.path) or {"played": {}}
-        returns += stored["played"].get(RANDOM_BASELINE, {}).get("episode_return", [])
+        returns += stored["played"].get(RANDOM, {}).get("episode_return", [])
     finite = [value for value in returns if value is not None]  # A non-finite return is stored as null.
     return float(np.mean(finite)) if finite else None
 

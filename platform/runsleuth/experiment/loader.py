@@ -103,6 +103,10 @@ class Draft:
         source = self._override_of(location)
         if source:
             return InputError(f"{source}: {problem}")
+        # A block's keys are checked together, so the fault may lie with an override of any of them.
+        inside = [text for place, text in self._overrides.items() if location and place[: len(location)] == location]
+        if inside:
+            problem = f"after {' and '.join(inside)}, {problem}"
         while location and location not in self._document.lines:
             location = location[:-1]
         return self._document.error(self._document.lines[location] if location else None, problem)

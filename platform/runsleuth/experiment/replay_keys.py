@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, model_validator
 
 from runsleuth.experiment.algorithm_keys import Model
-from runsleuth.experiment.fields import Count, CountFromZero, Positive, Schedule, Section, Share
+from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Schedule, Section, Share
 
 
 class ReplayModel(Model):
@@ -63,15 +63,22 @@ class ReplayTraining(Section):
     @model_validator(mode="after")
     def _buffer_holds_a_round(self) -> Self:
         if self.buffer_size < 2 * self.steps_per_round:
-            raise ValueError("needs a buffer_size of at least twice its steps_per_round")
+            raise ValueError(
+                f"needs a buffer_size of at least twice its steps_per_round, which is {self.steps_per_round:,}, "
+                f"and has {self.buffer_size:,}"
+            )
         return self
+
+
+def _none_if_auto(value: object) -> object:
+    return None if value == AUTO else value
 
 
 class SACTraining(ReplayTraining):
     """The keys of `training` for `sac`."""
 
     temperature_lr: Schedule | None = None
-    target_entropy: Annotated[float, Field(allow_inf_nan=False)] | None = None
+    target_entropy: Annotated[FiniteFloat | None, BeforeValidator(_none_if_auto)] = None
 
 
 def _within_one(schedule: float | list[list[float]]) -> float | list[list[float]]:

@@ -60,6 +60,7 @@ ROUND = 'Write "training.steps_per_round", which counts the steps of all envs to
 EPSILON = 'Give "training.epsilon" a schedule over env steps, as in [[0, 1], [10000, 0.05]].'
 TARGET = 'Write "training.target_network_update_freq", which counts updates and not env steps.'
 TEMPERATURE = 'It is tuned, from "model.initial_temperature" on. "training.temperature_lr: 0" holds it there.'
+ONE_RATE = 'The actor and the critics share "training.lr". The temperature has "training.temperature_lr".'
 # These are settings of their SAC and DQN.
 REPLAY_ADVICE = {
     "n_steps": 'Here that is "training.n_step".',
@@ -68,6 +69,11 @@ REPLAY_ADVICE = {
     "gradient_steps": 'Write "training.updates_per_step", which is that divided by the steps of a round.',
     "target_update_interval": TARGET,
     "target_network_frequency": TARGET,
+    "policy_lr": ONE_RATE,
+    "q_lr": ONE_RATE,
+    "policy_frequency": 'The actor learns in every update, and "training.updates_per_step" sets their number.',
+    "optimize_memory_usage": 'Each of the "training.buffer_size" observations is stored once anyway. Leave it out.',
+    "normalize": "Only ppo keeps running statistics. Scale the observations with a wrapper.",
     "ent_coef": TEMPERATURE,
     "alpha": TEMPERATURE,
     "autotune": TEMPERATURE,

@@ -246,6 +246,9 @@ class Training:
                     self.evaluator.play_baselines()
             except (BaselineError, EnvHungError, OutOfTimeError) as error:
                 self._say(f"Not all baselines were scored: {error}.")
+        warning = self.algorithm.closing_warning()
+        if warning:
+            self._say(warning)
         self.evaluator.store(self._run.path)
         self._run.update(status="finished")
         return self.evaluator.scores()

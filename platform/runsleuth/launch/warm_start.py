@@ -125,8 +125,6 @@ def _shown(value: object) -> str:
 
 
 def _setting_difference(source: Trained, experiment: Experiment) -> str | None:
-    if source.description.get("squashed") != experiment.model.implied.get("squashed"):
-        return "only sac squashes its actions, so its weights and those of another algorithm mean different things"
     training = experiment.training.model_dump()
     stored_model = Model().model_dump() | source.description | {"hidden": source.hidden}
     before = _layout(stored_model, normalizes=OBSERVATION_MOMENTS in source.weights)
@@ -149,6 +147,8 @@ def _difference(source: Trained, experiment: Experiment, facts: EnvFacts) -> str
     """Put into words the first way in which a source does not fit. None means that it does."""
     if ranks_slates(source.description):
         return "it ranks slates, and does not act in an env"
+    if source.description.get("squashed") != experiment.model.implied.get("squashed"):
+        return "only sac squashes its actions, so its weights and those of another algorithm mean different things"
     difference = first_difference(source.description, facts.interface) or _setting_difference(source, experiment)
     model = experiment.model.model_dump()
     if difference or not has_own_network(model):

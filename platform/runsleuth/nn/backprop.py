@@ -1,7 +1,7 @@
 """Runs dense layers forward and backward without autograd, into buffers that are used again.
 
-An update of SAC or DQN is a few small products. Around those, autograd spends about as long again on its graph, on
-new memory, and on copies between layouts.
+An update of SAC or DQN is a few small products. Beside those, autograd's graph, its new memory and its copies between
+layouts take a good part of the time.
 """
 
 from collections.abc import Sequence
@@ -59,6 +59,7 @@ class Backprop:
         shapes = [(*self._stack, rows, layer.weight.shape[-1]) for layer in hidden]
         self._outputs = [heads[0].weight.new_empty(shape) for shape in shapes]
         self._adjoints = [torch.empty_like(outputs) for outputs in self._outputs]
+        self._layer_inputs: list[Tensor] = []  # of the latest forward pass
 
     @staticmethod
     def of(network: Dense, rows: int, other_heads: Sequence[nn.Linear] = ()) -> "Backprop":

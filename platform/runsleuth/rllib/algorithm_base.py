@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.tune.result import TRAINING_ITERATION
@@ -12,6 +12,7 @@ from ray.tune.result import TRAINING_ITERATION
 from runsleuth.environments.random_state import keeping_random_state
 from runsleuth.rllib.sampling import Resilient, starting_no_cluster
 
+Answer = TypeVar("Answer")
 OWN_STATE_KEY = "own_state"  # in RLlib's checkpoints
 
 
@@ -32,6 +33,19 @@ class OwnAlgorithm(Resilient):
 
     def load_experience(self, folder: Path, warn: Callable[[str], None]) -> None:
         """Take back what `save_experience` has kept there. `warn` is told of any that is lost."""
+
+    def closing_warning(self) -> str | None:
+        """Return a sentence for the user if the run ends with something undone that they would take for granted."""
+        return None
+
+    def ask_learners(self, question: Callable[..., Answer]) -> list[Answer]:
+        """Call a function with each learner, and return the answers. RLlib would return a remote error as one."""
+        answers = []
+        for reply in self.learner_group.foreach_learner(question):
+            if not reply.ok:
+                raise reply.get()
+            answers.append(reply.get())
+        return answers
 
     def evaluate(self, parallel_train_future: ThreadPoolExecutor | None = None) -> dict[str, Any]:
         """Evaluate on runners that do no training.

@@ -81,9 +81,8 @@ class ReplayAlgorithm(ArraySampling, OwnAlgorithm, Algorithm):
             self._run_round()
         check_rows(self.metrics, self.config.env)
         with uninterrupted():
-            end_iteration = partial(ReplayLearner.end_iteration, timesteps=self._timesteps())
-            replies = self.learner_group.foreach_learner(end_iteration)
-        self.metrics.aggregate([reply.get() for reply in replies], key=LEARNER_RESULTS)
+            results = self.ask_learners(partial(ReplayLearner.end_iteration, timesteps=self._timesteps()))
+        self.metrics.aggregate(results, key=LEARNER_RESULTS)
         self.metrics.log_dict(self.figures(), key=(LEARNER_RESULTS, DEFAULT_MODULE_ID, REPORT_KEY), window=1)
         self._learners_weights()
 
@@ -117,6 +116,22 @@ class ReplayAlgorithm(ArraySampling, OwnAlgorithm, Algorithm):
             )
             self._updates += count
             self._updates_owed -= count
+
+    def closing_warning(self) -> str | None:
+        """Say so if the run was too short for an update, or for a move of the target."""
+        config = self.config
+        if not self._updates:
+            return (
+                f"Nothing was learned: {self.env_steps:,} env steps were too few for an update. Raise stop, "
+                f"lower training.learning_starts ({config.learning_starts:,}), "
+                f"or raise training.updates_per_step ({config.updates_per_step:g})."
+            )
+        if self._updates < config.target_network_update_freq:
+            return (
+                f"The target network has never moved: the run took {self._updates:,} updates, "
+                f"and training.target_network_update_freq is {config.target_network_update_freq:,}."
+            )
+        return None
 
     def own_state(self) -> dict[str, float]:
         """Return the counts that decide when the next update and the target's next move are due."""

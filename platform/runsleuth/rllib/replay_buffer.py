@@ -120,6 +120,16 @@ class ReplayBuffer:
         start = max(first, self.oldest)
         self._write(np.arange(start, self.end), {name: column[start - first :] for name, column in rows.items()})
 
+    def skip(self, count: int) -> None:
+        """Go on past rows that are lost. The steps that led into them are lost too."""
+        if not self._columns:
+            return
+        serials = np.arange(self.oldest, self.end)
+        leads_out = serials + self._columns[AHEAD][serials % self.capacity] >= self.end
+        self._write(serials[leads_out], {IS_STEP: np.array(False)})
+        blanks = {name: np.zeros((count, *column.shape[1:]), column.dtype) for name, column in self._columns.items()}
+        self.append(self.end, blanks)
+
     def _write(self, serials: Array, rows: Table) -> None:
         slots = serials % self.capacity
         for name, values in rows.items():

@@ -85,7 +85,7 @@ class ReplayFiles:
             raise InputError(f"{path} is damaged: it does not list the buffer's pieces") from error
 
     def load(self, capacity: int, warn: Callable[[str], None]) -> ReplayBuffer:
-        """Return a buffer with the newest stored rows that fit. After damage it has only those that came later."""
+        """Return a buffer with the newest stored rows that fit, less those of any piece that is damaged."""
         buffer = ReplayBuffer(capacity)
         try:
             listed = self._listed_pieces()
@@ -95,18 +95,17 @@ class ReplayFiles:
             warn(f"The run goes on with an empty replay buffer, since {error}.")
             return buffer
 
-        damage = None
+        problems = []
         for piece in listed:
             try:
-                rows = unpack_tensors(self._folder / piece.file_name, piece.sha256)
-            except InputError as error:  # Older steps may point into this piece, so they go with it.
-                damage = error
-                buffer = ReplayBuffer(capacity)
-                self._pieces = []
-                continue
-            buffer.append(piece.first, rows)
-            self._pieces.append(piece)
-        buffer.changed_from = buffer.end
-        if damage:
-            warn(f"{damage}. Of the replay buffer, only the {buffer.steps:,} steps after that file are left.")
+                buffer.append(piece.first, unpack_tensors(self._folder / piece.file_name, piece.sha256))
+            except InputError as error:
+                problems.append(str(error))
+                buffer.skip(piece.end - piece.first)
+        if problems:  # The next save then writes every piece afresh.
+            whole = f"{len(listed) - len(problems)} of its {len(listed)} pieces"
+            warn(f"{problems[0]}. The replay buffer goes on with {whole}, which hold {buffer.steps:,} steps.")
+        else:
+            self._pieces = listed
+            buffer.changed_from = buffer.end
         return buffer

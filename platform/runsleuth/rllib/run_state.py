@@ -95,9 +95,7 @@ def optimizer_of(algorithm: OwnAlgorithm) -> Tensors:
 
     A name, unlike a position, means the same to any version of torch.
     """
-    replies = algorithm.learner_group.foreach_learner(_optimizer_state)  # type: ignore[arg-type]
-    state: Tensors = next(iter(replies)).get()  # All learners have the same.
-    return state
+    return algorithm.ask_learners(_optimizer_state)[0]  # All learners have the same.
 
 
 def capture(algorithm: OwnAlgorithm, policy: dict[str, Any]) -> Checkpoint:
@@ -118,9 +116,7 @@ def restore(algorithm: OwnAlgorithm, checkpoint: Checkpoint) -> None:
     weights = {DEFAULT_MODULE_ID: checkpoint.weights}
     algorithm.learner_group.set_weights(weights)
     restore_learner = partial(_restore_learner, optimizer_state=checkpoint.optimizer, env_steps=progress["env_steps"])
-    for reply in algorithm.learner_group.foreach_learner(restore_learner):
-        if not reply.ok:
-            raise reply.get()
+    algorithm.ask_learners(restore_learner)
     algorithm.env_runner_group.foreach_env_runner(partial(_set_weights, weights=weights))
 
     # The earlier steps join RLlib's lifetime count as if a runner had just reported them.

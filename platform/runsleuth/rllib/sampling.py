@@ -40,7 +40,7 @@ SECONDS_BETWEEN_PROBES = 5
 FRUITLESS_RESTARTS = 2  # for each runner, with no sample from any, after which the run fails
 PATIENCE_SECONDS = 30 * 60  # with no healthy runner, after which the run fails
 PATIENT_CLOSING_SECONDS = 60
-NONFINITE_WEIGHTS = "the update made the weights non-finite. Lower training.lr, or normalise the observations."
+NONFINITE_WEIGHTS = "the update made the weights non-finite. Lower training.lr, or scale the observations down."
 WAYS_TO_CHANGE_WEIGHTS = ("update", "set_state", "restore_from_path", "foreach_learner")  # of a learner group
 
 logger = logging.getLogger(__name__)

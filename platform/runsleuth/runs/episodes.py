@@ -10,6 +10,7 @@ from runsleuth.runs.folder import EPISODES_FILE, strict_json
 from runsleuth.runs.schemas import EpisodesShape, check_shape
 
 FORMAT_VERSION = 1
+RANDOM = "random"  # the name of the baseline that every env has
 # One episode has its `episode_return`, and on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`.
 Played = dict[str, Any]
 

@@ -57,6 +57,19 @@ LEARNER_GAUGES = (
         "The noise with which continuous actions explore. If it falls before the return rises, exploration ended too "
         "soon. If it keeps growing, entropy_coeff may be too high.",
     ),
+    Gauge(
+        "learner/q_value",
+        "Mean Q-value",
+        "What SAC or DQN expects of its stored actions. It should level off near the discounted return. If it grows "
+        "past anything that the env can pay, the values are diverging: lower lr, or move the target more slowly.",
+    ),
+    Gauge(
+        "learner/temperature",
+        "Temperature",
+        "The weight of SAC's entropy bonus. It falls until the policy's entropy meets target_entropy, and then follows "
+        "the scale of the Q-values. Growth without end goes with diverging critics.",
+        log=True,
+    ),
 )
 EPISODE_LENGTH = Gauge(
     "episode_length",

@@ -1,0 +1,130 @@
+"""Trains Stable-Baselines3 at the settings of one of our experiments, by the table in docs/porting.md.
+
+What it has no setting for is left as it has it: no row clip under PPO and SAC, and a DQN that is neither double nor
+dueling, with the Huber loss at 1.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+import stable_baselines3
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from torch import nn
+
+from runsleuth.agents.evaluation import evaluate
+from runsleuth.experiment.schema import Experiment
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
+
+
+def _schedule(value: float | list[list[float]], experiment: Experiment) -> float | Callable[[float], float]:
+    """Its schedules are functions of the share of the run that is left."""
+    if not isinstance(value, list):
+        return value
+    steps, levels = zip(*value, strict=True)
+    return lambda share_left: float(np.interp((1 - share_left) * experiment.stop.env_steps, steps, levels))
+
+
+def _network(experiment: Experiment) -> dict[str, Any]:
+    return {"net_arch": experiment.model.hidden, "activation_fn": ACTIVATIONS[experiment.model.activation]}
+
+
+def _ppo(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
+    training = experiment.training
+    normalizers = {"norm_obs": training.normalize_observations, "norm_reward": training.normalize_rewards}
+    network = _network(experiment) | {
+        "ortho_init": experiment.model.initialization == "orthogonal",
+        "log_std_init": experiment.model.log_std_init,
+        "optimizer_kwargs": {"eps": training.adam_epsilon},
+    }
+    return stable_baselines3.PPO(
+        "MlpPolicy",
+        VecNormalize(envs, gamma=training.gamma, **normalizers),
+        learning_rate=_schedule(training.lr, experiment),
+        n_steps=training.train_batch_size_per_learner // envs.num_envs,
+        batch_size=training.minibatch_size,
+        n_epochs=training.num_epochs,
+        gamma=training.gamma,
+        gae_lambda=training.lambda_,
+        clip_range=_schedule(training.clip_param, experiment),
+        ent_coef=training.entropy_coeff,
+        vf_coef=training.vf_loss_coeff,
+        max_grad_norm=training.grad_clip or np.inf,
+        policy_kwargs=network,
+        seed=experiment.seed,
+        device="cpu",
+    )
+
+
+def _replay_settings(experiment: Experiment, envs: VecEnv) -> dict[str, Any]:
+    training = experiment.training
+    return {
+        "learning_rate": _schedule(training.lr, experiment),
+        "buffer_size": training.buffer_size,
+        "learning_starts": training.learning_starts,
+        "batch_size": training.batch_size,
+        "tau": training.tau,
+        "gamma": training.gamma,
+        "n_steps": training.n_step,
+        "train_freq": training.steps_per_round // envs.num_envs,
+        "gradient_steps": round(training.steps_per_round * training.updates_per_step),
+        "policy_kwargs": _network(experiment),
+        "seed": experiment.seed,
+        "device": "cpu",
+    }
+
+
+def _sac(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
+    interval = experiment.training.target_network_update_freq
+    settings = _replay_settings(experiment, envs)
+    return stable_baselines3.SAC("MlpPolicy", envs, target_update_interval=interval, **settings)
+
+
+def _dqn(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
+    training = experiment.training
+    (_, first_epsilon), (last_step, last_epsilon) = training.epsilon
+    return stable_baselines3.DQN(
+        "MlpPolicy",
+        envs,
+        target_update_interval=round(training.target_network_update_freq / training.updates_per_step),  # env steps
+        exploration_initial_eps=first_epsilon,
+        exploration_final_eps=last_epsilon,
+        exploration_fraction=last_step / experiment.stop.env_steps,
+        max_grad_norm=training.grad_clip or np.inf,
+        **_replay_settings(experiment, envs),
+    )
+
+
+BUILDERS = {"ppo": _ppo, "sac": _sac, "dqn": _dqn}
+
+
+def untrained(experiment: Experiment) -> BaseAlgorithm:
+    """Return its model for an experiment that names its number of envs."""
+    envs = make_vec_env(experiment.env.id, experiment.workers.envs_per_runner, seed=experiment.seed)
+    model = BUILDERS[experiment.algorithm](experiment, envs)
+    model.set_logger(Logger(None, []))
+    return model
+
+
+class Greedy:
+    """Plays its model as an agent of ours."""
+
+    def __init__(self, model: BaseAlgorithm) -> None:
+        self._model = model
+        self._normalizer = model.get_vec_normalize_env()
+
+    def act(self, observation: Any) -> Any:
+        seen = self._normalizer.normalize_obs(observation) if self._normalizer else observation
+        return self._model.predict(seen, deterministic=True)[0][()]
+
+
+def trained_scores(experiment: Experiment, episodes: int, seed: int) -> dict[str, Any]:
+    """Train it, and return its scores on the very episodes that `runsleuth evaluate` would play."""
+    model = untrained(experiment).learn(experiment.stop.env_steps)
+    with gymnasium.make(experiment.env.id) as env:
+        return evaluate(Greedy(model), env, episodes, seed)
