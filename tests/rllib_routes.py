@@ -6,7 +6,8 @@ from commands import config_of, toy, write_experiment
 from slate_logs import sorting_logs
 from toy_envs import Ledger
 
-WITH_ENV = ["array_ppo", "stock_ppo", "appo", "reinforce", "sac", "dqn"]
+RELEASED_WITH_ENV = ["array_ppo", "stock_ppo", "appo", "reinforce"]  # those that the first release had
+WITH_ENV = [*RELEASED_WITH_ENV, "sac", "dqn"]
 ROUTES = [*WITH_ENV, "seq2slate"]
 LEDGER_RETURN = 7 * 1.25
 

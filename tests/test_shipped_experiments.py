@@ -13,7 +13,7 @@ from zoo.scores import ZOO
 
 SMALLER = {
     "cluster.yaml": [
-        "workers={env_runners: 8, envs_per_runner: 16, learners: 0, gpus_per_learner: 0}",
+        "workers={env_runners: 2, envs_per_runner: 16, learners: 0, gpus_per_learner: 0}",
         "training.train_batch_size_per_learner=4096",
     ],
     "pong.yaml": ["training={train_batch_size_per_learner: 16}", "env.config.max_num_frames_per_episode=200"],

@@ -6,6 +6,7 @@ Every side has the same networks, batch, round and updates for each step, one en
 """
 
 import json
+import math
 import sys
 import tempfile
 import time
@@ -14,7 +15,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from measuring import ROOT, alone, print_table, processor, run_command, spread
+from noise_frames import SHAPE
 
 ROUNDS = 3
 WARM_UP_SECONDS = 1.5
@@ -137,35 +141,46 @@ def speed() -> None:
     print_table(["", "", "updates a step", "env steps a second", "ours over it"], rows)
 
 
-def frame_run(folder: str, algorithm: str, buffer_size: int) -> list[float]:
-    """Return the peak MB of a run that fills and saves its buffer, and of its resume, and then the buffer's MB."""
+def idle_megabytes(path: Path) -> float:
+    """Return the memory of a process that has built the algorithm, and has taken no step."""
+    from runsleuth.experiment import build_config
+
+    algorithm = build_config(path).build_algo()
+    try:
+        return psutil.Process().memory_info().rss / 2**20
+    finally:
+        algorithm.stop()
+
+
+def memory_row(folder: str, algorithm: str) -> list[str]:
+    """Measure the peak of a run that fills and saves its buffer, and that of its resume."""
     settings = {"continuous": algorithm == "sac"}
     path = write_experiment(
         folder,
         algorithm,
         env={"id": f"{Path(__file__).with_name('noise_frames.py')}:NoiseFrames", "config": settings},
         model={"encoder": "nature_cnn", "hidden": []},
-        training={"buffer_size": buffer_size, "batch_size": 32, "steps_per_round": 250, "updates_per_step": 0.001},
+        training={"buffer_size": FRAME_STEPS, "batch_size": 32, "steps_per_round": 128, "updates_per_step": 0.001},
+        workers={"env_runners": 0, "envs_per_runner": 16, "gpus_per_learner": 0},
         evaluation={"episodes": 1},
-        checkpoint={"every_iterations": 2},
+        checkpoint={"every_iterations": 4},
         stop={"env_steps": FRAME_STEPS},
     )
-    run = Path(folder, f"{algorithm}-{buffer_size}")
+    run = Path(folder, "run")
+    idle = alone(idle_megabytes, path)
     trained = run_command("train", path, "--out", run)
-    resumed = run_command("train", "--out", run, "--resume", "--set", f"stop.env_steps={FRAME_STEPS + 1}")
-    return [trained, resumed, buffer_size * 4 * 84 * 84 / 2**20]
+    resumed = run_command("train", "--out", run, "--resume", "--set", f"stop.env_steps={FRAME_STEPS + 2000}")
+    buffer = FRAME_STEPS * math.prod(SHAPE) / 2**20
+    ratios = [f"{(peak - idle) / buffer:.2f}" for peak in (trained, resumed)]
+    return [algorithm.upper(), f"{idle:,.0f}", f"{buffer:,.0f}", *ratios]
 
 
 def memory() -> None:
     rows = []
     for algorithm in ENVS:
         with tempfile.TemporaryDirectory() as folder:
-            idle = frame_run(folder, algorithm, buffer_size=500)
-            full = frame_run(folder, algorithm, buffer_size=FRAME_STEPS)
-        trained, resumed, buffer = (large - small for small, large in zip(idle, full, strict=True))
-        ratios = [f"{peak / buffer:.2f}" for peak in (trained, resumed)]
-        rows.append([algorithm.upper(), f"{idle[0]:,.0f}", f"{buffer:,.0f}", *ratios])
-    print_table(["", "MB with a buffer of 500 steps", "MB of further frames", "peak over that", "on a resume"], rows)
+            rows.append(memory_row(folder, algorithm))
+    print_table(["", "idle MB", "the buffer's MB", "peak less idle, over the buffer", "on a resume"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 import rllib_routes
 import toy_envs
 from commands import ROOT, built
-from rllib_routes import WITH_ENV, Unpaid, config_for
+from rllib_routes import RELEASED_WITH_ENV, WITH_ENV, Unpaid, config_for
 from runsleuth.rllib import CurriculumCallback, RewardComponentCallback
 from runsleuth.rllib.callback_state import driver_state
 
@@ -143,7 +143,7 @@ def test_the_first_releases_checkpoint_of_a_stock_config_keeps_its_phase(release
         assert_goes_on_from({"phase": 1, "recent": [[8, 8 * HIGH_RETURN]]}, algorithm)
 
 
-@pytest.mark.parametrize("route", WITH_ENV)
+@pytest.mark.parametrize("route", RELEASED_WITH_ENV)
 def test_the_first_releases_checkpoints_load_whatever_they_ignored(released, route, caplog):
     with restored("from_checkpoint", None, released / route) as algorithm:
         assert algorithm.train()["episode_return"] == HIGH_RETURN

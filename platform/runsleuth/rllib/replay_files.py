@@ -18,7 +18,7 @@ from runsleuth.runs.checkpoint import pack_tensors, unpack_tensors
 from runsleuth.runs.folder import REPLAY_FILE
 
 FORMAT_VERSION = 1
-PIECE_BYTES = 8 * 2**20
+PIECE_BYTES = 4 * 2**20
 DIGEST_LETTERS = 12  # in a piece's file name
 
 

@@ -46,7 +46,7 @@ def checkpoints_in(run: Path) -> list[Path]:
 
 def pack_tensors(tensors: Tensors) -> tuple[bytes, str]:
     """Return the tensors as the bytes of a safetensors file, and the SHA-256 of those bytes."""
-    content = safetensors.numpy.save({name: np.array(value, order="C") for name, value in tensors.items()})
+    content = safetensors.numpy.save({name: np.asarray(value, order="C") for name, value in tensors.items()})
     return content, hashlib.sha256(content).hexdigest()
 
 
