@@ -1,5 +1,6 @@
 """Says where each part of an observation lies in the flat vector that stands for it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gymnasium.spaces import Box
@@ -28,30 +29,29 @@ class Image:
         return [side for axis, side in enumerate(self.shape) if axis != self.channel_axis]
 
 
-def images_in(description: Description, start: int = 0) -> list[Image]:
+def _boxes_in(description: Description, start: int = 0) -> Iterator[tuple[Description, slice]]:
+    """Yield each Box of an observation space, at any depth, with its stretch of the flat vector."""
+    if description["kind"] == "box":
+        yield description, slice(start, start + flat_width(description))
+    for part in description.get("parts", ()):
+        yield from _boxes_in(part, start)
+        start += flat_width(part)
+
+
+def images_in(description: Description) -> list[Image]:
     """Return the images of an observation space, at any depth, in the order of the flat vector."""
     images = []
-    if description["kind"] == "box":
-        shape = tuple(description["shape"])
+    for box, entries in _boxes_in(description):
+        shape = tuple(box["shape"])
         axis = channel_axis(Box(0, 1, shape))
         if axis is not None:
-            entries = slice(start, start + flat_width(description))
-            images.append(Image(entries, shape, axis, has_byte_pixels=description["dtype"] == "uint8"))
-    for part in description.get("parts", ()):
-        images += images_in(part, start)
-        start += flat_width(part)
+            images.append(Image(entries, shape, axis, has_byte_pixels=box["dtype"] == "uint8"))
     return images
 
 
-def byte_stretches(description: Description, start: int = 0) -> list[slice]:
+def byte_stretches(description: Description) -> list[slice]:
     """Return the stretches of the flat vector that come from a Box of uint8, at any depth."""
-    stretches = []
-    if description["kind"] == "box" and description["dtype"] == "uint8":
-        stretches.append(slice(start, start + flat_width(description)))
-    for part in description.get("parts", ()):
-        stretches += byte_stretches(part, start)
-        start += flat_width(part)
-    return stretches
+    return [entries for box, entries in _boxes_in(description) if box["dtype"] == "uint8"]
 
 
 def between(images: list[Image], width: int) -> list[slice]:

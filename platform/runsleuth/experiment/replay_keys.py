@@ -7,6 +7,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, model_
 from runsleuth.experiment.algorithm_keys import Model
 from runsleuth.experiment.fields import AUTO, Count, CountFromZero, Positive, Schedule, Section, Share
 
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
+
 
 class ReplayModel(Model):
     """The keys of `model`, with the defaults that suit Q-values, which may run into the thousands."""
@@ -56,7 +58,7 @@ class ReplayTraining(Section):
     steps_per_round: Count = 32
     updates_per_step: Positive = 1.0
     rounds_per_iteration: Count = 32
-    tau: Annotated[float, Field(gt=0, le=1)] = 0.005
+    tau: PositiveShare = 0.005
     target_network_update_freq: Count = 1
     grad_clip: Positive | None = None
 
@@ -97,6 +99,6 @@ class DQNTraining(ReplayTraining):
     steps_per_round: Count = 128
     updates_per_step: Positive = 0.25
     rounds_per_iteration: Count = 16
-    tau: Annotated[float, Field(gt=0, le=1)] = 1.0
+    tau: PositiveShare = 1.0
     target_network_update_freq: Count = 64
     epsilon: Annotated[Schedule, AfterValidator(_within_one)] = [[0, 1.0], [10_000, 0.05]]

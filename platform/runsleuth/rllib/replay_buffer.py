@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from runsleuth.rllib.shipments import Table
+
 Array = NDArray[Any]
-Table = dict[str, Array]
 
 # These are the columns beside those of the observation.
 ACTIONS = "actions"
