@@ -1,4 +1,4 @@
-"""The strongest agent that we could build without reinforcement learning.
+"""The strongest agent for v0 that we could build without reinforcement learning.
 
 It makes a fixed set of inspections and asks a gradient-boosted classifier for the fault. It then tries fixes in
 order of their chance to work, while a try is worth its cost. A second classifier reads each restart's curves,
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from runsleuth.debugger.bank.storage import Bank
+from runsleuth.debugger.bank.banks import Bank
 from runsleuth.debugger.catalog import CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, HEALTHY, INSPECTIONS, RESTART
 from runsleuth.debugger.env.layout import Kind, Layout
 from runsleuth.debugger.env.settings import RewardWeights

@@ -26,8 +26,9 @@ from scipy.optimize import minimize_scalar
 from few_restarts import UNMEASURED
 from runsleuth.agents.exported import write_policy
 from runsleuth.agents.trained import open_trained
+from runsleuth.debugger.bank.banks import Bank
 from runsleuth.debugger.bank.case import Case
-from runsleuth.debugger.bank.storage import BANK_FILE, Bank, load_bank, write_bank
+from runsleuth.debugger.bank.storage import BANK_FILE, load_bank, write_bank
 from runsleuth.debugger.cases.faults import FAULTS
 from runsleuth.debugger.cases.recipe import Mismatch, Recipe, Schedule
 from runsleuth.debugger.cases.training import Skill, train

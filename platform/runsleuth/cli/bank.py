@@ -12,30 +12,37 @@ from runsleuth.files import user_path
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Build and describe banks of cases.")
 
-DEFAULT_CASES = 2530  # the shipped bank's size, which is ten full turns through the causes and the splits
+# These are the shipped banks' sizes, by format. Each is a number of full turns through the faults and the splits.
+DEFAULT_CASES = {1: 2530, 2: 4600}
+FORMAT_HELP = "1 (the default) for TrainingDebugger-v0, or 2 for v1."
 PROGRESS_LINES = 20  # are printed in place of a bar when the output is not a terminal
 
 BankFolder = Annotated[str | None, typer.Argument(metavar="[DIR]", help="Default: the bank that ships.")]
 
 
 @app.command()
-def info(folder: BankFolder = None, as_json: JsonFlag = False) -> None:
+def info(
+    folder: BankFolder = None,
+    bank_format: Annotated[int | None, typer.Option("--format", min=1, max=2, help=FORMAT_HELP)] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Check a bank, and count its cases."""
-    run_command(lambda: _summary(folder), _show_summary, as_json)
+    run_command(lambda: _summary(folder, bank_format), _show_summary, as_json)
 
 
 @app.command()
 def build(
     out: Annotated[str, typer.Option(metavar="DIR", help="Give the same folder again to go on after an interruption.")],
-    cases: Annotated[int, typer.Option(min=1)] = DEFAULT_CASES,
+    cases: Annotated[int | None, typer.Option(min=1, help="Default: as many as the shipped bank has.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    bank_format: Annotated[int, typer.Option("--format", min=1, max=2, help=FORMAT_HELP)] = 1,
     as_json: JsonFlag = False,
 ) -> None:
     """Inject faults into real training runs, and measure every fix."""
 
     def work() -> Result:
-        _build_with_progress(user_path(out), cases, seed)
-        return _summary(out)
+        _build_with_progress(user_path(out), cases or DEFAULT_CASES[bank_format], seed, bank_format)
+        return _summary(out, bank_format)
 
     run_command(work, _show_summary, as_json)
 
@@ -62,12 +69,12 @@ def log_slates(
     run_command(work, show, as_json)
 
 
-def _build_with_progress(folder: Path, cases: int, seed: int) -> None:
+def _build_with_progress(folder: Path, cases: int, seed: int, bank_format: int) -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from runsleuth.debugger.cases.builder import BankBuild
 
-    bank_build = BankBuild(folder, cases, seed)
+    bank_build = BankBuild(folder, cases, seed, bank_format)
     output = console()
     missing = len(bank_build.missing())
     done = cases - missing
@@ -88,25 +95,30 @@ def _build_with_progress(folder: Path, cases: int, seed: int) -> None:
     bank_build.finish()
 
 
-def _summary(location: str | None) -> Result:
-    from runsleuth.debugger.bank.storage import load_bank
+def _summary(location: str | None, bank_format: int | None) -> Result:
+    from runsleuth.debugger.bank.storage import load_bank, load_state_bank, open_bank
     from runsleuth.debugger.bank.summary import summarize_bank
 
-    return summarize_bank(load_bank(location))
+    if bank_format is None and location is not None:
+        return summarize_bank(open_bank(location))
+    return summarize_bank(load_state_bank(location) if bank_format == 2 else load_bank(location))
 
 
 def _show_summary(summary: Result) -> None:
     output = console()
     megabytes = summary["bytes"] / 1e6
     output.print(f"{summary['path']}: {summary['cases']:,} cases, {megabytes:.1f} MB, seed {summary['seed']}")
-    output.print(f"sha256 {summary['sha256']}\n")
+    output.print(f"format {summary['format']}, sha256 {summary['sha256']}\n")
 
     rows = [[cause, *counts.values(), sum(counts.values())] for cause, counts in summary["causes"].items()]
     totals = ["all", *summary["splits"].values(), summary["cases"]]
     print_table(["cause", *SPLITS, "all"], [*rows, totals])
     output.print()
 
-    for name in ("code_bugs", "families", "difficulties"):
+    of_format = ("difficulties",) if summary["format"] == 1 else ("tasks", "faults")
+    for name in ("code_bugs", "families", *of_format):
         counts = ", ".join(f"{value} ({count})" for value, count in summary[name].items())
         output.print(f"{name.replace('_', ' ')}: {counts}")
     output.print(f"with a harmless oddity: {summary['oddity_share']:.0%}")
+    if summary["format"] == 2:
+        output.print(f"workloads: {summary['workloads']:,}, of which {summary['adapted_share']:.0%} have LoRA adapters")

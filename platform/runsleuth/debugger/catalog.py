@@ -1,6 +1,6 @@
-"""This module names the causes, code bugs, fixes, inspections and splits of `TrainingDebugger-v0`.
+"""This module names the causes, code bugs, fixes, inspections and splits of the debugger env.
 
-The shipped bank and the shipped agent number their actions in the order of `CAUSES` and `FIXES`, so both are frozen.
+The shipped banks and the shipped agent number their actions in the order of these names, so that order is frozen.
 A bank that you build carries its own names, which come from the faults and fixes that it was built with.
 """
 
@@ -32,6 +32,18 @@ CODE_BUGS = (
     "loss_broadcasting",
 )
 
+# `TrainingDebugger-v1` has these as well, after those of v0.
+V1_CAUSES = ("bad_initialization", "class_imbalance", "preprocessing_mismatch")
+V1_CODE_BUGS = (
+    "wrong_loss_input",
+    "rows_mixed",
+    "missing_causal_mask",
+    "wrong_label_shift",
+    "padding_in_loss",
+    "frozen_parameters",
+    "unstable_operation",
+)
+
 CLIP_FIX = "add_callback"  # adds gradient clipping
 CODE_FIX_PREFIX = "fix_code:"
 
@@ -52,6 +64,12 @@ FIXES = (
     "replace_optimizer",
     *(CODE_FIX_PREFIX + bug for bug in CODE_BUGS),
 )
+V1_FIXES = (
+    "patch_data_loader:match_preprocessing",
+    "balance_classes",
+    "reinitialize_weights",
+    *(CODE_FIX_PREFIX + bug for bug in V1_CODE_BUGS),
+)
 
 # Each inspection, and the section of the evidence that it reveals.
 INSPECTIONS = {
@@ -64,14 +82,18 @@ INSPECTIONS = {
 
 RESTART = "restart_run"
 DIAGNOSIS_PREFIX = "mark_diagnosed:"
+NOTES_PREFIX = "noted_"  # In v1, this leads the name of the section that keeps an inspection's latest reading.
 
 SPLITS = ("train", "validation", "test", "unseen")
 MAX_DIFFICULTY = 5
+MAX_FAULTS = 3  # in a case of v1
 
 # The agent sees what is left of a budget in units of its default, so a number means the same under any settings.
 BUDGET_UNITS = {"inspections": 5, "restarts": 3, "steps": 20}
 
 ENV_ID = "runsleuth.env:TrainingDebugger-v0"
+V1_ENV_ID = "runsleuth.env:TrainingDebugger-v1"
+LLM_PREFIX = "llm:"  # leads the name of an agent that is a language model
 BASELINE_NAMES = ("random", "rules", "oracle")
 
 

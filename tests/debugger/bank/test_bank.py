@@ -87,7 +87,7 @@ def flip_a_byte(path):
         (flip_a_byte, "damaged"),
         (lambda path: pq.write_table(pq.read_table(path).drop_columns("cause"), path), "damaged"),
         (lambda path: pq.write_table(pa.table({"a": [1]}), path), "not a runsleuth bank"),
-        (lambda path: rewrite_header(path, format_version=2), "format version 2.*Upgrade"),
+        (lambda path: rewrite_header(path, format_version=3), "format version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_bank_is_refused_by_name(small, damage, message):

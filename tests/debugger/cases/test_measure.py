@@ -3,23 +3,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from recipes import recipe_of
 from runsleuth.debugger import catalog
 from runsleuth.debugger.cases.datasets import DATASETS
 from runsleuth.debugger.cases.faults import FAULTS
 from runsleuth.debugger.cases.fixes import FIXES
 from runsleuth.debugger.cases.models import ARCHITECTURES
-from runsleuth.debugger.cases.recipe import Mismatch, Recipe, Schedule
-from runsleuth.debugger.cases.training import Skill, train
+from runsleuth.debugger.cases.recipe import Recipe
+from runsleuth.debugger.cases.skill import Skill
+from runsleuth.debugger.cases.training import train
 from runsleuth.debugger.cases.verdict import is_broken, is_sound
 from runsleuth.debugger.probe import Probe
-
-
-def recipe_of(case):
-    stored = case["recipe"]
-    parts = {
-        name: stored[name] and kind(**stored[name]) for name, kind in (("schedule", Schedule), ("mismatch", Mismatch))
-    }
-    return Recipe(**stored | parts)
 
 
 def test_the_definitions_match_the_catalog():
@@ -30,7 +24,7 @@ def test_the_definitions_match_the_catalog():
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_architecture_trains_on_every_data_set(architecture):
-    for dataset in DATASETS:
+    for dataset in (name for name, dataset in DATASETS.items() if not dataset.language):
         with Probe() as probe:
             train(Recipe(dataset, architecture, steps=8, batchnorm=True))
         evidence = probe.evidence()

@@ -1,4 +1,4 @@
-"""These records describe one case of a bank, as it was measured."""
+"""These records describe the cases of a bank, as they were measured."""
 
 from typing import Any, TypedDict
 
@@ -13,22 +13,37 @@ class Outcome(TypedDict):
     recovered: bool
 
 
-class Case(TypedDict):
-    """A case is one real training run, its true cause, and the outcome of every fix."""
+class MeasuredRun(TypedDict):
+    """This is one real training run, with the outcome of every fix."""
 
     id: int
     split: str
-    cause: str
-    bug: str | None  # which one, if the cause is a code bug
+    bug: str | None  # which one, if the run has a code bug
     oddity: str | None  # something that looks wrong, and was measured to be harmless
-    difficulty: int
     dataset: str
     architecture: str
     family: str  # of the architecture
     steps: int
     missing: list[str]  # the evidence that the script's style hides from the probe
     skill: float  # on clean rows: 0 is chance and 1 is perfect
-    twin_skill: float  # of the same run without its fault
+    twin_skill: float  # of the same run without any fault
     recipe: dict[str, Any]  # the fields of the `Recipe` that repeats the run
     evidence: Evidence
     outcomes: dict[str, Outcome]  # by the fix's name
+
+
+class Case(MeasuredRun):
+    """A case of format 1 is a run with one cause."""
+
+    cause: str
+    difficulty: int
+
+
+class State(MeasuredRun):
+    """A case of format 2 is one state of a workload: the run with some of the workload's three faults."""
+
+    workload: int
+    faults: list[str]  # each is a cause, or the name of a code bug
+    repairs: dict[str, int]  # for the cause of each fault, the id of the state without it
+    task: str
+    adapted: bool  # The model is pretrained, and learns through LoRA adapters.

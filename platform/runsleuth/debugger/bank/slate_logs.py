@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from runsleuth.debugger.bank.storage import Bank
+from runsleuth.debugger.bank.banks import Bank
 from runsleuth.debugger.catalog import HEALTHY
 from runsleuth.errors import InputError
 from runsleuth.files import make_writable_folder, replacing

@@ -1,33 +1,55 @@
-"""This module builds a bank with Ray tasks. Each case is saved as it arrives, so an interrupted build can resume."""
+"""This module builds a bank with Ray tasks. What each measures is saved at once, so an interrupted build can resume."""
 
 import gc
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import ray
 import torch
 
 from runsleuth.cluster.session import ray_session
-from runsleuth.debugger.bank.case import Case
+from runsleuth.debugger.bank.case import MeasuredRun
 from runsleuth.debugger.bank.storage import BANK_FILE, write_bank
+from runsleuth.debugger.cases import measurement, states
 from runsleuth.debugger.cases.fixes import FIXES
-from runsleuth.debugger.cases.measurement import causes, measure_case
 from runsleuth.errors import InputError, WorkError, one_line
 from runsleuth.files import make_writable_folder, read_json, write_whole
 
-PARTS_FOLDER = "unfinished-cases"  # holds the plan, and a JSON file for each case, until the bank is written
+PARTS_FOLDER = "unfinished-cases"  # holds the plan, and a JSON file for each task, until the bank is written
 PARTS_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Method:
+    """This says how the cases of one format are measured."""
+
+    cases_per_task: int
+    measure: Callable[[int, int], Sequence[MeasuredRun]]  # takes the task's number and the bank's seed
+    causes: Callable[[], list[str]]
+    fixes: Callable[[], list[str]]
+
+
+METHODS = {
+    1: Method(1, lambda index, seed: [measurement.measure_case(index, seed)], measurement.causes, lambda: list(FIXES)),
+    2: Method(states.STATES, states.measure_workload, states.causes, states.fix_names),
+}
 
 
 class BankBuild:
     """This is the build of one bank in a folder, new or resumed. Exhaust `measure()`, and then call `finish()`."""
 
-    def __init__(self, folder: Path, cases: int, seed: int) -> None:
+    def __init__(self, folder: Path, cases: int, seed: int, bank_format: int = 1) -> None:
+        self._format = bank_format
+        self._method = METHODS[bank_format]
+        size = self._method.cases_per_task
+        if cases % size:
+            raise InputError(f"a workload of format {bank_format} makes {size} cases, so --cases cannot be {cases}")
+        self._tasks = cases // size
         self._folder = folder
         self._parts = folder / PARTS_FOLDER
-        self._cases = cases
         self._seed = seed
         make_writable_folder(folder)
         if (folder / BANK_FILE).exists():
@@ -36,39 +58,53 @@ class BankBuild:
 
     def missing(self) -> list[int]:
         """Return the numbers of the cases that are not saved yet."""
-        return [index for index in range(self._cases) if not self._part(index).exists()]
+        size = self._method.cases_per_task
+        return [size * index + offset for index in self._missing_tasks() for offset in range(size)]
 
     def measure(self) -> Iterator[int]:
         """Measure and save the missing cases, yielding each one's number as it arrives."""
-        missing = self.missing()
+        missing = self._missing_tasks()
         if not missing:
             return
         task = ray.remote(num_cpus=1)(_measure_in_worker)
         with ray_session():
-            pending = [task.remote(index, self._seed) for index in missing]
+            numbers = {task.remote(self._format, index, self._seed): index for index in missing}
+            pending = list(numbers)
             while pending:
                 [done], pending = ray.wait(pending)
                 try:
-                    case = ray.get(done)
+                    cases = ray.get(done)
                 except ray.exceptions.RayTaskError as error:
                     cause = str(error.cause) if isinstance(error.cause, WorkError) else one_line(error.cause)
                     raise WorkError(f"a case could not be measured, and those so far are kept: {cause}") from error
-                part = {"format_version": PARTS_VERSION, "case": case}
-                write_whole(self._part(case["id"]), json.dumps(part).encode())
-                yield case["id"]
+                part = {"format_version": PARTS_VERSION, "cases": cases}
+                write_whole(self._part(numbers[done]), json.dumps(part).encode())
+                yield from (case["id"] for case in cases)
 
     def finish(self) -> None:
         """Write the saved cases as one bank, and remove their separate files."""
-        cases = [read_json(self._part(index), PARTS_VERSION)["case"] for index in range(self._cases)]
-        write_bank(self._folder, cases, causes(), self._seed)
+        cases: list[MeasuredRun] = []
+        for index in range(self._tasks):
+            part = read_json(self._part(index), PARTS_VERSION)
+            cases += [part["case"]] if "case" in part else part["cases"]  # The first release saved a single case.
+        write_bank(self._folder, cases, self._method.causes(), self._seed, self._format)
         shutil.rmtree(self._parts)
+
+    def _missing_tasks(self) -> list[int]:
+        return [index for index in range(self._tasks) if not self._part(index).exists()]
 
     def _part(self, index: int) -> Path:
         return self._parts / f"{index}.json"
 
     def _record_or_check_plan(self) -> None:
         """Record what a new build's cases depend on, and refuse to resume a build that began with anything else."""
-        plan = {"format_version": PARTS_VERSION, "seed": self._seed, "causes": causes(), "fixes": list(FIXES)}
+        plan = {
+            "format_version": PARTS_VERSION,
+            "format": self._format,
+            "seed": self._seed,
+            "causes": self._method.causes(),
+            "fixes": self._method.fixes(),
+        }
         plan_file = self._parts / "plan.json"
         if not plan_file.exists():
             make_writable_folder(self._parts)
@@ -78,10 +114,10 @@ class BankBuild:
                 raise InputError(f"the unfinished build in {self._folder} has {key} {recorded}, not {plan.get(key)}")
 
 
-def _measure_in_worker(index: int, seed: int) -> Case:
+def _measure_in_worker(bank_format: int, index: int, seed: int) -> Sequence[MeasuredRun]:
     torch.set_num_threads(1)  # the models are tiny, and sums must not depend on the machine's core count
     torch.set_flush_denormal(True)  # vanishing gradients are otherwise many times slower to compute
     gc.freeze()  # or every full collection walks all of torch's and Ray's objects again
     # The set-up of oneDNN outweighs such small kernels.
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    return measure_case(index, seed)
+    return METHODS[bank_format].measure(index, seed)

@@ -13,6 +13,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from sklearn import datasets
 
+from runsleuth.debugger.cases import texts
+
 InputsAndLabels = tuple[NDArray[Any], NDArray[Any]]
 
 GENERATED_ROWS = 1536
@@ -28,6 +30,7 @@ class Dataset:
     regression: bool = False
     image: bool = False
     tokens: bool = False
+    language: bool = False  # Its rows are texts to predict token by token, and have no other labels.
 
 
 @cache
@@ -116,6 +119,14 @@ def _topics(rng: Generator) -> InputsAndLabels:
     return (draws > thresholds).sum(axis=2), labels
 
 
+def _language(write: Callable[[Generator], texts.Tokens]) -> Dataset:
+    def load(rng: Generator) -> InputsAndLabels:
+        rows = write(rng)
+        return rows, rows
+
+    return Dataset(load, tokens=True, language=True)
+
+
 def _with_noise(rng: Generator, values: NDArray[np.float64], least: float, most: float) -> NDArray[np.float64]:
     """Add Gaussian noise, with one standard deviation drawn between `least` and `most`."""
     deviation = rng.uniform(least, most)
@@ -134,4 +145,9 @@ DATASETS = {
     "topics": Dataset(_topics, tokens=True),
     "spots": Dataset(_spots, regression=True, image=True),
     "diabetes": Dataset(partial(_bundled, name="diabetes", positions=5), regression=True),
+    "chain": _language(texts.chain),
+    "lexicon": _language(texts.lexicon),
+    "counting": _language(texts.counting),
+    "verses": _language(texts.verses),
+    "echo": _language(texts.echo),
 }

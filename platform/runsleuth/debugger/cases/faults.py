@@ -31,6 +31,13 @@ class Fault:
     needs: tuple[str, ...] = ()
     # This names the bug, if the cause is a code bug.
     bug: str | None = None
+    # This says whether a workload has what `prepare` gives, in case it was prepared for other faults.
+    is_prepared: Callable[[Recipe], bool] = lambda _: True
+
+    @property
+    def name(self) -> str:
+        """Return the code bug, or else the cause."""
+        return self.bug or self.cause
 
 
 def _lr_too_high(recipe: Recipe, severity: float) -> Recipe:
@@ -48,9 +55,13 @@ def _deep(recipe: Recipe, rng: Generator) -> Recipe:
     return replace(recipe, depth=int(rng.integers(2, 7)), batchnorm=False, activation=activation, he_init=he_init)
 
 
+def _label_noise(recipe: Recipe, rng: Generator) -> float:
+    return rng.uniform(0, 0.2) if has_labels(recipe) else 0.0
+
+
 def _few_noisy_rows(recipe: Recipe, rng: Generator) -> Recipe:
     """Make a training set that the model can memorize, so that a leak flatters its validation."""
-    return replace(recipe, rows=round(log_uniform(rng, 40, 150)), label_noise=rng.uniform(0, 0.2))
+    return replace(recipe, rows=round(log_uniform(rng, 40, 150)), label_noise=_label_noise(recipe, rng))
 
 
 def _leak(recipe: Recipe, severity: float) -> Recipe:
@@ -59,7 +70,7 @@ def _leak(recipe: Recipe, severity: float) -> Recipe:
 
 def _noisy_pool(recipe: Recipe, rng: Generator) -> Recipe:
     """Train on all the rows, with label noise that a model would memorize if it had only a few."""
-    return replace(recipe, rows=None, label_noise=rng.uniform(0, 0.2))
+    return replace(recipe, rows=None, label_noise=_label_noise(recipe, rng))
 
 
 def _too_few_rows(recipe: Recipe, severity: float) -> Recipe:
@@ -100,28 +111,105 @@ def _code_bug(bug: str) -> Fault:
     return Fault(CODE_BUG, lambda recipe, _: replace(recipe, bug=bug), can_be_harmless=False, bug=bug)
 
 
+def _bad_initialization(recipe: Recipe, severity: float) -> Recipe:
+    """Make the first weights large, or in some runs small, until they are all zero or all the same."""
+    if recipe.seed % 7 < 3:
+        return replace(recipe, init_scale=between(1.3, 60, severity))
+    if severity < 0.5:
+        return replace(recipe, init_scale=between(0.7, 0.001, severity))
+    return replace(recipe, init_scale=0.0) if recipe.seed % 7 < 5 else replace(recipe, identical_units=True)
+
+
+def _imbalance(recipe: Recipe, severity: float) -> Recipe:
+    return replace(recipe, imbalance=1 - between(0.5, 0.01, severity))
+
+
+def _other_preprocessing(recipe: Recipe, severity: float) -> Recipe:
+    """Evaluate on inputs that are shifted, and in most runs larger or smaller as well."""
+    scale = between(1.1, 30, severity) ** (recipe.seed % 3 - 1)
+    return replace(recipe, evaluation_scale=scale, evaluation_offset=between(0.1, 4, severity))
+
+
+def _often_two_step(recipe: Recipe, rng: Generator) -> Recipe:
+    """Write the loss so that its `log_softmax` can be forgotten. Any other is given rectified logits."""
+    return replace(recipe, loss="two_step") if rng.random() < 0.5 else recipe
+
+
+def _short_texts(recipe: Recipe, rng: Generator) -> Recipe:
+    return replace(recipe, stop_chance=rng.uniform(0.3, 0.6))
+
+
+def has_labels(recipe: Recipe) -> bool:
+    """Say whether a run's targets are its data set's labels, and are not made from its inputs."""
+    return not recipe.reconstructs and not _is_language(recipe)
+
+
+def _is_language(recipe: Recipe) -> bool:
+    return DATASETS[recipe.dataset].language
+
+
+def _takes_numbers(recipe: Recipe) -> bool:
+    return not DATASETS[recipe.dataset].tokens
+
+
 def _is_regression(recipe: Recipe) -> bool:
-    return DATASETS[recipe.dataset].regression
+    return DATASETS[recipe.dataset].regression and not recipe.reconstructs
+
+
+def _scores_classes(recipe: Recipe) -> bool:
+    return not DATASETS[recipe.dataset].regression and not recipe.reconstructs
 
 
 def _is_classification(recipe: Recipe) -> bool:
-    return not _is_regression(recipe)
+    return _scores_classes(recipe) and has_labels(recipe)
+
+
+def _is_from_scratch(recipe: Recipe) -> bool:
+    return not recipe.adapter_rank
+
+
+def _is_deep(recipe: Recipe) -> bool:
+    return recipe.depth >= 2 and not recipe.batchnorm
+
+
+def _sigmoids(recipe: Recipe, _severity: float) -> Recipe:
+    return replace(recipe, activation="sigmoid")
 
 
 FAULTS = [
     Fault("lr_too_high", _lr_too_high),
     Fault("lr_too_low", _lr_too_low),
-    Fault("vanishing_gradients", lambda recipe, _: replace(recipe, activation="sigmoid"), prepare=_deep),
+    Fault("vanishing_gradients", _sigmoids, prepare=_deep, fits=_is_from_scratch, is_prepared=_is_deep),
     Fault("data_leakage", _leak, prepare=_few_noisy_rows, needs=("val_rows",)),
     Fault("overfitting", _too_few_rows, prepare=_noisy_pool, needs=("val_loss",)),
-    Fault("batchnorm_eval_mode", _eval_mode, prepare=_batchnorm_dependent),
+    Fault(
+        "batchnorm_eval_mode",
+        _eval_mode,
+        prepare=_batchnorm_dependent,
+        fits=_is_from_scratch,
+        is_prepared=lambda recipe: recipe.batchnorm,
+    ),
     Fault("scheduler_misconfigured", _bad_schedule),
-    Fault("unnormalized_inputs", _raw_inputs, fits=lambda recipe: not DATASETS[recipe.dataset].tokens),
-    Fault("label_mismatch", _mismatch, needs=("labels",)),
+    Fault("unnormalized_inputs", _raw_inputs, fits=_takes_numbers),
+    Fault("label_mismatch", _mismatch, fits=has_labels, needs=("labels",)),
     _code_bug("missing_zero_grad"),
     _code_bug("detached_graph"),
     _code_bug("missing_step"),
     _code_bug("wrong_optimizer_params"),
-    replace(_code_bug("softmax_before_cross_entropy"), fits=_is_classification, can_be_harmless=True),
+    replace(_code_bug("softmax_before_cross_entropy"), fits=_scores_classes, can_be_harmless=True),
     replace(_code_bug("loss_broadcasting"), fits=_is_regression, needs=("labels",)),
+]
+
+# A bank of format 2 has these as well.
+V1_FAULTS = [
+    Fault("bad_initialization", _bad_initialization),
+    Fault("class_imbalance", _imbalance, fits=_is_classification),
+    Fault("preprocessing_mismatch", _other_preprocessing, fits=_takes_numbers, needs=("val_rows",)),
+    replace(_code_bug("wrong_loss_input"), prepare=_often_two_step, fits=_scores_classes),
+    _code_bug("rows_mixed"),
+    replace(_code_bug("missing_causal_mask"), fits=_is_language),
+    replace(_code_bug("wrong_label_shift"), fits=_is_language),
+    replace(_code_bug("padding_in_loss"), prepare=_short_texts, fits=_is_language),
+    _code_bug("frozen_parameters"),
+    _code_bug("unstable_operation"),
 ]

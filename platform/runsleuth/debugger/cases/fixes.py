@@ -6,7 +6,7 @@ from functools import partial
 
 from runsleuth.debugger.cases.datasets import DATASETS
 from runsleuth.debugger.cases.recipe import Recipe
-from runsleuth.debugger.catalog import CLIP_FIX, CODE_BUGS, CODE_FIX_PREFIX
+from runsleuth.debugger.catalog import CLIP_FIX, CODE_BUGS, CODE_FIX_PREFIX, V1_CODE_BUGS
 
 
 def _scale_lr(factor: float, recipe: Recipe) -> Recipe:
@@ -57,4 +57,12 @@ FIXES: dict[str, Callable[[Recipe], Recipe]] = {
     "fix_model_mode": partial(replace, eval_mode="never"),
     "replace_optimizer": _replace_optimizer,
     **{CODE_FIX_PREFIX + bug: partial(_fix_code, bug) for bug in CODE_BUGS},
+}
+
+# A bank of format 2 has these as well.
+V1_FIXES: dict[str, Callable[[Recipe], Recipe]] = {
+    "patch_data_loader:match_preprocessing": partial(replace, evaluation_scale=1.0, evaluation_offset=0.0),
+    "balance_classes": partial(replace, imbalance=0.0),
+    "reinitialize_weights": partial(replace, init_scale=1.0, identical_units=False),
+    **{CODE_FIX_PREFIX + bug: partial(_fix_code, bug) for bug in V1_CODE_BUGS},
 }

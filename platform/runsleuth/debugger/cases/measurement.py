@@ -1,10 +1,6 @@
-"""This module makes one case. It finds a run that a fault really breaks, and then trains it again with every fix.
+"""This module makes one case of format 1. It finds a run that a fault breaks, and trains it again with every fix."""
 
-The twin is the same run without the fault. An oddity is something that looks wrong and was measured to be harmless:
-an unusual habit, or a mild injection of another fault. Skill is 0 for chance and 1 for a perfect model.
-"""
-
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import PurePath
 
 import numpy as np
@@ -15,33 +11,18 @@ from runsleuth.debugger.cases.faults import FAULTS, Fault
 from runsleuth.debugger.cases.fixes import FIXES
 from runsleuth.debugger.cases.models import ARCHITECTURES
 from runsleuth.debugger.cases.recipe import Recipe, pick
-from runsleuth.debugger.cases.training import Skill, train
-from runsleuth.debugger.cases.verdict import MIN_TWIN_SKILL, is_broken, is_sound
-from runsleuth.debugger.cases.workloads import HABITS, draw_setting, draw_workload, missing_evidence
+from runsleuth.debugger.cases.skill import Skill
+from runsleuth.debugger.cases.training import train
+from runsleuth.debugger.cases.twins import ODDITY_KINDS, Twin, draw_twin, harmful_severity, suits
+from runsleuth.debugger.cases.verdict import has_recovered, is_near_its_best
+from runsleuth.debugger.cases.workloads import SPLIT_CYCLE, draw_setting, draw_workload, missing_evidence
 from runsleuth.debugger.catalog import CAUSES, HEALTHY
 from runsleuth.debugger.evidence.records import Evidence
 from runsleuth.debugger.probe import CurveProbe, Probe
 from runsleuth.errors import WorkError
 
-# Cases take their splits from this cycle in turn. Its length is a prime, so every cause meets every position, and
-# a bank of any size is balanced.
-SPLIT_LETTERS = {"t": "train", "v": "validation", "T": "test", "u": "unseen"}
-SPLIT_CYCLE = [SPLIT_LETTERS[letter] for letter in "tvTutttTttvtTttuttvtTtt"]
-ODDITY_KINDS = {"none": 0.3, "habit": 0.2, "injection": 0.5}  # the share of cases with each
-HARMLESS_SEVERITY = 0.2  # the most that an oddity gets
-HARMFUL_SEVERITY = 0.3  # the least that a fault gets, so a harmless leak is always a small one
 ATTEMPTS_PER_SETTING = 8
 MAX_ATTEMPTS = 400
-
-
-@dataclass(frozen=True)
-class Twin:
-    """A twin is a run that learns well, with its oddity if it has one, before the fault is injected."""
-
-    recipe: Recipe
-    skill: Skill
-    oddity: str | None
-    without_injection: Recipe | None  # is set when the oddity is a harmless injection
 
 
 @dataclass(frozen=True)
@@ -69,7 +50,8 @@ def measure_case(index: int, seed: int) -> Case:
     for attempt in range(MAX_ATTEMPTS):
         if attempt % ATTEMPTS_PER_SETTING == 0:
             setting = _draw_usable_setting(rng, split, fault)
-        twin = _draw_twin(rng, setting, fault, oddity_kind)
+        workload = draw_workload(rng, setting)
+        twin = draw_twin(rng, workload, [fault] if fault else [], oddity_kind, FAULTS, _train_for_skill)
         if twin is None:
             continue
         run = _break(rng, twin, fault) if fault else _train_with_probe(twin.recipe)
@@ -112,81 +94,17 @@ def _fault_of_case(index: int) -> Fault | None:
 
 
 def _draw_usable_setting(rng: Generator, split: str, fault: Fault | None) -> Recipe:
-    """Draw settings until one fits the fault, and hides none of the evidence that the fault needs."""
+    """Draw settings until one suits the fault."""
     while True:
         setting = draw_setting(rng, split)
-        if fault is None:
+        if fault is None or suits(setting, fault):
             return setting
-        if fault.fits(setting) and set(fault.needs).isdisjoint(missing_evidence(setting)):
-            return setting
-
-
-def _draw_twin(rng: Generator, setting: Recipe, fault: Fault | None, oddity_kind: str) -> Twin | None:
-    """Draw a workload with an oddity of this kind. Return None unless it learns and the oddity does it no harm."""
-    plain = draw_workload(rng, setting)
-    harmless = None
-    if oddity_kind == "injection":
-        harmless = _pick_other_fault(rng, plain, fault)
-        plain = harmless.prepare(plain, rng)
-    if fault:
-        plain = fault.prepare(plain, rng)
-
-    odd = plain
-    oddity = None
-    if harmless:
-        oddity = harmless.bug or harmless.cause
-        odd = harmless.inject(plain, rng.uniform(0, HARMLESS_SEVERITY))
-    elif oddity_kind == "habit":
-        oddity = pick(rng, dict.fromkeys(HABITS, 1))
-        odd = HABITS[oddity](plain, rng)
-
-    if fault and _changed_fields(plain, odd) & _changed_fields(odd, fault.inject(odd, 1.0)):
-        return None  # the fault would overwrite the oddity
-    if oddity and odd == plain:
-        return None  # the oddity changes nothing
-    if odd.eval_mode != "never" and not odd.batchnorm:
-        return None  # eval mode is no oddity without batch norm
-
-    plain_skill = _train_for_skill(plain)
-    if not _can_be_twin(plain_skill, plain_skill):
-        return None
-    odd_skill = _train_for_skill(odd) if oddity else plain_skill
-    if not _can_be_twin(odd_skill, plain_skill):
-        return None
-    return Twin(recipe=odd, skill=odd_skill, oddity=oddity, without_injection=plain if harmless else None)
-
-
-def _pick_other_fault(rng: Generator, recipe: Recipe, fault: Fault | None) -> Fault:
-    """Pick a fault of another cause, which may be injected mildly as an oddity."""
-    candidates = [other for other in FAULTS if other.can_be_harmless and other.fits(recipe)]
-    if fault:
-        candidates = [other for other in candidates if other.cause != fault.cause]
-    return pick(rng, dict.fromkeys(candidates, 1))
-
-
-def _changed_fields(before: Recipe, after: Recipe) -> set[str]:
-    return {name for name, value in vars(after).items() if value != getattr(before, name)}
-
-
-def _can_be_twin(skill: Skill, plain_skill: Skill) -> bool:
-    return skill.clean >= MIN_TWIN_SKILL and is_sound(skill, plain_skill)
 
 
 def _break(rng: Generator, twin: Twin, fault: Fault) -> ProbedRun | None:
-    """Inject the fault at up to three rising severities, and return the first run that it breaks."""
-    mildest = rng.uniform(HARMFUL_SEVERITY, 0.9)
-    # Severities that give the same recipe are trained only once.
-    severities = {fault.inject(twin.recipe, severity): severity for severity in np.linspace(mildest, 1, 3).tolist()}
-    for recipe, severity in severities.items():
-        run = _train_with_probe(recipe)
-        if not is_broken(run.skill, twin.skill):
-            continue
-        if twin.without_injection:
-            skill_with_fault_alone = _train_for_skill(fault.inject(twin.without_injection, severity))
-            if is_sound(skill_with_fault_alone, twin.skill):
-                continue  # it takes both injections to do harm, so neither is the cause
-        return run
-    return None
+    """Return the mildest run that the fault was seen to break, or None if it broke none."""
+    severity = harmful_severity(rng, twin, fault, _train_for_skill)
+    return None if severity is None else _train_with_probe(fault.inject(twin.recipe, severity))
 
 
 def _try_fixes(run: ProbedRun, twin: Twin, broken: bool) -> dict[str, Outcome]:
@@ -201,9 +119,7 @@ def _try_fixes(run: ProbedRun, twin: Twin, broken: bool) -> dict[str, Outcome]:
                 judge = train(fixed)
             curves = probe.curves()
             skill = judge()
-        # Without this condition, learning less would "cure" a leak by leaving less to overstate.
-        leak_is_gone = fixed.leak <= twin.recipe.leak
-        recovered = broken and is_sound(skill, twin.skill) and leak_is_gone
+        recovered = broken and has_recovered(fixed, skill, twin.recipe, twin.skill)
         outcomes[name] = {"curves": curves, "skill": skill.clean, "recovered": recovered}
     return outcomes
 
@@ -212,14 +128,13 @@ def _outcomes_confirm_label(run: ProbedRun, outcomes: dict[str, Outcome], broken
     """Say whether some fix recovers a broken run, or no fix makes a healthy run look broken by comparison."""
     if broken:
         return any(outcome["recovered"] for outcome in outcomes.values())
-    best_skill = max(outcome["skill"] for outcome in outcomes.values())
-    return not is_broken(run.skill, replace(run.skill, clean=best_skill))
+    return is_near_its_best(run.skill, max(outcome["skill"] for outcome in outcomes.values()))
 
 
 def _difficulty(run: ProbedRun, twin: Twin, broken: bool) -> int:
     """Return 1, plus 1 for each thing that makes the case harder to diagnose."""
     has_oddity = twin.oddity is not None
-    oddity_is_injection = twin.without_injection is not None
+    oddity_is_injection = twin.injected is not None
     harm_is_subtle = broken and run.skill.clean > twin.skill.clean / 2
     lacks_evidence = bool(missing_evidence(run.recipe))
     return 1 + [has_oddity, oddity_is_injection, harm_is_subtle, lacks_evidence].count(True)

@@ -10,8 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from runsleuth.debugger.cases.adapters import add_adapters
 from runsleuth.debugger.cases.datasets import DATASETS, VOCABULARY
 from runsleuth.debugger.cases.recipe import Recipe
+from runsleuth.debugger.cases.token_bodies import TOKEN_BODIES, TOKEN_WIDTH
+
+Weights = dict[str, Tensor]
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -22,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 EMBEDDING_WIDTH = 6
 TRANSFORMER_WIDTH = 16
+CODE_WIDTH = 10  # an autoencoder's bottleneck
 
 
 class Apply(nn.Module):
@@ -132,41 +137,92 @@ ARCHITECTURES = {
 }
 
 
-class Network(nn.Module):
-    """This is a recipe's model, with any code bug that belongs in a model. `shape` is that of one row of inputs."""
+def _layers_of_body(recipe: Recipe, shape: torch.Size) -> Body:
+    dataset = DATASETS[recipe.dataset]
+    if dataset.language:
+        body = TOKEN_BODIES[recipe.architecture](shape[0], recipe.bug != "missing_causal_mask")
+        a_row_for_each_position = nn.Flatten(0, 1)
+        return [nn.Embedding(VOCABULARY, TOKEN_WIDTH), body, a_row_for_each_position], TOKEN_WIDTH
+    channels = EMBEDDING_WIDTH if dataset.tokens else shape[1]
+    layers, width = ARCHITECTURES[recipe.architecture].body(recipe, shape[0], channels)
+    if dataset.tokens:
+        layers = [nn.Embedding(VOCABULARY, EMBEDDING_WIDTH), *layers]
+    return layers, width
 
-    def __init__(self, recipe: Recipe, shape: torch.Size, outputs: int) -> None:
+
+class Network(nn.Module):
+    """This is a recipe's model, with any mistake that belongs in a model.
+
+    `shape` is that of one row of inputs. `pretrained` holds the weights that a recipe with adapters starts from.
+    """
+
+    def __init__(self, recipe: Recipe, shape: torch.Size, outputs: int, pretrained: Weights | None = None) -> None:
         super().__init__()
-        takes_tokens = DATASETS[recipe.dataset].tokens
-        channels = EMBEDDING_WIDTH if takes_tokens else shape[1]
-        layers, width = ARCHITECTURES[recipe.architecture].body(recipe, shape[0], channels)
-        if takes_tokens:
-            layers = [nn.Embedding(VOCABULARY, EMBEDDING_WIDTH), *layers]
+        layers, width = _layers_of_body(recipe, shape)
         self.body = nn.Sequential(*layers)
 
         self.hidden = nn.Sequential()
         for _ in range(recipe.depth):
             self.hidden.extend(nn.Sequential(*_block(recipe, nn.Linear(width, recipe.width))))
             width = recipe.width
+        if recipe.reconstructs:
+            self.hidden.append(nn.Linear(width, CODE_WIDTH))
+            width = CODE_WIDTH
         if recipe.dropout:
             self.hidden.append(nn.Dropout(recipe.dropout))
         self.head = nn.Linear(width, outputs)
 
+        if pretrained:
+            self.load_state_dict(pretrained)
+            add_adapters(self.body, recipe.adapter_rank)
+            add_adapters(self.hidden, recipe.adapter_rank)
+        self._change_first_weights(recipe)
+        self._freeze(recipe)
+
+        self.predicts_tokens = DATASETS[recipe.dataset].language
         self.detach_after = None
         if recipe.bug == "detached_graph":
             self.detach_after = "body" if recipe.seed % 2 == 0 else "hidden"
         self.softmax = recipe.bug == "softmax_before_cross_entropy"
+        self.views_for_transpose = recipe.bug == "rows_mixed"
+        self.rectifies = recipe.bug == "wrong_loss_input" and recipe.loss != "two_step"
+
+    @torch.no_grad()
+    def _change_first_weights(self, recipe: Recipe) -> None:
+        if recipe.init_scale == 1 and not recipe.identical_units:
+            return
+        for matrix in _learning_matrices(self):
+            if recipe.identical_units:
+                matrix.fill_(matrix.std())
+            matrix *= recipe.init_scale
+
+    def _freeze(self, recipe: Recipe) -> None:
         if recipe.frozen_stem:
             stem = next(layer for layer in self.body if list(layer.parameters()))
             stem.requires_grad_(False)
+        if recipe.bug == "frozen_parameters":
+            spares_head = recipe.adapter_rank or recipe.seed % 2 == 0
+            for part in (self.body, self.hidden) if spares_head else (self.hidden, self.head):
+                part.requires_grad_(False)
+            self.head.bias.requires_grad_(True)  # or a backward pass could find nothing to differentiate
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """Return each row's class scores, or its predicted value."""
+        """Return each row's class scores or predicted values. A next-token model scores each position."""
         features = self.body(inputs)
+        if self.views_for_transpose:
+            features = features.T.reshape(features.shape)
         if self.detach_after == "body":
             features = features.detach()
         features = self.hidden(features)
         if self.detach_after == "hidden":
             features = features.detach()
         scores: Tensor = self.head(features)
-        return scores.softmax(dim=1) if self.softmax else scores
+        if self.softmax:
+            scores = scores.softmax(dim=1)
+        if self.rectifies:
+            scores = scores.relu()
+        return scores.view(*inputs.shape, -1) if self.predicts_tokens else scores
+
+
+def _learning_matrices(model: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad and parameter.ndim >= 2]

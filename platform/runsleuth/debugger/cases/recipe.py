@@ -36,6 +36,7 @@ class Recipe:
     seed: int = 0
     steps: int = 100
     batch_size: int = 32
+    reconstructs: bool = False  # The model is an autoencoder, and the data set's labels go unused.
 
     # The data.
     rows: int | None = None  # to train on; None means the whole training pool
@@ -45,12 +46,19 @@ class Recipe:
     input_offset: float = 0.0
     leak: float = 0.0  # the share of the validation rows that are training rows
     mismatch: Mismatch | None = None
+    imbalance: float = 0.0  # the share of the training rows that repeats bring the commonest class up to
+    evaluation_scale: float = 1.0  # this and the offset apply only to the inputs that are not trained on
+    evaluation_offset: float = 0.0
+    stop_chance: float = 0.0  # that a text ends after a token, and is padded
 
     # The model.
     width: int = 32
     depth: int = 1  # hidden layers in the head
     activation: str = "relu"
     he_init: bool = False
+    init_scale: float = 1.0  # multiplies the first weights of the matrices that learn
+    identical_units: bool = False  # All the first weights of such a matrix are the same.
+    adapter_rank: int = 0  # Above 0 the model is pretrained, and only its adapters and its head learn.
     batchnorm: bool = False
     dropout: float = 0.0
     frozen_stem: bool = False  # freezes the first layer
@@ -65,7 +73,8 @@ class Recipe:
     clip: bool = False  # clips the gradients' norm
 
     # How the script is written.
-    loss: Literal["standard", "robust", "hand_written"] = "standard"  # robust: label smoothing, or Huber
+    # robust: label smoothing, or Huber. two_step: a classifier calls `log_softmax` and then `nll_loss`.
+    loss: Literal["standard", "robust", "hand_written", "two_step"] = "standard"
     validation: Literal["loss", "metric", "none"] = "loss"  # metric: a forward pass, but no loss function
     bug: str | None = None  # the name of a code bug
 

@@ -1,14 +1,14 @@
 """This is the training script behind every case. Its recipe decides which mistakes it makes.
 
-A case's evidence names this file, with the lines that its calls were on when the bank was built.
+The evidence of a format 1 case names this file, with the lines that its calls were on when the bank was built.
 """
 
 import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import islice
 
 import torch
@@ -16,12 +16,15 @@ from torch import Tensor, nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from runsleuth.debugger.cases.models import Network
+from runsleuth.debugger.cases.datasets import VOCABULARY
+from runsleuth.debugger.cases.models import Network, Weights
 from runsleuth.debugger.cases.pipeline import Rows, RunData, prepare
 from runsleuth.debugger.cases.recipe import Recipe
+from runsleuth.debugger.cases.skill import Skill, measure_skill
 
 VALIDATIONS = 8  # in each run, evenly spaced
-WORST_SKILL = -1.0
+PENALTY_WEIGHT = 1e-3
+PRETRAINING_STEPS = 120
 
 
 @dataclass(frozen=True)
@@ -43,37 +46,47 @@ OPTIMIZERS = {
 }
 
 
-@dataclass(frozen=True)
-class Skill:
-    """Skill is 1 - error / (error of the best constant prediction), so 0 is chance and 1 is perfect."""
-
-    clean: float  # on rows that the run never sees
-    reported: float  # on the run's own validation rows
-
-
-def train(recipe: Recipe) -> Callable[[], Skill]:
+def train(recipe: Recipe, pretrained: Weights | None = None) -> Callable[[], Skill]:
     """Train the recipe's run, and return a function that measures its skill.
 
-    Call that function outside any probe, so that the probe never sees the clean rows.
+    Call that function outside any probe, so that the probe never sees the clean rows. A recipe with adapters
+    needs the weights from `pretrain`.
     """
+    if recipe.adapter_rank and not pretrained:
+        raise ValueError("a recipe with adapters needs pretrained weights")
     data = prepare(recipe)
     with warnings.catch_warnings():
         # torch rightly warns of two of the mistakes that this script makes on purpose.
         warnings.filterwarnings("ignore", "Using a target size")
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        model = _fit(recipe, data)
-
-    @torch.no_grad()
-    def judge() -> Skill:
-        model.eval()
-        return Skill(clean=_skill(model, data.clean), reported=_skill(model, data.validation))
-
-    return judge
+        model = _fit(recipe, data, pretrained)
+    return partial(measure_skill, model, data, sees_later_tokens=recipe.bug == "missing_causal_mask")
 
 
-def _fit(recipe: Recipe, data: RunData) -> Network:
+def pretrain(recipe: Recipe) -> Weights | None:
+    """Return the weights that a recipe with adapters starts from, or None for any other. Call it outside any probe."""
+    if not recipe.adapter_rank:
+        return None
+    of_the_model = ("reconstructs", "seed", "scaling", "width", "depth", "activation", "he_init", "batchnorm")
+    sound = Recipe(recipe.dataset, recipe.architecture, steps=PRETRAINING_STEPS, lr=8e-3, validation="none")
+    return _pretrained_weights(replace(sound, **{name: getattr(recipe, name) for name in of_the_model}))
+
+
+@lru_cache(maxsize=2)
+def _pretrained_weights(recipe: Recipe) -> Weights:
+    """Train on a related task, whose inputs are mirrored, so that adapters have something to learn."""
+    data = prepare(recipe)
+    inputs = data.train.inputs
+    if inputs.is_floating_point():
+        mirrored = inputs.flip(-1)
+    else:
+        mirrored = torch.where(inputs % 2 == 1, VOCABULARY - inputs, inputs)  # Odd ids trade places.
+    return _fit(recipe, replace(data, train=Rows(mirrored, data.train.labels)), pretrained=None).state_dict()
+
+
+def _fit(recipe: Recipe, data: RunData, pretrained: Weights | None) -> Network:
     torch.manual_seed(recipe.seed)
-    model = Network(recipe, data.train.inputs.shape[1:], data.outputs)
+    model = Network(recipe, data.train.inputs.shape[1:], data.outputs, pretrained)
     parameters = list(model.parameters())
     optimizer = _optimizer(recipe, model)
     scheduler = _scheduler(recipe, optimizer)
@@ -82,7 +95,10 @@ def _fit(recipe: Recipe, data: RunData) -> Network:
     batches = islice(_endless_batches(recipe, data.train), recipe.steps)
 
     for step, (inputs, labels) in enumerate(batches, start=1):
-        loss = _loss(recipe, model(inputs), labels)
+        outputs = model(inputs)
+        loss = _loss(recipe, outputs, labels)
+        if recipe.bug == "unstable_operation":
+            loss = loss + PENALTY_WEIGHT * _unguarded_roots(recipe, outputs).mean()
         if recipe.accumulate > 1:
             loss = loss / recipe.accumulate
         torch.autograd.backward(loss)
@@ -124,7 +140,16 @@ def _endless_batches(recipe: Recipe, rows: Rows) -> Iterator[tuple[Tensor, Tenso
 def _loss(recipe: Recipe, outputs: Tensor, labels: Tensor) -> Tensor:
     if labels.is_floating_point():
         return _regression_loss(recipe, outputs, labels)
+    if labels.ndim > 1:  # Each position of a text is scored.
+        return _classification_loss(recipe, outputs.flatten(0, 1), labels.flatten())
     return _classification_loss(recipe, outputs, labels)
+
+
+def _unguarded_roots(recipe: Recipe, outputs: Tensor) -> Tensor:
+    """Return a penalty that takes the root of a negative number: at once in its derivative, or once outputs grow."""
+    if recipe.seed % 3 == 0:
+        return torch.where(outputs > 0, outputs.sqrt(), 0.0)
+    return (outputs + recipe.seed % 3).sqrt()
 
 
 def _classification_loss(recipe: Recipe, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -132,6 +157,8 @@ def _classification_loss(recipe: Recipe, outputs: Tensor, labels: Tensor) -> Ten
         log_normalizers = outputs.logsumexp(1)
         true_class_scores = outputs.gather(1, labels[:, None])[:, 0]
         return (log_normalizers - true_class_scores).mean()
+    if recipe.loss == "two_step":
+        return functional.nll_loss(outputs if recipe.bug == "wrong_loss_input" else outputs.log_softmax(1), labels)
     return functional.cross_entropy(outputs, labels, label_smoothing=0.1 if recipe.loss == "robust" else 0.0)
 
 
@@ -185,16 +212,3 @@ def _validate(recipe: Recipe, model: nn.Module, rows: Rows) -> None:
         _loss(recipe, outputs, rows.labels)
     if recipe.eval_mode != "after_validation":
         _set_training_mode(recipe, model)
-
-
-def _skill(model: nn.Module, rows: Rows) -> float:
-    outputs = model(rows.inputs).double()
-    if not outputs.isfinite().all():
-        return WORST_SKILL
-    if rows.labels.is_floating_point():
-        error = (outputs - rows.labels).square().mean()
-        constant_error = rows.labels.var(correction=0)
-    else:
-        error = (outputs.argmax(1) != rows.labels).double().mean()
-        constant_error = 1 - rows.labels.bincount().max() / len(rows.labels)
-    return max(1 - float(error / constant_error.clamp(min=1e-6)), WORST_SKILL)

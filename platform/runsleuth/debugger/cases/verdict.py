@@ -1,6 +1,9 @@
 """These functions say whether a run is sound or broken, against its twin: the same run without the fault."""
 
-from runsleuth.debugger.cases.training import Skill
+from dataclasses import replace
+
+from runsleuth.debugger.cases.recipe import Recipe
+from runsleuth.debugger.cases.skill import Skill
 
 MIN_TWIN_SKILL = 0.3  # below this a fault has nothing to break
 
@@ -13,6 +16,18 @@ def is_sound(run: Skill, twin: Skill) -> bool:
 def is_broken(run: Skill, twin: Skill) -> bool:
     """Say whether the run is clearly not sound. A run that is neither makes no case, as its label would be luck."""
     return not _is_within(run, twin, least_share=0.8, most_overstatement=0.15)
+
+
+def has_recovered(fixed: Recipe, skill: Skill, twin: Recipe, twin_skill: Skill) -> bool:
+    """Say whether a broken run has recovered, given its recipe and its skill after a fix."""
+    # Without this condition, learning less would "cure" a leak by leaving less to overstate.
+    leak_is_gone = fixed.leak <= twin.leak
+    return is_sound(skill, twin_skill) and leak_is_gone
+
+
+def is_near_its_best(run: Skill, best_after_a_fix: float) -> bool:
+    """Say whether a run may be called healthy: no fix makes it look broken by comparison."""
+    return not is_broken(run, replace(run, clean=best_after_a_fix))
 
 
 def _is_within(run: Skill, twin: Skill, least_share: float, most_overstatement: float) -> bool:

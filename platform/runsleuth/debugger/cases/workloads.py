@@ -8,10 +8,21 @@ from numpy.random import Generator
 from runsleuth.debugger.cases.datasets import DATASETS
 from runsleuth.debugger.cases.models import ARCHITECTURES
 from runsleuth.debugger.cases.recipe import Recipe, Schedule, log_uniform, pick
+from runsleuth.debugger.cases.token_bodies import TOKEN_BODIES
 from runsleuth.debugger.cases.training import OPTIMIZERS
 
 UNSEEN_FAMILY = "recurrent"
 HELD_OUT_DIAGONALS = {0: "test", 2: "validation"}  # of five; the other three are for training
+# Workloads take their splits from this cycle in turn. Its length is a prime, so every fault meets every position, and
+# a bank of any size is balanced.
+SPLIT_LETTERS = {"t": "train", "v": "validation", "T": "test", "u": "unseen"}
+SPLIT_CYCLE = [SPLIT_LETTERS[letter] for letter in "tvTutttTttvtTttuttvtTtt"]
+
+# These four describe the workloads of format 2.
+TASK_SHARES = {"labels": 0.68, "next_token": 0.12, "reconstruction": 0.2}
+ADAPTED_SHARE = 0.2
+V1_STEPS = (40, 90)
+COMPRESSIBLE = ("digits", "breast_cancer", "waves", "forecast", "spots", "diabetes")  # enough for an autoencoder
 
 # These habits look odd to a rule, and are usually fine.
 HABITS: dict[str, Callable[[Recipe, Generator], Recipe]] = {
@@ -44,7 +55,7 @@ def draw_setting(rng: Generator, split: str) -> Recipe:
         (dataset, name): architecture.share
         for dataset in DATASETS
         for name, architecture in ARCHITECTURES.items()
-        if split_of(dataset, name) == split
+        if split_of(dataset, name) == split and not DATASETS[dataset].language
     }
     dataset, architecture = pick(rng, pair_weights)
     return Recipe(
@@ -88,3 +99,53 @@ def missing_evidence(recipe: Recipe) -> list[str]:
         "val_rows": recipe.validation == "none",
     }
     return [name for name, missing in hidden.items() if missing]
+
+
+def draw_v1_setting(rng: Generator, split: str) -> Recipe:
+    """Draw a setting for a bank of format 2, which may also be an autoencoder, a next-token model, or adapted."""
+    task = pick(rng, TASK_SHARES)
+    pair_weights = {
+        (dataset, name): architecture.share
+        for dataset in DATASETS
+        for name, architecture in ARCHITECTURES.items()
+        if split_of(dataset, name) == split and _can_learn(task, dataset, name)
+    }
+    dataset, architecture = pick(rng, pair_weights)
+    return Recipe(
+        dataset,
+        architecture,
+        steps=round(log_uniform(rng, *V1_STEPS)),
+        batch_size=pick(rng, {16: 2, 32: 1} if task == "next_token" else {16: 1, 32: 2, 48: 1}),
+        reconstructs=task == "reconstruction",
+        adapter_rank=pick(rng, {0: 1 - ADAPTED_SHARE, 4: ADAPTED_SHARE / 2, 8: ADAPTED_SHARE / 2}),
+        loss=pick(rng, {"standard": 0.65, "robust": 0.15, "two_step": 0.2}),
+        validation=pick(rng, {"loss": 0.86, "metric": 0.08, "none": 0.06}),
+    )
+
+
+def draw_v1_workload(rng: Generator, setting: Recipe) -> Recipe:
+    """Draw the rest of a healthy recipe, and suit it to the setting's task."""
+    recipe = draw_workload(rng, setting)
+    is_language = DATASETS[recipe.dataset].language
+    if is_language or recipe.reconstructs:
+        recipe = replace(recipe, label_noise=0.0, lr=recipe.lr * _rate_factor(recipe))
+    if is_language:
+        recipe = replace(recipe, stop_chance=pick(rng, {0.0: 1, rng.uniform(0.1, 0.6): 1}))
+    if recipe.adapter_rank:
+        recipe = replace(recipe, depth=max(recipe.depth, 1), batchnorm=False)
+    return recipe
+
+
+def _can_learn(task: str, dataset: str, architecture: str) -> bool:
+    if task == "next_token":
+        return DATASETS[dataset].language and architecture in TOKEN_BODIES
+    if task == "reconstruction":
+        return dataset in COMPRESSIBLE
+    return not DATASETS[dataset].language
+
+
+def _rate_factor(recipe: Recipe) -> float:
+    """Return how much higher a rate suits a loss that is a mean over many outputs, whose gradients are small."""
+    if recipe.optimizer not in ("sgd", "momentum"):
+        return 1.5
+    return 5.0 if recipe.reconstructs else 3.0

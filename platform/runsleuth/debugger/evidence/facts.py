@@ -1,6 +1,7 @@
 """These records hold what the probe sees of a user's script beyond the env's evidence, as plain JSON values.
 
-The checks of `diagnose` read them. No agent does, so they may change without a new version of the env.
+The checks of `diagnose` read them. An agent sees only what `details` takes from them, so they may change without a new
+version of the env.
 """
 
 from typing import Literal, TypedDict

@@ -2,7 +2,7 @@
 
 No feature counts layers, steps or rows, or has the loss's unit, so runs of any size look alike. What a run gave no
 chance to measure reads zero. The constants put a feature's usual values within about plus or minus 1. They and the
-features' order are frozen for `TrainingDebugger-v0`.
+features' order are frozen for each version of the env.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from runsleuth.debugger.evidence.curve_features import Features, curve_features, zeros_like
+from runsleuth.debugger.evidence.detail_features import DETAIL_SECTIONS
 from runsleuth.debugger.evidence.records import Data, Evidence, LabelSignal, LayerGradient
-from runsleuth.debugger.evidence.scales import bounded, decades, finite, ratio, stretches
+from runsleuth.debugger.evidence.scales import bounded, decades, finite, ratio, sign_of_bug, stretches
 
 EXPLODING_NORM = 10.0
 VANISHING_NORM = 1e-6
@@ -21,12 +22,14 @@ QUARTERS = 4
 
 
 def features(evidence: Evidence) -> Features:
-    """Return every feature of a run, each named `section/feature`."""
-    return {
-        f"{section}/{name}": bounded(value)
-        for section, section_features in SECTIONS.items()
-        for name, value in section_features(evidence).items()
-    }
+    """Return every feature of a run, each named `section/feature`. Evidence with details has those of v1."""
+    named: Features = {}
+    for section, section_features in SECTIONS.items():
+        values = section_features(evidence)
+        if "details" in evidence and section in DETAIL_SECTIONS:
+            values |= DETAIL_SECTIONS[section](evidence["details"], evidence)
+        named |= {f"{section}/{name}": bounded(value) for name, value in values.items()}
+    return named
 
 
 def gradients_are_normal(layers: Sequence[LayerGradient]) -> bool:
@@ -160,11 +163,6 @@ def _weights(evidence: Evidence) -> Features:
     return values if layers else zeros_like(values)
 
 
-def _sign_of_bug(present: bool) -> float:
-    """Return 2 for yes and 0 for no, so that a yes stands out among the many graded features."""
-    return 2.0 if present else 0.0
-
-
 def _code(evidence: Evidence) -> Features:
     code = evidence["code"]
     backward_passes = code["counts"].get("backward", 0)
@@ -172,16 +170,16 @@ def _code(evidence: Evidence) -> Features:
     activations = code["activations"]
     all_activations = max(sum(activations.values()), 1)
     return {
-        "never_steps": _sign_of_bug(optimizer_steps == 0),
+        "never_steps": sign_of_bug(optimizer_steps == 0),
         "accumulates": float(0 < optimizer_steps < 0.75 * backward_passes),
         "stale_gradients": 2 * code["stale_share"],
         "discarded_gradients": code["discarded_share"],
-        "any_unreached": _sign_of_bug(bool(code["unreached"])),
+        "any_unreached": sign_of_bug(bool(code["unreached"])),
         "unreached_share": len(code["unreached"]) / max(code["trainable_layers"], 1),
-        "any_unoptimized": _sign_of_bug(bool(code["unoptimized"])),
+        "any_unoptimized": sign_of_bug(bool(code["unoptimized"])),
         "foreign_parameters": code["foreign_share"],
-        "broadcast_loss": _sign_of_bug(code["broadcast"]),
-        "squashed_twice": _sign_of_bug(code["squashed_twice"]),
+        "broadcast_loss": sign_of_bug(code["broadcast"]),
+        "squashed_twice": sign_of_bug(code["squashed_twice"]),
         "clips_gradients": float("clip" in code["counts"]),
         "sigmoid_share": 2 * activations.get("sigmoid", 0) / all_activations,
         "tanh_share": activations.get("tanh", 0) / all_activations,

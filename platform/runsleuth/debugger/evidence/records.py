@@ -3,7 +3,7 @@
 `None` means that the run gave no chance to measure it. Series are evenly spaced over the run.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 
 class Curves(TypedDict):
@@ -118,6 +118,46 @@ class Code(TypedDict):
     activations: dict[str, int]  # nonlinearities in the autograd graph
 
 
+class FirstMatrix(TypedDict):
+    """This describes a layer's weight matrix as it was before the first step."""
+
+    name: str
+    size: int  # the layer's number of weights
+    trainable: bool
+    gain: float  # its root mean square times the root of its fan-in
+    identical_units: bool
+    untrained: bool  # it looked like a random matrix
+
+
+class FirstNonfinite(TypedDict):
+    """This says where the run first met NaN or infinity."""
+
+    step: int
+    operation: str | None  # that made it from finite weights and inputs
+    in_backward: bool
+
+
+class Details(TypedDict):
+    """These are the measurements that `TrainingDebugger-v1` shows beyond those of v0."""
+
+    task: str
+    # These are shares of the latest training rows.
+    commonest_label: float | None
+    commonest_prediction: float | None
+    # These compare the validation inputs with the training inputs.
+    deviation_ratio: float | None
+    column_shift: float | None  # the mean distance between the columns' means, in deviations
+    target_shift: int | None  # how many places after its position each target stands in the input
+    padding_share: float | None  # of the scored targets
+    # These say how far outputs moved when other rows, or later tokens, were changed. 1 is as far as those did.
+    row_mixing: float | None
+    lookahead: float | None
+    matrices: list[FirstMatrix]  # in the order in which their layers ran
+    loss_input_range: list[float] | None  # the lowest and the highest, where the loss is not meant for them
+    rectified_logits: bool
+    nonfinite: FirstNonfinite | None
+
+
 class Evidence(TypedDict):
     """This is all the raw evidence of one run, by section."""
 
@@ -128,3 +168,4 @@ class Evidence(TypedDict):
     modes: Modes
     weights: Weights
     code: Code
+    details: NotRequired[Details]  # A case of format 1 has none.

@@ -29,6 +29,11 @@ def decades(value: float, *, per_unit: float = 1.0, centre: float = 1.0) -> floa
     return bounded(math.log10(value / centre) / per_unit)
 
 
+def sign_of_bug(present: bool) -> float:
+    """Return 2 for yes and 0 for no, so that a yes stands out among the many graded features."""
+    return 2.0 if present else 0.0
+
+
 def ratio(numerator: float, denominator: float) -> float:
     """Divide two sizes. Zero over zero is 1, and anything else over zero is `BLOWN_UP`."""
     if denominator == 0:

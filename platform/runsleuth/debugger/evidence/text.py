@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from runsleuth.debugger.evidence.detail_text import DETAIL_ROWS
 from runsleuth.debugger.evidence.records import Curves, Evidence, LabelSignal
 
 SHOWN_POINTS = 8
@@ -110,10 +111,8 @@ def _weights(evidence: Evidence) -> list[str]:
 
 def _code(evidence: Evidence) -> list[str]:
     code = evidence["code"]
-    calls = [
-        (f"{call['file']}:{call['line']}", f"{call['name']}, {code['counts'][call['name']]} times")
-        for call in code["calls"]
-    ]
+    # The calls' lines are left out, since a mistake that has its own branch of the script would show in them.
+    calls = ", ".join(f"{call['name']} {code['counts'][call['name']]} times" for call in code["calls"])
     loss = "hand-written"
     if code["loss"]:
         loss = f"{code['loss']} of {code['prediction_shape']} against {code['target_shape']}"
@@ -121,13 +120,14 @@ def _code(evidence: Evidence) -> list[str]:
         loss += ", after a softmax or sigmoid"
     activations = [f"{count} {name}" for name, count in code["activations"].items()]
     facts = [
+        ("the loop calls", calls),
         ("loss", loss),
         ("nonlinearities", ", ".join(activations) or "none"),
         ("layers outside the graph", ", ".join(code["unreached"]) or "none"),
         ("layers outside the optimizer", ", ".join(code["unoptimized"]) or "none"),
         ("steps that began with old gradients", _percent(code["stale_share"])),
     ]
-    return _table(calls) + _table(facts)
+    return _table(facts)
 
 
 DESCRIPTIONS: dict[str, Callable[[Evidence], list[str]]] = {
@@ -143,4 +143,7 @@ DESCRIPTIONS: dict[str, Callable[[Evidence], list[str]]] = {
 
 def describe(evidence: Evidence, section: str) -> list[str]:
     """Return the lines that show one section of the evidence."""
-    return DESCRIPTIONS[section](evidence)
+    lines = DESCRIPTIONS[section](evidence)
+    if "details" in evidence and section in DETAIL_ROWS:
+        lines += _table(DETAIL_ROWS[section](evidence["details"]))
+    return lines

@@ -17,6 +17,7 @@ PACKAGE_FOLDER = Path(str(resources.files("runsleuth")))
 # These folders wrap the user's calls, at whatever depth they lie in the package. The rest of the package counts as the
 # user's code, because the bank's training script is part of it.
 WRAPPING_FOLDERS = {"probe", "diagnose"}
+BANK_SCRIPT_FOLDER = PACKAGE_FOLDER / "debugger" / "cases"  # is probed alike wherever the package is installed
 TORCH_FOLDER = os.path.dirname(torch.__file__)
 LIBRARY_FOLDERS = (TORCH_FOLDER, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
@@ -32,6 +33,8 @@ def is_probe_file(file: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_library_file(file: str) -> bool:
+    if Path(file).is_relative_to(BANK_SCRIPT_FOLDER):
+        return False
     return file.startswith(LIBRARY_FOLDERS) or "site-packages" in file
 
 

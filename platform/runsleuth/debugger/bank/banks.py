@@ -1,0 +1,94 @@
+"""These classes hold a bank's cases with their answers, as arrays that an env can index."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from runsleuth.debugger.bank.case import Case, MeasuredRun, State
+from runsleuth.debugger.catalog import Names
+from runsleuth.errors import InputError
+
+JSON_COLUMNS = ("recipe", "evidence", "outcomes", "repairs")
+DERIVED_COLUMNS = ("features", "restart_features", "recovered", "gradients_normal")
+ABSENT = -1  # stands for the repair of a cause that a case does not have
+
+
+def decode(table: pa.Table, index: int) -> MeasuredRun:
+    """Return one row of a bank's table as a record, without the values that are derived from it."""
+    columns = [name for name in table.column_names if name not in DERIVED_COLUMNS]
+    [row] = table.select(columns).slice(index, 1).to_pylist()
+    return cast(
+        MeasuredRun, {name: json.loads(value) if name in JSON_COLUMNS else value for name, value in row.items()}
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class MeasuredRuns(Names):
+    """This is what banks of either format hold."""
+
+    path: Path
+    sha256: str
+    seed: int
+    table: pa.Table
+    # Each of these has an entry for every case.
+    split: NDArray[np.str_]
+    bug: NDArray[np.str_]  # "" where the case has no code bug
+    features: NDArray[np.float32]  # [cases, features]
+    restart_features: NDArray[np.float32]  # [cases, fixes, restart features]
+    recovered: NDArray[np.bool_]  # [cases, fixes]
+    gradients_normal: NDArray[np.bool_]
+    _decoded: dict[int, Any] = field(default_factory=dict, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def case(self, index: int) -> MeasuredRun:
+        """Return a whole case, with its raw evidence. Callers share the result, so copy it before changing it."""
+        if index not in self._decoded:
+            self._decoded[index] = decode(self.table, index)
+        return cast(MeasuredRun, self._decoded[index])
+
+
+@dataclass(frozen=True, eq=False)
+class Bank(MeasuredRuns):
+    """This is a bank of format 1, in which each case has one cause."""
+
+    difficulty: NDArray[np.int64]
+    cause: NDArray[np.int64]  # an index into `causes`
+
+    def case(self, index: int) -> Case:
+        """Return a whole case, with its cause."""
+        return cast(Case, super().case(index))
+
+    def select(self, split: str, max_difficulty: int) -> NDArray[np.int64]:
+        """Return the indices of a split's cases up to a difficulty, in a fixed order."""
+        chosen = np.flatnonzero((self.split == split) & (self.difficulty <= max_difficulty))
+        if not chosen.size:
+            raise InputError(f'the bank {self.path} has no "{split}" case of difficulty {max_difficulty} or less')
+        return chosen
+
+
+@dataclass(frozen=True, eq=False)
+class StateBank(MeasuredRuns):
+    """This is a bank of format 2, in which each case is one state of a workload with three faults."""
+
+    workload: NDArray[np.int64]
+    fault_count: NDArray[np.int64]
+    repairs: NDArray[np.int64]  # [cases, causes], the case that a cause's repair leads to, or `ABSENT`
+
+    def case(self, index: int) -> State:
+        """Return a whole case, with its faults."""
+        return cast(State, super().case(index))
+
+    def select(self, split: str, min_faults: int, max_faults: int) -> NDArray[np.int64]:
+        """Return the indices of a split's cases that have so many faults, in a fixed order."""
+        has_so_many = (min_faults <= self.fault_count) & (self.fault_count <= max_faults)
+        chosen = np.flatnonzero((self.split == split) & has_so_many)
+        if not chosen.size:
+            raise InputError(f'the bank {self.path} has no "{split}" case with {min_faults} to {max_faults} faults')
+        return chosen

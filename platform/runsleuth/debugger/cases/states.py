@@ -1,0 +1,270 @@
+"""This module measures one workload of a format 2 bank: three faults, and the eight states that their subsets make.
+
+Each state is a case to start from, and the place that a repair leads to.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+
+import numpy as np
+from numpy.random import Generator
+
+from runsleuth.debugger.bank.case import Outcome, State
+from runsleuth.debugger.cases.datasets import DATASETS
+from runsleuth.debugger.cases.faults import FAULTS, V1_FAULTS, Fault
+from runsleuth.debugger.cases.fixes import FIXES, V1_FIXES
+from runsleuth.debugger.cases.models import ARCHITECTURES
+from runsleuth.debugger.cases.recipe import Recipe, pick
+from runsleuth.debugger.cases.trainings import Trainings
+from runsleuth.debugger.cases.twins import (
+    ODDITY_KINDS,
+    Twin,
+    changed_fields,
+    draw_twin,
+    harmful_severity,
+    overwrites_oddity,
+    suits,
+)
+from runsleuth.debugger.cases.verdict import has_recovered, is_broken, is_near_its_best
+from runsleuth.debugger.cases.workloads import SPLIT_CYCLE, draw_v1_setting, draw_v1_workload, missing_evidence
+from runsleuth.debugger.catalog import CAUSES, MAX_FAULTS, V1_CAUSES
+from runsleuth.errors import WorkError
+
+STATES = 2**MAX_FAULTS  # of one workload
+MAX_ATTEMPTS = 400
+ATTEMPTS_PER_SETTING = 5
+# These faults harm few workloads, so each is drawn this many times as often as another.
+EXTRA_CHANCES = {"data_leakage": 3, "overfitting": 3, "vanishing_gradients": 2, "batchnorm_eval_mode": 2}
+# Only `unseen` has these pairs of faults together.
+UNSEEN_PAIRS = {
+    frozenset(pair)
+    for pair in (
+        ("lr_too_high", "label_mismatch"),
+        ("lr_too_high", "wrong_label_shift"),
+        ("lr_too_low", "unnormalized_inputs"),
+        ("lr_too_low", "data_leakage"),
+        ("scheduler_misconfigured", "class_imbalance"),
+        ("scheduler_misconfigured", "missing_step"),
+        ("bad_initialization", "preprocessing_mismatch"),
+        ("bad_initialization", "rows_mixed"),
+        ("overfitting", "missing_zero_grad"),
+        ("vanishing_gradients", "detached_graph"),
+        ("batchnorm_eval_mode", "label_mismatch"),
+        ("unnormalized_inputs", "unstable_operation"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Injection:
+    """This is a fault, at a severity that was measured to break the twin."""
+
+    fault: Fault
+    severity: float
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """This is what a workload's number decides.
+
+    The split is kept here and in no local variable, since the probe takes a caller's "train" for the script's own word.
+    """
+
+    split: str
+    lead: Fault  # The faults take turns at this, so that each is in the bank often enough.
+
+
+def known_faults() -> list[Fault]:
+    """Return the faults of a format 2 bank."""
+    return [*FAULTS, *V1_FAULTS]
+
+
+def causes() -> list[str]:
+    """Return the catalog's causes, followed by any new ones that the faults have."""
+    return list(dict.fromkeys([*CAUSES, *V1_CAUSES, *(fault.cause for fault in known_faults())]))
+
+
+def fix_names() -> list[str]:
+    """Return the fixes of a format 2 bank."""
+    return [*FIXES, *V1_FIXES]
+
+
+def measure_workload(index: int, seed: int) -> list[State]:
+    """Measure the states of workload number `index` of the bank with this seed. It depends on no other workload."""
+    rng = np.random.default_rng([seed, index, STATES])
+    faults = known_faults()
+    assignment = Assignment(SPLIT_CYCLE[index % len(SPLIT_CYCLE)], lead=faults[index % len(faults)])
+    oddity_kind = pick(rng, ODDITY_KINDS)
+    for attempt in range(MAX_ATTEMPTS):
+        if attempt % ATTEMPTS_PER_SETTING == 0:
+            setting = _draw_suitable_setting(rng, assignment)
+        trainings = Trainings()
+        plain = draw_v1_workload(rng, setting)
+        candidates = _draw_candidates(rng, plain, assignment)
+        twin = draw_twin(rng, plain, _first_that_agree(candidates, assignment), oddity_kind, faults, trainings.skill)
+        if twin is None:
+            continue
+        workload = _Workload(twin, assignment, trainings)
+        if workload.inject(rng, candidates):
+            return workload.states(index)
+    raise WorkError(
+        f'fault "{assignment.lead.name}" made no {assignment.split} case in {MAX_ATTEMPTS} attempts: '
+        "it does no harm, or no fix cures it"
+    )
+
+
+def _draw_suitable_setting(rng: Generator, assignment: Assignment) -> Recipe:
+    while True:
+        recipe = draw_v1_setting(rng, assignment.split)
+        if suits(recipe, assignment.lead):
+            return recipe
+
+
+def _draw_candidates(rng: Generator, recipe: Recipe, assignment: Assignment) -> list[Fault]:
+    """Return the faults that suit a workload, in the order in which they are tried. The lead is first."""
+    lead = assignment.lead
+    others = [fault for fault in known_faults() if fault.cause != lead.cause and suits(recipe, fault)]
+    chances = np.array([EXTRA_CHANCES.get(fault.name, 1) for fault in others])
+    order = rng.choice(len(others), size=len(others), replace=False, p=chances / chances.sum())
+    others = [others[position] for position in order]
+    if assignment.split == "unseen":
+        others.sort(key=lambda fault: {lead.name, fault.name} not in UNSEEN_PAIRS)
+    return [lead, *others]
+
+
+def _may_join(fault: Fault, chosen: Sequence[Fault], assignment: Assignment) -> bool:
+    """Say whether a fault may stand beside others. A cause must name one fault, so no two share theirs."""
+    if any(fault.cause == other.cause for other in chosen):
+        return False
+    is_reserved = any({fault.name, other.name} in UNSEEN_PAIRS for other in chosen)
+    return assignment.split == "unseen" or not is_reserved
+
+
+def _first_that_agree(candidates: Sequence[Fault], assignment: Assignment) -> list[Fault]:
+    """Return the faults that the workload gets if each does harm, and so is prepared for."""
+    chosen: list[Fault] = []
+    for fault in candidates:
+        if len(chosen) < MAX_FAULTS and _may_join(fault, chosen, assignment):
+            chosen.append(fault)
+    return chosen
+
+
+def _subsets(injections: Sequence[Injection]) -> Iterator[tuple[Injection, ...]]:
+    """Yield each subset, the smallest first."""
+    for size in range(len(injections) + 1):
+        yield from combinations(injections, size)
+
+
+class _Workload:
+    """This is a twin, with the faults that have been found to break it."""
+
+    def __init__(self, twin: Twin, assignment: Assignment, trainings: Trainings) -> None:
+        self._twin = twin
+        self._assignment = assignment
+        self._trainings = trainings
+        self._injections: list[Injection] = []
+
+    def inject(self, rng: Generator, candidates: Sequence[Fault]) -> bool:
+        """Take the first candidate and two others that do harm. Return whether that made a usable workload."""
+        lead, *others = candidates
+        if not self._try_fault(rng, lead):
+            return False
+        best_skill = max(outcome["skill"] for outcome in self._outcomes(()).values())
+        if not is_near_its_best(self._twin.skill, best_skill):
+            return False
+        for fault in others:
+            if len(self._injections) < MAX_FAULTS:
+                self._try_fault(rng, fault)
+        return len(self._injections) == MAX_FAULTS
+
+    def states(self, index: int) -> list[State]:
+        """Measure the evidence and every fix in each state. `index` is the workload's number."""
+        in_order = sorted(self._injections, key=lambda injection: injection.fault.name)
+        subsets = list(_subsets(in_order))
+        ids = {subset: STATES * index + position for position, subset in enumerate(subsets)}
+        states: list[State] = []
+        for subset in subsets:
+            recipe = self._recipe(subset)
+            repairs = {one.fault.cause: ids[tuple(other for other in subset if other is not one)] for one in subset}
+            states.append(
+                {
+                    "id": ids[subset],
+                    "workload": index,
+                    "split": self._assignment.split,
+                    "faults": [injection.fault.name for injection in subset],
+                    "bug": next((injection.fault.bug for injection in subset if injection.fault.bug), None),
+                    "repairs": repairs,
+                    "oddity": self._twin.oddity,
+                    "task": _task(recipe),
+                    "adapted": bool(recipe.adapter_rank),
+                    "dataset": recipe.dataset,
+                    "architecture": recipe.architecture,
+                    "family": ARCHITECTURES[recipe.architecture].family,
+                    "steps": recipe.steps,
+                    "missing": missing_evidence(recipe),
+                    "skill": self._trainings.skill(recipe).clean,
+                    "twin_skill": self._twin.skill.clean,
+                    "recipe": asdict(recipe),
+                    "evidence": self._trainings.evidence(recipe),
+                    "outcomes": self._outcomes(subset),
+                }
+            )
+        return states
+
+    def _try_fault(self, rng: Generator, fault: Fault) -> bool:
+        """Add a fault if it breaks the twin alone, a fix cures that, and it cancels none of the faults so far."""
+        twin = self._twin
+        if not fault.is_prepared(twin.recipe) or not self._has_room_for(fault):
+            return False
+        severity = harmful_severity(rng, twin, fault, self._trainings.skill)
+        if severity is None:
+            return False
+        new = Injection(fault, severity)
+        together = (self._recipe((*subset, new)) for subset in _subsets(self._injections))
+        if not all(is_broken(self._trainings.skill(recipe), twin.skill) for recipe in together):
+            return False
+        if not any(outcome["recovered"] for outcome in self._outcomes((new,)).values()):
+            return False
+        self._injections.append(new)
+        return True
+
+    def _has_room_for(self, fault: Fault) -> bool:
+        """Say whether a fault changes only what neither the oddity nor another fault does."""
+        twin = self._twin
+        if not _may_join(fault, [injection.fault for injection in self._injections], self._assignment):
+            return False
+        if overwrites_oddity(fault, twin.plain, twin.recipe) or (twin.injected and twin.injected.cause == fault.cause):
+            return False
+        taken = changed_fields(twin.recipe, self._recipe(self._injections))
+        return taken.isdisjoint(changed_fields(twin.recipe, fault.inject(twin.recipe, 1.0)))
+
+    def _recipe(self, injections: Sequence[Injection]) -> Recipe:
+        recipe = self._twin.recipe
+        for injection in injections:
+            recipe = injection.fault.inject(recipe, injection.severity)
+        return recipe
+
+    def _outcomes(self, injections: Sequence[Injection]) -> dict[str, Outcome]:
+        """Return the outcome of every fix on the state with these faults."""
+        twin = self._twin
+        recipe = self._recipe(injections)
+        outcomes: dict[str, Outcome] = {}
+        for name, fix in (FIXES | V1_FIXES).items():
+            fixed = fix(recipe)
+            run = self._trainings.run(fixed)
+            outcomes[name] = {
+                "curves": run.curves if fixed != recipe else None,
+                "skill": run.skill.clean,
+                "recovered": bool(injections) and has_recovered(fixed, run.skill, twin.recipe, twin.skill),
+            }
+        return outcomes
+
+
+def _task(recipe: Recipe) -> str:
+    dataset = DATASETS[recipe.dataset]
+    if recipe.reconstructs:
+        return "reconstruction"
+    if dataset.language:
+        return "next_token"
+    return "regression" if dataset.regression else "classification"
