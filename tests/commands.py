@@ -21,6 +21,7 @@ from runsleuth.runs.folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 DEBUGGER = "runsleuth.env:TrainingDebugger-v0"
+DEBUGGER_V1 = "runsleuth.env:TrainingDebugger-v1"
 SMALL_ROUNDS = {
     "learning_starts": 32,
     "batch_size": 16,

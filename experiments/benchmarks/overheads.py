@@ -14,6 +14,7 @@ import numpy as np
 from measuring import print_table, spread
 from runsleuth import adjoint
 from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.debugger.catalog import V1_ENV_ID
 from runsleuth.environments.vector import native_vector_env
 from runsleuth.rllib import AdjointClipMixin, CurriculumCallback, RewardComponentCallback, array_runner
 from runsleuth.rllib.tally import ArrayTally
@@ -31,9 +32,9 @@ PARTS = {
 }
 
 
-def env_steps_a_second(seed: int) -> float:
+def env_steps_a_second(env_id: str, seed: int) -> float:
     """Under random legal actions, whose choice is not timed. Steps that only reset an env are not counted."""
-    envs, rng = native_vector_env(DEBUGGER, {}, ENVS), np.random.default_rng(seed)
+    envs, rng = native_vector_env(env_id, {}, ENVS), np.random.default_rng(seed)
     (seen, _), playing, steps, seconds = envs.reset(seed=seed), ENVS, 0, 0.0
     # Seldom diagnose, so that episodes are about as long as a trained agent's.
     odds = np.array([0.25 if name.startswith("mark_") else 1 for name in envs.action_names])
@@ -75,6 +76,10 @@ def shares() -> list[dict[str, float]]:
 
 
 if __name__ == "__main__":
-    speed, measured = spread(map(env_steps_a_second, range(ROUNDS))), shares()
+    speeds = []
+    for version, env_id in (("v0", DEBUGGER), ("v1", V1_ENV_ID)):
+        speed = spread(env_steps_a_second(env_id, seed) for seed in range(ROUNDS))
+        speeds.append([f"{version} steps a second, {ENVS:,} envs on one core", speed])
+    measured = shares()
     rows = [[f"{part}, share of an iteration", spread((own[part] for own in measured), ".1%")] for part in measured[0]]
-    print_table(["", "measured"], [[f"env steps a second, {ENVS:,} envs on one core", speed], *rows])
+    print_table(["", "measured"], [*speeds, *rows])

@@ -1,9 +1,10 @@
 """Scores `diagnose` on folders of scripts whose faults are known, with the shipped agent and with `rules`.
 
-    python experiments/diagnosis/score.py experiments/diagnosis/scripts [FOLDER]... [--keep REPORTS]
+    python experiments/diagnosis/score.py experiments/diagnosis/scripts [FOLDER]... [--keep REPORTS] [--agent RUN]
 
 A folder's `truth.tsv` has the columns `script`, `cause` and `detail`. It may also have `folder` (to run the script
 in), `arguments` and `task`. With `--keep`, each probe's report is stored there, and a stored one is not made again.
+`--agent` adds a trained agent, of either version of the env.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from runsleuth.debugger.catalog import HEALTHY
+from runsleuth.debugger.catalog import CODE_BUG, CODE_BUGS, HEALTHY, V1_CODE_BUGS
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.diagnose.checks.table import examine
 from runsleuth.debugger.diagnose.consultant import consultant
@@ -24,6 +25,7 @@ from runsleuth.debugger.diagnose.consultation import consult
 from runsleuth.debugger.diagnose.diagnosis import default_agent
 from runsleuth.debugger.diagnose.judgement import Ground, Verdict, judge
 from runsleuth.debugger.diagnose.script_run import run_script
+from runsleuth.debugger.evidence.details import detailed_evidence
 from runsleuth.environments.offer import Agent
 
 HIGH_CONFIDENCE = 0.9
@@ -76,7 +78,14 @@ def observe(script: Script, kept: Path | None) -> WatchedRun | None:
 def verdict_on(run: WatchedRun | None, agent: Agent | None) -> Verdict:
     if run is None:
         return Verdict(doubt="no training was seen")
-    return judge(run, examine(run).signs, consult(agent, run.evidence) if agent else None)
+    return judge(run, examine(run).signs, consult(agent, detailed_evidence(run.observed)) if agent else None)
+
+
+def count_own_answers(scripts: list[Script], runs: list[WatchedRun | None], agent: Agent) -> int:
+    """Count the scripts whose cause the agent names, before any check has its say."""
+    answers = [run and consult(agent, detailed_evidence(run.observed)) for run in runs]
+    causes = [CODE_BUG if script.fault in CODE_BUGS + V1_CODE_BUGS else script.fault for script in scripts]
+    return sum(answer == cause for answer, cause in zip(answers, causes, strict=True))
 
 
 def print_score(scripts: list[Script], verdicts: list[Verdict]) -> None:
@@ -106,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--keep", type=Path)
+    parser.add_argument("--agent", action="append", default=[])
     options = parser.parse_args()
     scripts = [script for folder in options.folders for script in read_truth(folder)]
     runs = [observe(script, options.keep and options.keep.resolve()) for script in scripts]
@@ -113,8 +123,11 @@ def main() -> None:
         if run and script.task not in (None, run.observed["task"]):
             print(f"{script} is {script.task}, not {run.observed['task']}")
     agents = {"the shipped agent": default_agent(), "rules": consultant("rules"), "no agent": None}
+    agents |= {name: consultant(name) for name in options.agent}
     for name, agent in agents.items():
         print(f"\n{name}")
+        if agent:
+            print(f"  by itself, it names the cause of {count_own_answers(scripts, runs, agent)} of {len(scripts)}")
         print_score(scripts, [verdict_on(run, agent) for run in runs])
 
 

@@ -1,7 +1,7 @@
 """Plays an agent on an env, and sums up how it did."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -30,6 +30,14 @@ class Episode:
     scores: dict[str, float | None]
     facts: dict[str, Any]
     replay: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Played:
+    """One agent's episodes, with the groups of the env's cases if it offers any."""
+
+    episodes: list[Episode]
+    groups: Sequence[Hashable] | None
 
 
 def _check_choice(action: Any, space: Space[Any]) -> None:
@@ -62,10 +70,21 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
             observation, reward, terminated, truncated, info = env.step(action)
             rewards.append(float(reward) if math.isfinite(reward) else 0.0)  # as in training's returns
             ended = terminated or truncated
-        common = {"episode_return": sum(rewards), "episode_length": len(rewards), "success_rate": info.get(SUCCESS_KEY)}
-        offered = {name: score() for name, score in offer.scores.items()}
-        metrics = {f"{METRICS_KEY}/{name}": value for name, value in info.get(METRICS_KEY, {}).items()}
-        yield Episode(common | metrics | offered, offer.facts(), offer.replay(rewards))
+        yield ended_episode(offer, rewards, info)
+
+
+def ended_episode(offer: EvaluationOffer, rewards: Sequence[float], info: Mapping[str, Any]) -> Episode:
+    """Score the episode that has just ended, whose last step gave `info`."""
+    common = {"episode_return": sum(rewards), "episode_length": len(rewards), "success_rate": info.get(SUCCESS_KEY)}
+    offered = {name: score() for name, score in offer.scores.items()}
+    metrics = {f"{METRICS_KEY}/{name}": value for name, value in info.get(METRICS_KEY, {}).items()}
+    return Episode(common | metrics | offered, offer.facts(), offer.replay(rewards))
+
+
+def play_all(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> list[Episode]:
+    """Play an agent through a whole evaluation."""
+    with refusing_exit(env.spec.name if env.spec else str(env)):
+        return list(play(agent, env, episodes, seed))
 
 
 def mean_scores(played: Sequence[Episode]) -> Scores:
@@ -81,5 +100,4 @@ def mean_scores(played: Sequence[Episode]) -> Scores:
 
 def evaluate(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> Scores:
     """Play an agent, and return its mean scores."""
-    with refusing_exit(env.spec.name if env.spec else str(env)):
-        return mean_scores(list(play(agent, env, episodes, seed)))
+    return mean_scores(play_all(agent, env, episodes, seed))

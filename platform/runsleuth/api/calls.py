@@ -17,7 +17,6 @@ from runsleuth.cli.train import print_evaluation
 from runsleuth.environments.offer import Agent
 from runsleuth.errors import InputError, WorkError
 from runsleuth.launch import run
-from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.launch.sweep import study
 from runsleuth.runs.storage import Location
 from runsleuth.uri_secrets import masked
@@ -92,9 +91,10 @@ def evaluate(
 ) -> dict[str, Any]:
     """Play an agent, and return its mean scores as `runsleuth evaluate --json` prints them.
 
-    The agent is a run folder, an exported policy, a baseline's name, my_module:MyAgent, or an object with `act`.
+    The agent is a run folder, an exported policy, a baseline's name, my_module:MyAgent, llm:MODEL, or an object with
+    `act`.
     """
-    from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID  # Training needs nothing of the debugger.
+    from runsleuth.cli.evaluation import evaluate_agents  # Training needs nothing of the debugger.
 
     episodes = None if episodes is None else whole_number(episodes, "episodes", least=1)
     seed = whole_number(seed, "seed", least=0)
@@ -102,9 +102,7 @@ def evaluate(
 
     def scores_of(name: str) -> dict[str, Any]:
         with _as_a_function():
-            return evaluate_named(
-                name, split, episodes, seed, changes, default_env=ENV_ID, reserved_names=BASELINE_NAMES
-            )
+            return evaluate_agents([name], split, episodes, seed, changes)
 
     if isinstance(agent, os.PathLike):  # A Path is a folder, even one that is called "random".
         return scores_of(os.path.abspath(os.path.expanduser(path_text(agent, "the agent"))))

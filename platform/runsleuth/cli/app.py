@@ -13,12 +13,13 @@ from runsleuth.cli.evaluate import evaluate
 from runsleuth.cli.export import export
 from runsleuth.cli.play import play
 from runsleuth.cli.report import report
+from runsleuth.cli.serve import serve
 from runsleuth.cli.submit import submit
 from runsleuth.cli.sweep import sweep
 from runsleuth.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (train, sweep, submit, evaluate, play, report, export, diagnose):
+for command in (train, sweep, submit, evaluate, play, report, export, diagnose, serve):
     app.command()(command)
 app.add_typer(bank.app, name="bank")
 

@@ -1,35 +1,53 @@
 """The `evaluate` command."""
 
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import typer
 
-from runsleuth.cli.options import JsonFlag, Overrides
-from runsleuth.cli.output import Result, console, print_scores, run_command
+from runsleuth.cli.options import AGENT_HELP, JsonFlag, Overrides
+from runsleuth.cli.output import Result, console, interval, print_in_parts, print_scores, run_command
+
+COMPARED_HEADINGS = {"episode_return": "return", "success_rate": "success"}
 
 
 def evaluate(
-    agent: Annotated[
-        str, typer.Argument(help="A run folder, an exported policy, random, rules, oracle, or my_module:MyAgent.")
-    ],
+    agents: Annotated[list[str], typer.Argument(metavar="AGENT...", help=AGENT_HELP)],
     split: Annotated[str | None, typer.Option(help="train, validation (the default), test or unseen.")] = None,
     episodes: Annotated[int | None, typer.Option(min=1, help="Default: each case once, or as in training.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     overrides: Overrides = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Play an agent on each case of a split. --set changes the env, as in --set inspections=2."""
+    """Play agents on each case of a split, and rank them. --set changes the env, as in --set inspections=2."""
 
     def work() -> Result:
-        from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
-        from runsleuth.launch.evaluation import evaluate_named
+        from runsleuth.cli.evaluation import evaluate_agents
 
-        changes = overrides or ()
-        return evaluate_named(agent, split, episodes, seed, changes, default_env=ENV_ID, reserved_names=BASELINE_NAMES)
+        return evaluate_agents(agents, split, episodes, seed, overrides or ())
 
-    def show(result: Result) -> None:
-        if "split" in result:
-            console().print(f"On the {result['split']} split:", style="bold")
-        print_scores({agent: result})
+    run_command(work, _show, as_json)
 
-    run_command(work, show, as_json)
+
+def _show(result: Result) -> None:
+    if "split" in result:
+        console().print(f"On the {result['split']} split:", style="bold")
+    rows = result.get("agents", [result])
+    print_scores({row["agent"]: row for row in rows})
+    if len(rows) > 1:
+        _print_differences(rows)
+
+
+def _print_differences(rows: Sequence[Mapping[str, Any]]) -> None:
+    best, *others = rows
+    scores = [score for score in COMPARED_HEADINGS if all(score in row["against_best"] for row in others)]
+    heading = [title for score in scores for title in (COMPARED_HEADINGS[score], "95% interval")]
+    table = []
+    for row in others:
+        cells = [row["agent"]]
+        for score in scores:
+            difference = row["against_best"][score]
+            cells += [f"{difference['mean']:+.3f}", interval(difference["low"], difference["high"])]
+        table.append(cells)
+    console().print(f"\nAgainst {best['agent']}, on the same episodes:", style="bold")
+    print_in_parts(["", *heading], table)

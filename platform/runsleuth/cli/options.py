@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+AGENT_HELP = "A run folder, an exported policy, random, rules, oracle, my_module:MyAgent, or llm:MODEL."
+
 Out = Annotated[str | None, typer.Option(metavar="DIR", help="A folder or s3://bucket/prefix. Default: one in runs/.")]
 Address = Annotated[str | None, typer.Option(metavar="ADDR", help="A running Ray cluster to use.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the folder's last checkpoints.")]

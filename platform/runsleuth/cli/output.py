@@ -27,12 +27,14 @@ DEBUG_VARIABLE = "RUNSLEUTH_TRACEBACK"
 HEADINGS = {
     "episodes": "episodes",
     "episode_return": "return",
+    "solved": "solved",
+    "repaired": "repaired",
     "diagnosis_accuracy": "accuracy",
     "recovery_rate": "recovered",
     "score": "score",
     "episode_length": "steps",
 }
-NOT_IN_TABLE = ("agent", "split", "success_rate")
+NOT_IN_TABLE = ("agent", "split", "success_rate", "against_best", "transcripts")
 COLUMN_GAP = 3  # the characters between two columns of a table
 
 
@@ -65,7 +67,7 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     console().print(table)
 
 
-def _print_in_parts(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def print_in_parts(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print a table as several if it is too wide, so that no word is split. Each has the first column."""
     widths = [max(cell_len(_cell_text(cell)) for cell in column) for column in zip(heading, *rows, strict=True)]
     line_width = console().width
@@ -107,7 +109,7 @@ def print_scores(scores_by_agent: Mapping[str, Mapping[str, Any]]) -> None:
     offered = [name for name in present if name not in HEADINGS and name not in NOT_IN_TABLE]
     names = [*leading, *offered, last]
     rows = [[agent, *(scores.get(name, "") for name in names)] for agent, scores in scores_by_agent.items()]
-    _print_in_parts(["", *(HEADINGS.get(name, name) for name in names)], rows)
+    print_in_parts(["", *(HEADINGS.get(name, name) for name in names)], rows)
 
 
 @contextmanager

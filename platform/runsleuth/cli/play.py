@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from runsleuth.cli.options import JsonFlag, Overrides
+from runsleuth.cli.options import AGENT_HELP, JsonFlag, Overrides
 from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
+from runsleuth.errors import InputError
 
 VIDEO_KEYS = ("video", "frames")
 
@@ -20,10 +21,16 @@ def _say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _say_chat(messages: list[dict[str, str]]) -> None:
+    """Print a conversation, with the model's lines marked. Its control characters must not reach the terminal."""
+    for message in messages:
+        mark = "> " if message["role"] == "assistant" else ""
+        for line in message["content"].splitlines() or [""]:
+            _say(mark + "".join(filter(str.isprintable, line)))
+
+
 def play(
-    agent: Annotated[
-        str, typer.Argument(help="A run folder, an exported policy, random, rules, oracle, or my_module:MyAgent.")
-    ],
+    agent: Annotated[str, typer.Argument(help=AGENT_HELP)],
     video: Annotated[str | None, typer.Option(metavar="FILE", help="A new .mp4 or .gif to record into.")] = None,
     episodes: Annotated[int | None, typer.Option(min=1, help="Default: 1.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
@@ -33,9 +40,15 @@ def play(
     """Show an episode of an agent, or record it as a video. --set changes the env, as for evaluate."""
 
     def work() -> Result:
-        from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID
+        from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID, LLM_PREFIX
         from runsleuth.launch.playback import play_named
 
+        if agent.startswith(LLM_PREFIX):
+            from runsleuth.cli.evaluation import evaluate_agents
+
+            if video:
+                raise InputError("a language model's episode is text, and makes no video. Leave out --video.")
+            return evaluate_agents([agent], None, episodes or 1, seed, overrides or (), show_chat=_say_chat)
         return play_named(
             agent,
             _say,

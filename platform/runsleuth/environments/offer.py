@@ -1,6 +1,6 @@
 """What an env may offer for its own evaluation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -31,6 +31,7 @@ class EvaluationOffer:
     Attributes:
         held_out: settings for the env's `set_phase`, which take the place of training's.
         cases: the `options` of one `reset` for each fixed case. Each is played once, in this order.
+        groups: for each case, a label that it shares with the cases that are like it. Intervals are then over groups.
         scores: by name, a function that scores the episode which has just ended. None leaves it out of the mean.
         baselines: by name, agents to compare with, which see this env's own observations. `random` is always added.
         facts: returns JSON values about the episode which has just ended, for the run's `episodes.json`.
@@ -39,6 +40,7 @@ class EvaluationOffer:
 
     held_out: Mapping[str, Any] = field(default_factory=dict)
     cases: Sequence[dict[str, Any]] | None = None
+    groups: Sequence[Hashable] | None = None
     scores: Mapping[str, Callable[[], float | None]] = field(default_factory=dict)
     baselines: Mapping[str, Agent] = field(default_factory=dict)
     facts: Callable[[], dict[str, Any]] = dict

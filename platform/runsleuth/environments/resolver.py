@@ -30,7 +30,8 @@ Env = gymnasium.Env[Any, Any]
 
 def _unknown_env(env_id: str, name: str, module: object) -> InputError:
     if name.startswith("TrainingDebugger"):
-        return InputError(f'unknown env "{env_id}". Did you mean "{OUR_ENVS}:TrainingDebugger-v0"?')
+        version = "v1" if name.endswith("1") else "v0"
+        return InputError(f'unknown env "{env_id}". Did you mean "{OUR_ENVS}:TrainingDebugger-{version}"?')
     classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
     nearest = get_close_matches(name, [*classes, *gymnasium.registry], n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."

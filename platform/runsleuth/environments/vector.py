@@ -56,7 +56,7 @@ def native_vector_env(env_id: str, settings: Mapping[str, Any], count: int) -> V
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*autoreset_mode.*")  # A missing one is handled just below.
-            envs = gymnasium.make_vec(spec.id, count, **with_local_paths(env_id, settings))
+            envs = gymnasium.make_vec(spec, count, **with_local_paths(env_id, settings))
     except TypeError:
         return None  # It does not take the single form's settings.
     resets_on_next_step = envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP

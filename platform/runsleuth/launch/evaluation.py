@@ -73,6 +73,29 @@ def _experiment_of(name: str, trained: Trained, overrides: Sequence[str]) -> Exp
     return revise(Document(name, data), Path.cwd(), overrides)
 
 
+def experiment_on(env_id: str | None, name: str, overrides: Sequence[str]) -> Experiment:
+    """Return an experiment that only names an env, with `overrides` applied. `name` is for messages."""
+    data = {"name": name, "env": {"id": env_id}, "stop": {"iterations": 1}}
+    return revise(Document(name, data), Path.cwd(), overrides)
+
+
+def evaluation_experiment(
+    name: str, trained: Trained | None, overrides: Sequence[str], default_env: str | None = None
+) -> Experiment:
+    """Return the experiment on whose evaluation env an agent plays. A bare key in `overrides` is that env's setting."""
+    overrides = [_as_evaluation_key(assignment) for assignment in overrides]
+    return _experiment_of(name, trained, overrides) if trained else experiment_on(default_env, name, overrides)
+
+
+def episode_limit(env: Env, experiment: Experiment, trained: Trained | None) -> int | None:
+    """Return how many episodes are played unless the caller says."""
+    # Where there are fixed cases to play, training's limit was only for speed.
+    if trained and experiment.evaluation.episodes is None and offer_of(env).cases is None:
+        limit: int | None = trained.source["experiment"]["evaluation"].get("episodes")
+        return limit
+    return experiment.evaluation.episodes
+
+
 def _value_on_logs(trained: Trained, experiment: Experiment, split: str | None, rows: int | None) -> dict[str, Any]:
     from runsleuth.slates.policy import SlatePolicy  # It needs torch, as no other agent does.
 
@@ -82,7 +105,7 @@ def _value_on_logs(trained: Trained, experiment: Experiment, split: str | None, 
     return {"split": split, **estimates}
 
 
-def _choose_split(env: Env, experiment: Experiment, split: str | None) -> dict[str, str]:
+def choose_split(env: Env, experiment: Experiment, split: str | None) -> dict[str, str]:
     """Put the env on the split that is asked for. Return the split by name, or nothing if the env has none."""
     settings = held_out_settings(env, experiment.evaluation.env)
     if SPLIT not in settings:
@@ -117,19 +140,11 @@ def evaluate_named(
             raise InputError(f"{name} is a seq2slate policy, which ranks logged slates and has no episodes to show")
         return {"agent": name, **_value_on_logs(trained, _experiment_of(name, trained, overrides), split, episodes)}
 
-    overrides = [_as_evaluation_key(assignment) for assignment in overrides]
-    if trained:
-        experiment = _experiment_of(name, trained, overrides)
-    else:
-        data = {"name": name, "env": {"id": default_env}, "stop": {"iterations": 1}}
-        experiment = revise(Document(name, data), Path.cwd(), overrides)
-    episodes = episodes or experiment.evaluation.episodes
+    experiment = evaluation_experiment(name, trained, overrides, default_env)
     player = Player(trained) if trained else None
     with (shown_env or make_evaluation_env)(experiment) as env:
-        chosen_split = _choose_split(env, experiment, split)
+        chosen_split = choose_split(env, experiment, split)
         agent = player.agent(env) if player else untrained_agent(name, env, seed)
-        # Where there are fixed cases to play, training's limit was only for speed.
-        if trained and episodes is None and offer_of(env).cases is None:
-            episodes = trained.source["experiment"]["evaluation"].get("episodes")
+        episodes = episodes or episode_limit(env, experiment, trained)
         with blaming_layer("fails"):
             return {"agent": name, **chosen_split, **evaluate(agent, env, episodes, seed)}

@@ -11,7 +11,7 @@ from runsleuth.runs.schemas import EpisodesShape, check_shape
 
 FORMAT_VERSION = 1
 RANDOM = "random"  # the name of the baseline that every env has
-# One episode has its `episode_return`, and on the debugger env also `case`, `cause`, `difficulty` and `diagnosis`.
+# One episode has its `episode_return`, and the facts that the env offers, such as the debugger's `case` and `cause`.
 Played = dict[str, Any]
 
 

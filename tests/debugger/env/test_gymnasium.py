@@ -12,6 +12,7 @@ from runsleuth.debugger.env.vector import TrainingDebuggerVector
 def test_passes_gymnasiums_checker_without_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*v0 is out of date")  # Gymnasium says so of any env that has a v1.
         check_env(gymnasium.make(DEBUGGER, render_mode="ansi").unwrapped)
 
 

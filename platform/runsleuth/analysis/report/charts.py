@@ -217,8 +217,8 @@ def confusion(axes: Axes, table: pd.DataFrame) -> None:
     axes.grid(False)
 
 
-def bars(category: str) -> Drawing:
-    """Return a drawing of the agents' accuracies. Its table has the column `category`, `agent` and `accuracy`."""
+def bars(category: str, share: str, label: str) -> Drawing:
+    """Return a drawing of a share for each agent. Its table has `agent`, and the two columns that are named."""
 
     def draw(axes: Axes, table: pd.DataFrame) -> None:
         names = list(table[category].unique())
@@ -230,9 +230,9 @@ def bars(category: str) -> Drawing:
         for index, (_, rows) in enumerate(table.groupby("agent", sort=False)):
             centres = np.array([names.index(name) for name in rows[category]])
             places = centres + thickness * (index + 0.5) - 0.4
-            handles.append(axes.barh(places, rows["accuracy"], thickness, color=COLOURS[index]))
+            handles.append(axes.barh(places, rows[share], thickness, color=COLOURS[index]))
         axes.set_yticks(range(len(names)), [_short(name) for name in names], fontsize=9)
-        axes.set(xlabel="diagnosis accuracy", ylabel=category, xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+        axes.set(xlabel=label, ylabel=category, xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.yaxis.grid(False)
         _legend(axes, handles, agents)

@@ -14,12 +14,13 @@ from runsleuth.runs.episodes import read_episodes
 NO_DIAGNOSIS = "none given"
 TRAINED_AGENT = "agent"
 ORACLE = "oracle"  # it is always right, and would add nothing to a chart of accuracy
+V1_COLUMNS = {"case", "solved", "fault_names", "faults", "inspections", "restarts"}
 
 
 def stored_diagnoses(trials: Sequence[Trial]) -> tuple[pd.DataFrame, list[dict[str, Any]]]:
     """Return every episode of the trials' agents and baselines, and the replays of the first trial that stored any.
 
-    The table is empty for an env whose episodes have no cause.
+    The table is empty for any env but the debugger's.
     """
     tables = []
     replays_by_trial = []
@@ -29,7 +30,7 @@ def stored_diagnoses(trials: Sequence[Trial]) -> tuple[pd.DataFrame, list[dict[s
             continue
         replays_by_trial.append([replay | {"trial": trial.name} for replay in stored["replays"]])
         for agent, columns in stored["played"].items():
-            if "cause" in columns and agent != ORACLE:
+            if ("cause" in columns or columns.keys() >= V1_COLUMNS) and agent != ORACLE:
                 tables.append(pd.DataFrame(columns).assign(agent=agent, trial=trial.name))
     episodes = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
     replays = replays_by_trial[0] if replays_by_trial else []
@@ -48,12 +49,31 @@ def _confusion_table(episodes: pd.DataFrame) -> pd.DataFrame:
 
 
 def accuracy_charts(episodes: pd.DataFrame) -> Iterator[Chart]:
-    """Yield the trained agent's confusion matrix, and every agent's accuracy by cause and by difficulty."""
-    episodes = episodes.fillna({"diagnosis": NO_DIAGNOSIS})
+    """Yield the charts of the version of the env that the episodes were played on."""
     trained = episodes[episodes["agent"] == TRAINED_AGENT]
     seeds = trained["trial"].nunique()
     players = f"each of {seeds} seeds and pooled" if seeds > 1 else "one seed"
     basis = f"{trained['case'].nunique():,} evaluation cases, played by {players}. No interval."
+    return _v0_charts(episodes, basis) if "cause" in episodes else _v1_charts(episodes, basis)
+
+
+def _v1_charts(episodes: pd.DataFrame, basis: str) -> Iterator[Chart]:
+    """Yield the share of episodes that each agent solves wholly, by the number of faults and by each budget."""
+    for category in ("faults", "inspections", "restarts"):
+        groups = episodes.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
+        yield Chart(
+            name=f"solved-by-{category}",
+            title=f"Solved, by number of {category}",
+            caption=basis,
+            table=groups["solved"].agg(solved="mean", episodes="size").reset_index(),
+            draw=charts.bars(category, share="solved", label="solved wholly"),
+        )
+
+
+def _v0_charts(episodes: pd.DataFrame, basis: str) -> Iterator[Chart]:
+    """Yield the trained agent's confusion matrix, and every agent's accuracy by cause and by difficulty."""
+    episodes = episodes.fillna({"diagnosis": NO_DIAGNOSIS})
+    trained = episodes[episodes["agent"] == TRAINED_AGENT]
     yield Chart(
         name="confusion",
         title="Confusion matrix",
@@ -70,5 +90,5 @@ def accuracy_charts(episodes: pd.DataFrame) -> Iterator[Chart]:
             title=f"Accuracy by {category}",
             caption=basis,
             table=groups["right"].agg(accuracy="mean", episodes="size").reset_index(),
-            draw=charts.bars(category),
+            draw=charts.bars(category, share="accuracy", label="diagnosis accuracy"),
         )

@@ -1,10 +1,21 @@
 """The baseline that reads a case's answers: the ceiling of what an agent can score."""
 
-from runsleuth.debugger.bank.case import Case
-from runsleuth.debugger.catalog import CLIP_FIX, CODE_FIX_PREFIX, DIAGNOSIS_PREFIX, INSPECTIONS, RESTART
+from collections.abc import Mapping
+
+from runsleuth.debugger.bank.banks import ABSENT, StateBank
+from runsleuth.debugger.bank.case import MeasuredRun
+from runsleuth.debugger.catalog import (
+    CLIP_FIX,
+    CODE_BUG,
+    CODE_FIX_PREFIX,
+    DIAGNOSIS_PREFIX,
+    HEALTHY,
+    INSPECTIONS,
+    RESTART,
+)
 
 
-def _best_cure(case: Case, may_read_code: bool) -> str | None:
+def _best_cure(case: MeasuredRun, may_read_code: bool) -> str | None:
     """Return a fix that recovers the run. Mending some other bug than the case's is fined, so that comes last."""
     cures = [fix for fix, outcome in case["outcomes"].items() if outcome["recovered"]]
     allowed = [fix for fix in cures if may_read_code or not fix.startswith(CODE_FIX_PREFIX)]
@@ -12,13 +23,14 @@ def _best_cure(case: Case, may_read_code: bool) -> str | None:
     return min(allowed, key=lambda fix: fix.startswith(CODE_FIX_PREFIX) and fix != right_code_fix, default=None)
 
 
-def oracle_plan(case: Case, *, inspections: int, restarts: int, max_steps: int) -> list[str]:
-    """Return the actions that earn the most under the default rewards, within the episode's budgets."""
+def oracle_plan(case: MeasuredRun, cause: str, budgets: Mapping[str, int]) -> list[str]:
+    """Return the actions that earn the most on a run with one cause, under the default rewards and these budgets."""
+    max_steps = budgets["steps"]
     code_first = sorted(INSPECTIONS, key=lambda name: name != "inspect_code")
-    looks = code_first[:inspections]
+    looks = code_first[: budgets["inspections"]]
     cure = _best_cure(case, may_read_code=bool(looks))
     repair = []
-    if cure and restarts:
+    if cure and budgets["restarts"]:
         repair = ["inspect_code", cure, RESTART] if cure.startswith(CODE_FIX_PREFIX) else [cure, RESTART]
     if len(repair) >= max_steps:
         repair = []
@@ -26,4 +38,22 @@ def oracle_plan(case: Case, *, inspections: int, restarts: int, max_steps: int) 
     looks = [name for name in looks if name not in repair][:spare_steps]
     # Clipping is fined once the gradients have been seen to be normal, so it goes before the inspections.
     plan = [*repair, *looks] if CLIP_FIX in repair else [*looks, *repair]
-    return [*plan, DIAGNOSIS_PREFIX + case["cause"]]
+    return [*plan, DIAGNOSIS_PREFIX + cause]
+
+
+def repair_plan(bank: StateBank, case: int, budgets: Mapping[str, int]) -> list[str]:
+    """Return the actions that earn the most on a case of v1.
+
+    A single fix seldom cures several faults, so all but one are named first, and the last is treated as in v0.
+    """
+    causes = [cause for cause, repaired in zip(bank.causes, bank.repairs[case], strict=True) if repaired != ABSENT]
+    if not causes:
+        return oracle_plan(bank.case(case), HEALTHY, budgets)
+    if budgets["steps"] <= len(causes):
+        return [DIAGNOSIS_PREFIX + cause for cause in causes]
+    # The fix of a code bug needs an inspection, so another fault is kept for last if there is one.
+    *others, last = sorted(causes, key=lambda cause: cause != CODE_BUG)
+    for cause in others:
+        case = int(bank.repairs[case, bank.causes.index(cause)])
+    last_round = oracle_plan(bank.case(case), last, {**budgets, "steps": budgets["steps"] - len(causes)})
+    return [*(DIAGNOSIS_PREFIX + cause for cause in others), *last_round, DIAGNOSIS_PREFIX + HEALTHY]

@@ -44,19 +44,19 @@ class Rule:
     strength: Callable[[Features], float]
 
 
-def _ramp(value: float, *, suspect: float, certain: float) -> float:
+def ramp(value: float, *, suspect: float, certain: float) -> float:
     """Map a feature linearly onto a strength of at most 1.5, given the values at which it is suspect and certain."""
     return min((value - suspect) / (certain - suspect), 1.5)
 
 
-def _poor_fit(seen: Features) -> float:
+def poor_fit(seen: Features) -> float:
     """Say how badly the run learned. This is the strength of signs that are often harmless."""
     validation_loss = seen["curves/val_end"] or -1  # it reads zero if there was no validation
     worse_loss = max(seen["curves/loss_end"], validation_loss)
-    return max(0.1, _ramp(worse_loss, suspect=-0.2, certain=0.7))
+    return max(0.1, ramp(worse_loss, suspect=-0.2, certain=0.7))
 
 
-def _code_bug(bug: str, feature: str) -> Rule:
+def code_bug_rule(bug: str, feature: str) -> Rule:
     """Make the rule for a code bug that one feature shows outright."""
 
     def strength(seen: Features) -> float:
@@ -66,7 +66,7 @@ def _code_bug(bug: str, feature: str) -> Rule:
 
 
 def _softmax_twice(seen: Features) -> float:
-    return min(_poor_fit(seen), 0.9) if seen["code/squashed_twice"] else 0.0
+    return min(poor_fit(seen), 0.9) if seen["code/squashed_twice"] else 0.0
 
 
 def _data_leakage(seen: Features) -> float:
@@ -76,55 +76,55 @@ def _data_leakage(seen: Features) -> float:
 def _label_mismatch(seen: Features) -> float:
     label_signal = max(seen["data/train_signal_linear"], seen["data/train_signal_neighbours"])
     return max(
-        _ramp(label_signal, suspect=-0.1, certain=-0.7),
-        _ramp(seen["data/label_conflicts"], suspect=0.3, certain=0.8),
-        _ramp(seen["data/signal_gap"], suspect=0.6, certain=1.4),
+        ramp(label_signal, suspect=-0.1, certain=-0.7),
+        ramp(seen["data/label_conflicts"], suspect=0.3, certain=0.8),
+        ramp(seen["data/signal_gap"], suspect=0.6, certain=1.4),
     )
 
 
 def _unnormalized_inputs(seen: Features) -> float:
-    return _ramp(seen["data/input_std"], suspect=0.8, certain=1.25)
+    return ramp(seen["data/input_std"], suspect=0.8, certain=1.25)
 
 
 def _lr_too_high(seen: Features) -> float:
-    return _ramp(seen["optimizer/lr_for_its_kind"], suspect=0.8, certain=1.35)
+    return ramp(seen["optimizer/lr_for_its_kind"], suspect=0.8, certain=1.35)
 
 
 def _bad_schedule(seen: Features) -> float:
-    decays_too_soon = _ramp(seen["optimizer/lr_mean_share"], suspect=-1.0, certain=-1.6)
+    decays_too_soon = ramp(seen["optimizer/lr_mean_share"], suspect=-1.0, certain=-1.6)
     # A warm-up that outlasts the run has a rate that is still rising, and low at its peak.
-    still_rising = _ramp(seen["optimizer/lr_second_quarter"], suspect=-0.1, certain=-0.18)
-    low_peak = _ramp(seen["optimizer/lr_for_its_kind"], suspect=0.1, certain=-0.4)
+    still_rising = ramp(seen["optimizer/lr_second_quarter"], suspect=-0.1, certain=-0.18)
+    low_peak = ramp(seen["optimizer/lr_for_its_kind"], suspect=0.1, certain=-0.4)
     return max(decays_too_soon, min(still_rising, low_peak))
 
 
 def _lr_too_low(seen: Features) -> float:
-    return min(_ramp(seen["optimizer/lr_for_its_kind"], suspect=-0.7, certain=-1.15), 1.4)
+    return min(ramp(seen["optimizer/lr_for_its_kind"], suspect=-0.7, certain=-1.15), 1.4)
 
 
 def _batchnorm_eval_mode(seen: Features) -> float:
-    return min(_poor_fit(seen), 1.1) if seen["modes/batchnorm_eval_in_training"] else 0.0
+    return min(poor_fit(seen), 1.1) if seen["modes/batchnorm_eval_in_training"] else 0.0
 
 
 def _vanishing_gradients(seen: Features) -> float:
     mostly_sigmoids = seen["code/sigmoid_share"] > 1
     fades_towards_input = seen["gradients/input_over_output_at_start"] < -1
     if (mostly_sigmoids or fades_towards_input) and not seen["modes/has_batchnorm"]:
-        return min(_poor_fit(seen), 1.05)
+        return min(poor_fit(seen), 1.05)
     return 0.0
 
 
 def _overfitting(seen: Features) -> float:
-    return min(_ramp(seen["curves/val_gap"], suspect=0.3, certain=1.3), 1.0)
+    return min(ramp(seen["curves/val_gap"], suspect=0.3, certain=1.3), 1.0)
 
 
 # Of rules that are equally strong, the earlier one is tried first.
 RULES = (
-    _code_bug("missing_step", "code/never_steps"),
-    _code_bug("detached_graph", "code/any_unreached"),
-    _code_bug("wrong_optimizer_params", "code/any_unoptimized"),
-    _code_bug("missing_zero_grad", "code/stale_gradients"),
-    _code_bug("loss_broadcasting", "code/broadcast_loss"),
+    code_bug_rule("missing_step", "code/never_steps"),
+    code_bug_rule("detached_graph", "code/any_unreached"),
+    code_bug_rule("wrong_optimizer_params", "code/any_unoptimized"),
+    code_bug_rule("missing_zero_grad", "code/stale_gradients"),
+    code_bug_rule("loss_broadcasting", "code/broadcast_loss"),
     Rule(CODE_BUG, (CODE_FIX_PREFIX + "softmax_before_cross_entropy",), _softmax_twice),
     Rule("data_leakage", ("patch_data_loader:dedupe_split",), _data_leakage),
     Rule("label_mismatch", ("patch_data_loader:realign_labels",), _label_mismatch),
@@ -149,7 +149,11 @@ class RulesAgent:
         """Return the index of the next action. The agent keeps no state, as the observation shows what it has done."""
         seen = dict(zip(self._feature_names, observation[OBSERVATIONS].tolist(), strict=True))
         legal = {name for name, allowed in zip(self._action_names, observation[MASK], strict=True) if allowed}
-        return self._action_names.index(_choose_action(seen, legal))
+        return self._action_names.index(self.choose(seen, legal))
+
+    def choose(self, seen: Features, legal: set[str]) -> str:
+        """Return the name of the next action."""
+        return _choose_action(seen, legal)
 
 
 def _choose_action(seen: Features, legal: set[str]) -> str:
@@ -165,7 +169,7 @@ def _choose_action(seen: Features, legal: set[str]) -> str:
     suspects = [rule for rule in RULES if rule.strength(seen) > SUSPECT]
     suspects.sort(key=lambda rule: rule.strength(seen), reverse=True)
     for rule in suspects:
-        if _last_restart_confirms(seen, rule):
+        if last_restart_confirms(seen, rule):
             return DIAGNOSIS_PREFIX + rule.cause
 
     if steps_left > 2:  # there is time for a fix, its restart and the diagnosis
@@ -180,7 +184,7 @@ def _choose_action(seen: Features, legal: set[str]) -> str:
     return DIAGNOSIS_PREFIX + HEALTHY
 
 
-def _last_restart_confirms(seen: Features, rule: Rule) -> bool:
+def last_restart_confirms(seen: Features, rule: Rule) -> bool:
     """Say whether the last restart tried one of the rule's fixes, and the fix helped."""
     if not any(seen[f"last_restart/{fix}"] for fix in rule.fixes):
         return False

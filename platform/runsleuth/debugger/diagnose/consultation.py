@@ -1,19 +1,37 @@
 """This module lets an agent debug a user's run. The agent sees what it would in the env, but no bank is opened."""
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.debugger.catalog import CAUSES, FIXES, Names
-from runsleuth.debugger.env.settings import Settings
+from runsleuth.debugger.catalog import CAUSES, FIXES, V1_CAUSES, V1_FIXES, Names
+from runsleuth.debugger.env.repair_views import RepairViews
+from runsleuth.debugger.env.settings import RepairSettings, Settings
 from runsleuth.debugger.env.views import AgentViews
 from runsleuth.debugger.evidence.curve_features import restart_features
 from runsleuth.debugger.evidence.features import features
 from runsleuth.debugger.evidence.records import Curves, Evidence
-from runsleuth.environments.offer import Agent
+from runsleuth.environments.offer import Agent, reset_agent
 from runsleuth.environments.spaces import MASK
 from runsleuth.errors import WorkError
+
+
+@dataclass(frozen=True)
+class V1Agent:
+    """This marks an agent as one for `TrainingDebugger-v1`. Any other is taken to be one for v0."""
+
+    agent: Agent
+
+    def act(self, observation: Any) -> Any:
+        """Return the agent's action."""
+        return self.agent.act(observation)
+
+    def reset(self) -> None:
+        """Tell the agent that an episode begins."""
+        reset_agent(self.agent)
 
 
 def consult(
@@ -23,49 +41,54 @@ def consult(
     fixes: Collection[str] = (),
     rerun: Callable[[str], Curves] | None = None,
 ) -> str | None:
-    """Play one episode on a run's evidence, and return the cause that the agent names, or None if it names none.
+    """Play one episode on a run's evidence, and return the first cause that the agent names, or None if it names none.
 
     Args:
-        agent: an agent for `TrainingDebugger-v0`.
-        evidence: what the probe measured of the run.
+        agent: an agent for the debugger env.
+        evidence: what the probe measured of the run. An agent for v1 needs its details.
         restarts: how many restarts the agent may make.
         fixes: the only fixes that it may choose.
         rerun: trains the run again with a fix, and returns the curves. Each restart calls it.
     """
-    settings = Settings(restarts=restarts)
-    views = _start_session(evidence, settings)
+    names, views = _start_session(evidence, restarts, is_v1=isinstance(agent, V1Agent))
     action_names = views.layout.action_names
-    offered = np.array([name in fixes or name not in FIXES for name in action_names])
+    offered = np.array([name in fixes or name not in names.fixes for name in action_names])
 
-    for _ in range(settings.max_steps):
+    reset_agent(agent)
+    while views.left["steps"][0]:
         observation = {key: rows[0] for key, rows in views.observe().items()}
         observation[MASK] = observation[MASK] & offered
         action = agent.act(observation)
         if action not in range(len(action_names)):
             raise WorkError(f"the agent chose {action!r}, which is not one of the {len(action_names)} actions")
 
-        effects = views.step(np.array([action]), playing=offered[[action]])  # a fix that is not offered is ignored
+        views.mask &= offered  # A fix that is not offered is illegal.
+        effects = views.step(np.array([action]), playing=np.ones(1, bool))
         if effects.diagnosed[0]:
-            return CAUSES[int(effects.argument[0])]
+            return names.causes[int(effects.argument[0])]
         if rerun and effects.restarting_slots.size:
-            curves = rerun(FIXES[int(effects.restarted_fixes[0])])
+            curves = rerun(names.fixes[int(effects.restarted_fixes[0])])
             views.show_restart(effects.restarting_slots, _as_row(restart_features(curves, evidence["curves"])))
     return None
 
 
-def _start_session(evidence: Evidence, settings: Settings) -> AgentViews:
-    """Return the view of a single new session on this evidence."""
+def _start_session(evidence: Evidence, restarts: int, *, is_v1: bool) -> tuple[Names, AgentViews]:
+    """Return one version's names, and the view of a single new session on this evidence."""
+    if not is_v1:
+        evidence = evidence.copy()
+        evidence.pop("details", None)
     run_features = features(evidence)
     curves = evidence["curves"]
     names = Names(
-        causes=CAUSES,
-        fixes=FIXES,
+        causes=CAUSES + V1_CAUSES if is_v1 else CAUSES,
+        fixes=FIXES + V1_FIXES if is_v1 else FIXES,
         feature_names=tuple(run_features),
         restart_feature_names=tuple(restart_features(curves, curves)),
     )
-    views = AgentViews(names, count=1)
-    views.reset(slots=np.arange(1), evidence=_as_row(run_features), settings=settings)
-    return views
+    views = RepairViews(names, count=1) if is_v1 else AgentViews(names, count=1)
+    budgets = Settings(restarts=restarts, max_steps=(RepairSettings if is_v1 else Settings).max_steps).budgets
+    views.reset(slots=np.arange(1), evidence=_as_row(run_features), budgets=budgets)
+    return names, views
 
 
 def _as_row(named_values: Mapping[str, float]) -> NDArray[np.float32]:

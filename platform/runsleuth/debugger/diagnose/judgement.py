@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from itertools import takewhile
 
-from runsleuth.debugger.catalog import CAUSES, HEALTHY
+from runsleuth.debugger.catalog import CAUSES, HEALTHY, V1_CAUSES
 from runsleuth.debugger.diagnose.checks.check import LABELLED_TASKS, STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import MIN_STEPS, SOME_GAIN, WatchedRun
 from runsleuth.debugger.diagnose.head import shipped_head
@@ -75,7 +75,7 @@ def judge(run: WatchedRun, signs: dict[Check, Sign], answer: str | None) -> Verd
 
     rival = next(iter(signs), None)
     doubt = _why_not_healthy(run)
-    if answer is not None and answer not in CAUSES:
+    if answer is not None and answer not in CAUSES + V1_CAUSES:
         doubt = f'The agent names the cause "{answer}", which runsleuth does not know and cannot confirm'
     if doubt:
         return Verdict(rival=rival, doubt=doubt)

@@ -11,6 +11,7 @@ from runsleuth.debugger.diagnose.diagnosis import Diagnosis, conclude
 from runsleuth.debugger.diagnose.script_run import Run, run_script
 from runsleuth.debugger.diagnose.verification import Verification, summarize
 from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, plan_attempts
+from runsleuth.debugger.evidence.details import detailed_evidence
 from runsleuth.environments.offer import Agent
 
 SEED = 0  # for a script that sets none, where reruns must be alike
@@ -38,7 +39,7 @@ def diagnose(
     observed = run.observed
     if observed is None:
         return SessionResult(run, diagnosis=None)
-    evidence = observed["evidence"]
+    evidence = detailed_evidence(observed)
     finished = run.ending == "finished"
     first_diagnosis = conclude(observed, consult(agent, evidence), finished=finished)
     if not verify or not run.completed:

@@ -1,4 +1,4 @@
-"""What the debugger env offers for its evaluation: its held-out split, its cases, scores, baselines and replays."""
+"""What `TrainingDebugger-v0` offers for its evaluation: its held-out split, cases, scores, baselines and replays."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -8,7 +8,7 @@ from runsleuth.debugger.agents.rules import RulesAgent
 from runsleuth.debugger.bank.case import Case
 from runsleuth.debugger.catalog import MAX_DIFFICULTY
 from runsleuth.debugger.env.grader import Grade, grade
-from runsleuth.debugger.env.log import Entry, answer, opening
+from runsleuth.debugger.env.log import Entry, replay_of
 from runsleuth.debugger.env.sessions import Sessions
 from runsleuth.environments.offer import EvaluationOffer
 
@@ -34,8 +34,8 @@ class _Oracle:
 
     def act(self, observation: object) -> int:
         settings = self._env.sessions.settings
-        budgets = {"inspections": settings.inspections, "restarts": settings.restarts, "max_steps": settings.max_steps}
-        plan = oracle_plan(self._env.case(), **budgets)
+        case = self._env.case()
+        plan = oracle_plan(case, case["cause"], settings.budgets)
         return self._env.action_names.index(plan[len(self._env.log)])
 
 
@@ -71,16 +71,12 @@ class _Examiner:
         return is_first
 
     def replay(self, rewards: Sequence[float]) -> dict[str, Any] | None:
-        """Return what the agent was shown at first, and each action with its reward and what it revealed."""
+        """Return the episode's replay, if it is one of those that are kept."""
         # A wrapper that repeats actions takes several of the env's steps for each reward.
         if len(rewards) != len(self._env.log) or not self._is_worth_replaying():
             return None
-        case = self._env.case()
-        steps = [
-            {"action": entry.action, "reward": round(reward, 6), "shown": answer(case, entry)}
-            for entry, reward in zip(self._env.log, rewards, strict=True)
-        ]
-        return {"bug": case["bug"], "opening": opening(case), "steps": steps}
+        sessions = self._env.sessions
+        return replay_of(sessions.bank, int(sessions.first_case[0]), self._env.log, rewards)
 
 
 def evaluation_offer(env: Debugging) -> EvaluationOffer:

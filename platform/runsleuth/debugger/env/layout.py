@@ -1,5 +1,6 @@
 """A layout says where each action and each feature sits. It follows from names alone."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -31,7 +32,7 @@ class Layout:
         sections: the slice of the observation that each section takes.
     """
 
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, further_features: Sequence[str] = ()) -> None:
         groups = {
             Kind.INSPECT: list(INSPECTIONS),
             Kind.FIX: list(names.fixes),
@@ -53,6 +54,7 @@ class Layout:
             *(f"tried/{fix}" for fix in names.fixes),
             "can_restart/now",  # the mask says so too, but a network does not read the mask
             *(f"left/{budget}" for budget in BUDGET_UNITS),
+            *further_features,
         )
         sections = np.array([name.partition("/")[0] for name in self.feature_names])
         self.sections = {str(section): _span(sections == section) for section in sections}

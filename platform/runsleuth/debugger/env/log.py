@@ -1,10 +1,13 @@
 """This module writes an episode as a debugging log: the evidence revealed so far, and the legal actions."""
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
-from runsleuth.debugger.bank.case import Case
+from runsleuth.debugger.bank.banks import MeasuredRuns
+from runsleuth.debugger.bank.case import MeasuredRun
 from runsleuth.debugger.catalog import INSPECTIONS
 from runsleuth.debugger.evidence.text import describe, describe_curves
 
@@ -13,20 +16,23 @@ MENU_WIDTH = 100
 
 @dataclass(frozen=True)
 class Entry:
-    """An entry records one action of an episode."""
+    """An entry records one action of an episode. Its cases are indices into the bank."""
 
     action: str
     legal: bool
     restarted_with: str | None  # the fix that a restart tried
+    case: int  # that the agent faced
+    repaired_case: int | None  # that it faces next, if the action repaired a fault
 
 
-def opening(case: Case) -> list[str]:
+def opening(case: MeasuredRun) -> list[str]:
     """Return the lines that describe what is visible from the start: the optimizer and the curves."""
     return describe(case["evidence"], "optimizer") + describe(case["evidence"], "curves")
 
 
-def answer(case: Case, entry: Entry) -> list[str]:
-    """Return the lines that an action revealed. Choosing a fix or naming a cause reveals none."""
+def answer(bank: MeasuredRuns, entry: Entry) -> list[str]:
+    """Return the lines that an action revealed. Choosing a fix reveals none, nor does a diagnosis that ends all."""
+    case = bank.case(entry.case)
     if not entry.legal:
         return ["not allowed now"]
     if entry.action in INSPECTIONS:
@@ -34,19 +40,35 @@ def answer(case: Case, entry: Entry) -> list[str]:
     if entry.restarted_with:
         curves = case["outcomes"][entry.restarted_with]["curves"] or case["evidence"]["curves"]
         return [f"with {entry.restarted_with}", *describe_curves(curves)]
+    if entry.repaired_case is not None:
+        return ["That fault was present, and is repaired. The run is now:", *opening(bank.case(entry.repaired_case))]
     return []
 
 
-def render_log(case: Case, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
+def describe_budgets(left: dict[str, int]) -> str:
+    """Return the line that says how much of each budget is left."""
+    return "Left: " + ", ".join(f"{count} {budget}" for budget, count in left.items())
+
+
+def render_log(bank: MeasuredRuns, first_case: int, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
     """Return the episode so far as text. While any action is `legal`, it ends with the budgets and a menu."""
-    lines = ["The run", *_indented(opening(case))]
+    lines = ["The run", *_indented(opening(bank.case(first_case)))]
     for entry in log:
         lines.append(f"> {entry.action}")
-        lines.extend(_indented(answer(case, entry)))
+        lines.extend(_indented(answer(bank, entry)))
     if legal:
-        budgets = ", ".join(f"{count} {budget}" for budget, count in left.items())
-        lines.extend([f"Left: {budgets}", "Legal actions", *_menu(legal)])
+        lines.extend([describe_budgets(left), "Legal actions", *_menu(legal)])
     return "\n".join(lines) + "\n"
+
+
+def replay_of(bank: MeasuredRuns, first_case: int, log: list[Entry], rewards: Sequence[float]) -> dict[str, Any]:
+    """Return what the agent was shown at first, and each action with its reward and what it revealed."""
+    case = bank.case(first_case)
+    steps = [
+        {"action": entry.action, "reward": round(reward, 6), "shown": answer(bank, entry)}
+        for entry, reward in zip(log, rewards, strict=True)
+    ]
+    return {"bug": case["bug"], "opening": opening(case), "steps": steps}
 
 
 def _indented(lines: list[str]) -> list[str]:

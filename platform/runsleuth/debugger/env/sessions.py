@@ -4,22 +4,27 @@ It draws the cases, looks up how restarts turn out, and pays the rewards. `Agent
 may do. The single env and the vector env both wrap this, so they cannot disagree.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.debugger.bank.storage import Bank
+from runsleuth.debugger.bank.banks import Bank, MeasuredRuns
 from runsleuth.debugger.catalog import CLIP_FIX, CODE_FIX_PREFIX, HEALTHY
-from runsleuth.debugger.env.settings import RewardWeights, Settings
-from runsleuth.debugger.env.views import INSPECTED_SECTIONS, AgentViews, Effects, Flags, Indices
+from runsleuth.debugger.env.settings import BaseSettings, RewardWeights, Settings
+from runsleuth.debugger.env.streams import INCREMENT, splitmix
+from runsleuth.debugger.env.views import INSPECTED_SECTIONS, AgentViews, Budgets, Effects, Flags, Indices
 from runsleuth.debugger.evidence.scales import LIMIT
 from runsleuth.errors import InputError, suggest
 
 GRADIENTS_SECTION = INSPECTED_SECTIONS.index("gradients")
 WEIGHT_NAMES = [field.name for field in fields(RewardWeights)]
-SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+
+SomeBank = TypeVar("SomeBank", bound=MeasuredRuns)
+SomeSettings = TypeVar("SomeSettings", bound=BaseSettings)
 
 
 @dataclass(frozen=True)
@@ -33,43 +38,50 @@ class Step:
     success: Flags
 
 
-def _splitmix(state: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Return SplitMix64's output for each state. It gives every slot a random stream without a generator object.
+@dataclass(frozen=True)
+class Verdicts:
+    """This is what one step's diagnoses came to. Every array has an entry for each slot."""
 
-    Steele, Lea and Flood (2014), "Fast Splittable Pseudorandom Number Generators".
-    """
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    right: Flags
+    terminated: Flags
+    success: Flags
 
 
-class Sessions:
-    """This holds `count` sessions, each on a case of the bank. A session's slot is its row in every array.
+class BaseSessions(ABC, Generic[SomeBank, SomeSettings]):
+    """This holds sessions on the cases of a bank, under the rules that both versions of the env share.
+
+    A session's slot is its row in every array.
 
     Attributes:
         views: what the agent sees and may do.
+        answers: for each case of the bank, its causes as the last step's `info` gives them.
         pool: the bank's indices of the cases that the settings allow.
-        case: the bank's index of each slot's case.
+        first_case: the bank's index of the case that each slot began with.
+        case: the bank's index of the case that each slot faces now.
         recovered: whether a restart has recovered each slot's run.
         streams: the state of each slot's random stream.
     """
 
-    def __init__(self, bank: Bank, settings: Settings, count: int) -> None:
+    def __init__(self, bank: SomeBank, settings: SomeSettings, views: AgentViews, answers: Sequence[str]) -> None:
         self.bank = bank
-        self.views = AgentViews(bank, count)
-        self.layout = self.views.layout
+        self.views = views
+        self.layout = views.layout
+        self.answers = np.array(answers, dtype=object)
         self.configure(settings)
 
+        count = len(views.pending)
+        self.first_case = np.zeros(count, np.int64)
         self.streams = np.zeros(count, np.uint64)
         self.case = np.zeros(count, np.int64)
         self.recovered = np.zeros(count, bool)
-        self._weights = np.zeros((len(WEIGHT_NAMES), count))  # a session keeps the weights that it began with
+        # A session keeps the weights and the noise that it began with.
+        self._weights = np.zeros((len(WEIGHT_NAMES), count))
+        self._noise = np.zeros(count, np.float32)
 
         fixes = np.array(bank.fixes)
         is_code_fix = np.char.startswith(fixes, CODE_FIX_PREFIX)
         right_code_fix = np.char.add(CODE_FIX_PREFIX, bank.bug)
         self._is_wrong_code_fix = is_code_fix & (right_code_fix[:, None] != fixes)  # [cases, fixes]
-        self._is_healthy = bank.cause == bank.causes.index(HEALTHY)
         self._clip_action = self.layout.action_names.index(CLIP_FIX)
 
     @property
@@ -87,16 +99,9 @@ class Sessions:
         """Return, for each budget, how much of it each slot has left."""
         return self.views.left
 
-    def configure(self, settings: Settings) -> None:
+    def configure(self, settings: SomeSettings) -> None:
         """Change the settings, for each session from its next reset on."""
-        causes = self.bank.causes
-        cause_weights = settings.cause_weights or {}
-        for cause in cause_weights:
-            if cause not in causes:
-                raise InputError(f'unknown cause "{cause}" in cause_weights. {suggest(str(cause), causes)}')
-        self.pool = self.bank.select(settings.split, settings.max_difficulty)
-        repeats_by_cause = np.array([cause_weights.get(cause, 1) for cause in causes])
-        self._weighted_pool = self.pool.repeat(repeats_by_cause[self.bank.cause[self.pool]])
+        self.pool, self._weighted_pool = self._select_cases(settings)
         self.settings = settings
         self._next_weights = np.array(astuple(settings.reward_weights), np.float64)[:, None]
 
@@ -106,13 +111,10 @@ class Sessions:
 
     def reset(self, slots: Indices, cases: Indices | None = None) -> None:
         """Start a new session in each of `slots`, on the given cases of the bank or on random ones."""
-        if cases is None:
-            cases = self._draw(slots, self._weighted_pool)
-        evidence = self.bank.features[cases]
-        if self.settings.evidence_noise:
-            evidence = self._blur(slots, evidence)
-        self.views.reset(slots, evidence, self.settings)
-        self.case[slots] = cases
+        self.case[slots] = self._draw(slots, self._weighted_pool) if cases is None else cases
+        self.first_case[slots] = self.case[slots]
+        self._noise[slots] = self.settings.evidence_noise
+        self.views.reset(slots, self._evidence_of(slots), self._budgets(slots, cases))
         self.recovered[slots] = False
         self._weights[:, slots] = self._next_weights
 
@@ -125,11 +127,11 @@ class Sessions:
         saw_normal_gradients = self.views.inspected[:, GRADIENTS_SECTION] & self.bank.gradients_normal[self.case]
         effects = self.views.step(actions, playing)
         newly_recovered = self._settle_restarts(effects.restarting_slots, effects.restarted_fixes)
-        named_the_cause = effects.diagnosed & (effects.argument == self.bank.cause[self.case])
+        verdicts = self._settle_diagnoses(effects)
         clipped_needlessly = effects.legal & (actions == self._clip_action) & saw_normal_gradients
 
         weight = dict(zip(WEIGHT_NAMES, self._weights, strict=True))
-        diagnosis_weight = np.where(named_the_cause, weight["diagnosis"], weight["wrong_diagnosis"])
+        diagnosis_weight = np.where(verdicts.right, weight["diagnosis"], weight["wrong_diagnosis"])
         components = {
             "step": np.where(playing, weight["step"], 0.0),
             "invalid_action": np.where(playing & ~effects.legal, weight["invalid_action"], 0.0),
@@ -142,26 +144,47 @@ class Sessions:
         return Step(
             components=components,
             reward=np.array(list(components.values())).sum(axis=0).clip(-1, 1),
-            terminated=effects.diagnosed,
-            truncated=playing & ~effects.diagnosed & (self.views.left["steps"] == 0),
-            success=named_the_cause & (self.recovered | self._is_healthy[self.case]),
+            terminated=verdicts.terminated,
+            truncated=playing & ~verdicts.terminated & (self.views.left["steps"] == 0),
+            success=verdicts.success,
         )
 
+    @abstractmethod
+    def _select_cases(self, settings: SomeSettings) -> tuple[Indices, Indices]:
+        """Return the cases that the settings allow, and the same with each repeated as often as it is to be drawn."""
+
+    @abstractmethod
+    def _budgets(self, slots: Indices, chosen_cases: Indices | None) -> Budgets:
+        """Return the budgets of new sessions. `chosen_cases` is None where their cases were drawn at random."""
+
+    @abstractmethod
+    def _settle_diagnoses(self, effects: Effects) -> Verdicts:
+        """Judge the causes that were named in a step."""
+
+    def _next_draws(self, slots: Indices) -> NDArray[np.uint64]:
+        """Return the next number of each slot's random stream."""
+        self.streams[slots] += INCREMENT
+        return splitmix(self.streams[slots])
+
     def _draw(self, slots: Indices, cases: Indices) -> Indices:
-        """Draw one of `cases` for each slot, from that slot's random stream."""
-        self.streams[slots] += SPLITMIX_INCREMENT
-        positions = _splitmix(self.streams[slots]) % np.uint64(len(cases))
+        """Draw one of `cases` for each slot."""
+        positions = self._next_draws(slots) % np.uint64(len(cases))
         return np.take(cases, positions.astype(np.int64))
 
-    def _blur(self, slots: Indices, evidence: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Add a multiple of the difference between two random cases, so the noise varies as real runs do.
+    def _evidence_of(self, slots: Indices) -> NDArray[np.float32]:
+        """Return the features of each slot's case, blurred if its session began with `evidence_noise`.
 
-        Without it an agent knows every training case by heart, and never learns to check a guess with a restart.
+        The noise is a multiple of the difference between two random cases, so it varies as real runs do. Without it an
+        agent knows every training case by heart, and never learns to check a guess with a restart.
         """
-        first = self.bank.features[self._draw(slots, self.pool)]
-        second = self.bank.features[self._draw(slots, self.pool)]
-        noise = np.float32(self.settings.evidence_noise) * (first - second)
-        return (evidence + noise).clip(-LIMIT, LIMIT)
+        evidence = self.bank.features[self.case[slots]]
+        is_noisy = self._noise[slots] > 0
+        if is_noisy.any():
+            noisy = slots[is_noisy]
+            first = self.bank.features[self._draw(noisy, self.pool)]
+            second = self.bank.features[self._draw(noisy, self.pool)]
+            evidence[is_noisy] = (evidence[is_noisy] + self._noise[noisy, None] * (first - second)).clip(-LIMIT, LIMIT)
+        return evidence
 
     def _settle_restarts(self, slots: Indices, fixes: Indices) -> Indices:
         """Show each restart's measured curves, and return the slots whose run has recovered for the first time."""
@@ -175,6 +198,32 @@ class Sessions:
         slots = effects.fixing_slots
         is_wrong: Flags = self._is_wrong_code_fix[self.case[slots], effects.argument[slots]]
         return slots[is_wrong]
+
+
+class Sessions(BaseSessions[Bank, Settings]):
+    """These are the sessions of `TrainingDebugger-v0`, which end with their first diagnosis."""
+
+    def __init__(self, bank: Bank, settings: Settings, count: int) -> None:
+        self._is_healthy = bank.cause == bank.causes.index(HEALTHY)
+        super().__init__(bank, settings, AgentViews(bank, count), answers=[bank.causes[cause] for cause in bank.cause])
+
+    def _select_cases(self, settings: Settings) -> tuple[Indices, Indices]:
+        causes = self.bank.causes
+        cause_weights = settings.cause_weights or {}
+        for cause in cause_weights:
+            if cause not in causes:
+                raise InputError(f'unknown cause "{cause}" in cause_weights. {suggest(str(cause), causes)}')
+        pool = self.bank.select(settings.split, settings.max_difficulty)
+        repeats_by_cause = np.array([cause_weights.get(cause, 1) for cause in causes])
+        return pool, pool.repeat(repeats_by_cause[self.bank.cause[pool]])
+
+    def _budgets(self, slots: Indices, chosen_cases: Indices | None) -> Budgets:
+        return self.settings.budgets
+
+    def _settle_diagnoses(self, effects: Effects) -> Verdicts:
+        right = effects.diagnosed & (effects.argument == self.bank.cause[self.case])
+        works = self.recovered | self._is_healthy[self.case]
+        return Verdicts(right=right, terminated=effects.diagnosed, success=right & works)
 
 
 def _paid_to(slots: Indices, weights: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -1,24 +1,31 @@
 """These are the env's settings and reward weights. They are checked once, when they are made."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from runsleuth.debugger.catalog import MAX_DIFFICULTY, SPLITS
+from runsleuth.debugger.catalog import MAX_DIFFICULTY, MAX_FAULTS, SPLITS
 from runsleuth.errors import InputError, suggest
 
 MAX_BUDGET = 1_000_000
 MAX_CAUSE_WEIGHT = 100
+
+Range = tuple[int, int]  # the fewest and the most
 
 
 def _is_finite_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _is_whole_number(value: object, least: int, most: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+
+
 def _check_whole_number(name: str, value: object, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if not _is_whole_number(value, least, most):
         raise InputError(f'"{name}" must be a whole number from {least} to {most}, not {value!r}')
 
 
@@ -42,38 +49,99 @@ class RewardWeights:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """The settings say which cases are played, with what budgets and for what rewards."""
+class BaseSettings:
+    """The settings say which cases are played, with what budgets and for what rewards. Both versions have these."""
 
     split: str = "train"
-    max_difficulty: int = MAX_DIFFICULTY
-    inspections: int = 5
-    restarts: int = 3
     max_steps: int = 20
     reward_weights: RewardWeights = RewardWeights()
-    cause_weights: Mapping[str, int] | None = None  # how many times as often a cause's cases are drawn
     evidence_noise: float = 0.0  # blurs the evidence in training, so that it cannot be learned by heart
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise InputError(f'unknown split "{self.split}". {suggest(str(self.split), SPLITS)}')
-        _check_whole_number("max_difficulty", self.max_difficulty, least=1, most=MAX_DIFFICULTY)
-        _check_whole_number("inspections", self.inspections, least=0, most=MAX_BUDGET)
-        _check_whole_number("restarts", self.restarts, least=0, most=MAX_BUDGET)
         _check_whole_number("max_steps", self.max_steps, least=1, most=MAX_BUDGET)
         if not _is_finite_number(self.evidence_noise) or self.evidence_noise < 0:
             raise InputError(f'"evidence_noise" must be a number from 0 up, not {self.evidence_noise!r}')
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """Return these settings with some changed. If `reward_weights` is given, those it omits take their defaults."""
+        changes = dict(changes)
+        if "reward_weights" in changes:
+            changes["reward_weights"] = _read_reward_weights(changes["reward_weights"])
+        _refuse_other_versions(changes, self)
+        return _replaced(self, changes, noun="setting")
+
+
+@dataclass(frozen=True)
+class Settings(BaseSettings):
+    """These are the settings of `TrainingDebugger-v0`."""
+
+    max_difficulty: int = MAX_DIFFICULTY
+    inspections: int = 5
+    restarts: int = 3
+    cause_weights: Mapping[str, int] | None = None  # how many times as often a cause's cases are drawn
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_whole_number("max_difficulty", self.max_difficulty, least=1, most=MAX_DIFFICULTY)
+        _check_whole_number("inspections", self.inspections, least=0, most=MAX_BUDGET)
+        _check_whole_number("restarts", self.restarts, least=0, most=MAX_BUDGET)
         if not isinstance(self.cause_weights, Mapping | None):
             raise InputError(f'"cause_weights" must map causes to whole numbers, not {self.cause_weights!r}')
         for cause, weight in (self.cause_weights or {}).items():
             _check_whole_number(f"cause_weights.{cause}", weight, least=1, most=MAX_CAUSE_WEIGHT)
 
-    def updated(self, changes: Mapping[str, Any]) -> "Settings":
-        """Return these settings with some changed. If `reward_weights` is given, those it omits take their defaults."""
-        changes = dict(changes)
-        if "reward_weights" in changes:
-            changes["reward_weights"] = _read_reward_weights(changes["reward_weights"])
-        return _replaced(self, changes, noun="setting")
+    @property
+    def budgets(self) -> dict[str, int]:
+        """Return what an episode begins with."""
+        return {"inspections": self.inspections, "restarts": self.restarts, "steps": self.max_steps}
+
+
+@dataclass(frozen=True)
+class RepairSettings(BaseSettings):
+    """These are the settings of `TrainingDebugger-v1`. A budget is a number, or the two ends of a range."""
+
+    max_steps: int = 30
+    min_faults: int = 0
+    max_faults: int = MAX_FAULTS
+    # One fault makes two rounds, and to inspect everything in both would take ten.
+    inspections: int | Sequence[int] = (2, 8)
+    restarts: int | Sequence[int] = (0, 4)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_whole_number("min_faults", self.min_faults, least=0, most=MAX_FAULTS)
+        _check_whole_number("max_faults", self.max_faults, least=self.min_faults, most=MAX_FAULTS)
+        _read_range("inspections", self.inspections)
+        _read_range("restarts", self.restarts)
+
+    @cached_property
+    def inspection_range(self) -> Range:
+        """Return the fewest and the most inspections that an episode may get."""
+        return _read_range("inspections", self.inspections)
+
+    @cached_property
+    def restart_range(self) -> Range:
+        """Return the fewest and the most restarts that an episode may get."""
+        return _read_range("restarts", self.restarts)
+
+
+def _read_range(name: str, given: Any) -> Range:
+    ends = list(given) if isinstance(given, list | tuple) else [given, given]
+    if len(ends) != 2 or not all(_is_whole_number(end, 0, MAX_BUDGET) for end in ends) or ends[0] > ends[1]:
+        wanted = f"a whole number from 0 to {MAX_BUDGET}, or the fewest and the most, as in [2, 8]"
+        raise InputError(f'"{name}" must be {wanted}, not {given!r}')
+    return int(ends[0]), int(ends[1])
+
+
+def _refuse_other_versions(changes: Mapping[str, Any], settings: BaseSettings) -> None:
+    """Name the version that has a setting which this one lacks."""
+    own = {field.name for field in fields(settings)}
+    for version, kind in (("v0", Settings), ("v1", RepairSettings)):
+        for field in fields(kind):
+            if field.name in changes and field.name not in own:
+                raise InputError(f'"{field.name}" is a setting of TrainingDebugger-{version} only')
 
 
 def _read_reward_weights(given: object) -> RewardWeights:
@@ -84,7 +152,7 @@ def _read_reward_weights(given: object) -> RewardWeights:
     return _replaced(RewardWeights(), given, noun="reward weight")
 
 
-Record = TypeVar("Record", RewardWeights, Settings)
+Record = TypeVar("Record", bound=RewardWeights | BaseSettings)
 
 
 def _replaced(record: Record, changes: Mapping[str, Any], noun: str) -> Record:

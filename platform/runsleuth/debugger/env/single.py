@@ -1,27 +1,139 @@
 """The debugger env, one session at a time."""
 
-import os
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.debugger.bank.case import Case
-from runsleuth.debugger.bank.storage import load_bank
+from runsleuth.debugger.bank.case import Case, State
+from runsleuth.debugger.bank.storage import Location, load_bank, load_state_bank
 from runsleuth.debugger.catalog import RESTART
 from runsleuth.debugger.env.evaluation import evaluation_offer
 from runsleuth.debugger.env.log import Entry, render_log
-from runsleuth.debugger.env.sessions import Sessions
-from runsleuth.debugger.env.settings import Settings
+from runsleuth.debugger.env.repair_evaluation import repair_offer
+from runsleuth.debugger.env.repair_sessions import RepairSessions
+from runsleuth.debugger.env.sessions import BaseSessions, Sessions
+from runsleuth.debugger.env.settings import RepairSettings, Settings
 from runsleuth.environments.offer import EvaluationOffer
 from runsleuth.errors import InputError
 
 Observation = dict[str, NDArray[Any]]
+SomeSessions = TypeVar("SomeSessions", bound=BaseSessions[Any, Any])
 SLOT = np.zeros(1, np.int64)
 
 
-class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
+class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SomeSessions]):
+    """This plays one session of either version as a Gymnasium env.
+
+    Attributes:
+        log: the episode's actions so far.
+        first_budgets: what the episode began with.
+    """
+
+    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  (Gymnasium declares it so)
+    path_settings = ("bank",)  # The launcher makes these relative to the experiment file, and ships them.
+
+    def __init__(self, bank: Location = None, render_mode: str | None = None, **settings: Any) -> None:
+        if render_mode not in (None, "ansi"):
+            raise InputError(f'render_mode must be "ansi" or None, not {render_mode!r}')
+        self.render_mode = render_mode
+        self.sessions = self.make_sessions(bank, settings, count=1)
+        layout = self.sessions.layout
+        self.action_names = list(layout.action_names)
+        self.feature_names = list(layout.feature_names)
+        self.observation_space = layout.observation_space()
+        self.action_space = layout.action_space()
+        self.log: list[Entry] = []
+        self.first_budgets: dict[str, int] = {}
+        self._seeded = False
+        self._playing = False
+
+    @staticmethod
+    @abstractmethod
+    def make_sessions(bank: Location, settings: Mapping[str, Any], count: int) -> SomeSessions:
+        """Return sessions under this version's rules."""
+
+    @abstractmethod
+    def offer_evaluation(self) -> EvaluationOffer:
+        """Offer the `validation` split without noise, this version's scores, and the rules and the oracle."""
+
+    def provenance(self) -> dict[str, Any]:
+        """Return what a run folder records of the data behind this env."""
+        return {"bank_sha256": self.sessions.bank.sha256, "bank_cases": len(self.sessions.bank)}
+
+    def set_phase(self, **settings: Any) -> None:
+        """Change any of the settings, from the next reset on."""
+        self.sessions.configure(self.sessions.settings.updated(settings))
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Begin an episode. `options={"case": n}` plays the n-th of the cases that the settings allow."""
+        super().reset(seed=seed)
+        if seed is not None or not self._seeded:
+            self.sessions.seed(0, self.np_random)
+        position = (options or {}).get("case")
+        pool = self.sessions.pool
+        if position is not None and position not in range(len(pool)):
+            raise InputError(f'"case" must be from 0 to {len(pool) - 1}, not {position!r}')
+        self.sessions.reset(SLOT, None if position is None else pool[[position]])
+        self.log = []
+        self.first_budgets = self.budgets_left()
+        self._seeded = True
+        self._playing = True
+        return self._observe(), {}
+
+    def step(self, action: int | np.integer[Any]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Take the action with this index in `action_names`."""
+        if not self._playing:
+            raise gymnasium.error.ResetNeeded("the episode is over or has not begun: call reset()")
+        if not self.action_space.contains(action):
+            raise ValueError(
+                f"the action must be a whole number from 0 to {len(self.action_names) - 1}, not {action!r}"
+            )
+        sessions = self.sessions
+        name = self.action_names[action]
+        legal = bool(sessions.mask[0, action])
+        fix = sessions.bank.fixes[sessions.pending[0]] if legal and name == RESTART else None
+        case = int(sessions.case[0])
+
+        step = sessions.step(np.array([action]), np.ones(1, bool))
+        next_case = int(sessions.case[0])
+        self.log.append(Entry(name, legal, fix, case, repaired_case=None if next_case == case else next_case))
+        terminated = bool(step.terminated[0])
+        truncated = bool(step.truncated[0])
+        info: dict[str, Any] = {"reward_components": {key: float(value[0]) for key, value in step.components.items()}}
+        if terminated or truncated:
+            self._playing = False
+            info["cause"] = sessions.answers[sessions.first_case[0]]
+            info["is_success"] = bool(step.success[0])
+        return self._observe(), float(step.reward[0]), terminated, truncated, info
+
+    def legal_actions(self) -> list[str]:
+        """Return the names of the actions that are legal now. None is, once the episode has ended."""
+        allowed = self.sessions.mask[0] & self._playing
+        return [name for name, is_allowed in zip(self.action_names, allowed, strict=True) if is_allowed]
+
+    def budgets_left(self) -> dict[str, int]:
+        """Return how much of each budget is left."""
+        return {budget: int(count[0]) for budget, count in self.sessions.left.items()}
+
+    def render(self) -> Any:
+        """Return the episode so far as a debugging log, if the render mode is "ansi"."""
+        if self.render_mode is None:
+            return None
+        first_case = int(self.sessions.first_case[0])
+        return render_log(self.sessions.bank, first_case, self.log, self.budgets_left(), self.legal_actions())
+
+    def _observe(self) -> Observation:
+        """Return what the agent sees now."""
+        return {key: value[0] for key, value in self.sessions.observe().items()}
+
+
+class TrainingDebugger(DebuggerEnv[Sessions]):
     """Find out why a recorded training run went wrong: inspect, fix, restart, name the cause.
 
     Each episode is one case of a bank. The observation holds `observations`, in which evidence reads zero
@@ -42,91 +154,49 @@ class TrainingDebugger(gymnasium.Env[Observation, np.int64]):
             and two aids to training, `cause_weights` and `evidence_noise`.
     """
 
-    metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  (Gymnasium declares it so)
-    path_settings = ("bank",)  # The launcher makes these relative to the experiment file, and ships them.
-
-    def __init__(
-        self, bank: str | os.PathLike[str] | None = None, render_mode: str | None = None, **settings: Any
-    ) -> None:
-        if render_mode not in (None, "ansi"):
-            raise InputError(f'render_mode must be "ansi" or None, not {render_mode!r}')
-        self.render_mode = render_mode
-        self.sessions = Sessions(load_bank(bank), Settings().updated(settings), count=1)
-        layout = self.sessions.layout
-        self.action_names = list(layout.action_names)
-        self.feature_names = list(layout.feature_names)
-        self.observation_space = layout.observation_space()
-        self.action_space = layout.action_space()
-        self.log: list[Entry] = []
-        self._seeded = False
-        self._playing = False
+    @staticmethod
+    def make_sessions(bank: Location, settings: Mapping[str, Any], count: int) -> Sessions:
+        """Return sessions under the rules of v0."""
+        return Sessions(load_bank(bank), Settings().updated(settings), count)
 
     def case(self) -> Case:
         """Return the case being played, with its answers. It is for the grader and the oracle, and not for agents."""
         return self.sessions.bank.case(int(self.sessions.case[0]))
 
-    def provenance(self) -> dict[str, Any]:
-        """Return what a run folder records of the data behind this env."""
-        return {"bank_sha256": self.sessions.bank.sha256, "bank_cases": len(self.sessions.bank)}
-
     def offer_evaluation(self) -> EvaluationOffer:
         """Offer the `validation` split without noise, the grader's scores, and the rules and the oracle."""
         return evaluation_offer(self)
 
-    def set_phase(self, **settings: Any) -> None:
-        """Change any of the settings, from the next reset on."""
-        self.sessions.configure(self.sessions.settings.updated(settings))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, dict[str, Any]]:
-        """Begin an episode. `options={"case": n}` plays the n-th of the cases that the settings allow."""
-        super().reset(seed=seed)
-        if seed is not None or not self._seeded:
-            self.sessions.seed(0, self.np_random)
-        position = (options or {}).get("case")
-        pool = self.sessions.pool
-        if position is not None and position not in range(len(pool)):
-            raise InputError(f'"case" must be from 0 to {len(pool) - 1}, not {position!r}')
-        self.sessions.reset(SLOT, None if position is None else pool[[position]])
-        self.log = []
-        self._seeded = True
-        self._playing = True
-        return self._observe(), {}
+class TrainingDebuggerV1(DebuggerEnv[RepairSessions]):
+    """Find and repair each of up to three faults of a recorded training run, which may hide one another.
 
-    def step(self, action: int | np.integer[Any]) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Take the action with this index in `action_names`."""
-        if not self._playing:
-            raise gymnasium.error.ResetNeeded("the episode is over or has not begun: call reset()")
-        if not self.action_space.contains(action):
-            raise ValueError(
-                f"the action must be a whole number from 0 to {len(self.action_names) - 1}, not {action!r}"
-            )
-        sessions = self.sessions
-        name = self.action_names[action]
-        legal = bool(sessions.mask[0, action])
-        fix = sessions.bank.fixes[sessions.pending[0]] if legal and name == RESTART else None
-        self.log.append(Entry(name, legal, fix))
+    Inspections, fixes, restarts and the reward's components are those of `TrainingDebugger`, with these changes:
 
-        step = sessions.step(np.array([action]), np.ones(1, bool))
-        terminated = bool(step.terminated[0])
-        truncated = bool(step.truncated[0])
-        info: dict[str, Any] = {"reward_components": {key: float(value[0]) for key, value in step.components.items()}}
-        if terminated or truncated:
-            self._playing = False
-            info["cause"] = sessions.bank.causes[sessions.bank.cause[sessions.case[0]]]
-            info["is_success"] = bool(step.success[0])
-        return self._observe(), float(step.reward[0]), terminated, truncated, info
+    - `mark_diagnosed:<cause>` of a fault that is present repairs it, and begins a new round on the repaired run.
+      Its evidence is hidden again. The `noted_*` features keep the latest reading of each inspection.
+    - `mark_diagnosed:healthy`, or a cause that is absent, ends the episode. It is a success if no fault was left.
+    - Inspections and restarts are budgets for the whole episode, and are drawn at each reset.
+    - `diagnosis` is paid for each naming, `investigation` once for each kind, and `convergence` once an episode.
 
-    def render(self) -> Any:
-        """Return the episode so far as a debugging log, if the render mode is "ansi"."""
-        if self.render_mode is None:
-            return None
-        sessions = self.sessions
-        legal = [name for name, allowed in zip(self.action_names, sessions.mask[0], strict=True) if allowed]
-        left = {budget: int(count[0]) for budget, count in sessions.left.items()}
-        return render_log(self.case(), self.log, left, legal if self._playing else [])
+    The last step's `info` adds `is_success`, and `cause`: the first run's causes, joined by "+", or "healthy".
 
-    def _observe(self) -> Observation:
-        """Return what the agent sees now."""
-        return {key: value[0] for key, value in self.sessions.observe().items()}
+    Args:
+        bank: the folder of a bank of format 2, or None for the one that ships with the package.
+        render_mode: "ansi" for a debugging log.
+        **settings: `split`, `min_faults`, `max_faults`, `inspections`, `restarts`, `max_steps`, `reward_weights`,
+            and `evidence_noise`, an aid to training.
+    """
+
+    @staticmethod
+    def make_sessions(bank: Location, settings: Mapping[str, Any], count: int) -> RepairSessions:
+        """Return sessions under the rules of v1."""
+        return RepairSessions(load_state_bank(bank), RepairSettings().updated(settings), count)
+
+    def case(self) -> State:
+        """Return the case that the agent faces now, with its answers. It is not for agents."""
+        return self.sessions.bank.case(int(self.sessions.case[0]))
+
+    def offer_evaluation(self) -> EvaluationOffer:
+        """Offer the `validation` split without noise, the share that is solved wholly, the rules and the oracle."""
+        return repair_offer(self)

@@ -1,6 +1,5 @@
 """This is the debugger env as a native vector env, which steps all its sessions with array operations."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
-from runsleuth.debugger.bank.storage import load_bank
-from runsleuth.debugger.env.sessions import Sessions, Step
-from runsleuth.debugger.env.settings import Settings
+from runsleuth.debugger.bank.storage import Location
+from runsleuth.debugger.env.sessions import Step
+from runsleuth.debugger.env.single import DebuggerEnv, TrainingDebugger, TrainingDebuggerV1
 from runsleuth.debugger.env.views import Flags
 from runsleuth.errors import InputError
 
@@ -27,18 +26,19 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
     """
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP, "render_modes": [], "seeds_each_env": True}  # noqa: RUF012
+    single_env: type[DebuggerEnv[Any]] = TrainingDebugger  # whose rules it plays by
 
     def __init__(
         self,
         num_envs: int = 1,
-        bank: str | os.PathLike[str] | None = None,
+        bank: Location = None,
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
         if render_mode is not None:
             raise InputError('the native vector env does not render: use vectorization_mode="sync"')
         self.num_envs = num_envs
-        self.sessions = Sessions(load_bank(bank), Settings().updated(settings), num_envs)
+        self.sessions = self.single_env.make_sessions(bank, settings, num_envs)
 
         layout = self.sessions.layout
         self.action_names = list(layout.action_names)
@@ -48,7 +48,6 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 
-        self._cause_names = np.array(self.sessions.bank.causes, dtype=object)
         self._playing: Flags | None = None  # which envs are within an episode; None before the first reset
 
     def set_phase(self, **settings: Any) -> None:
@@ -101,8 +100,14 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
             info["reward_components"] = step.components | {f"_{name}": playing for name in step.components}
             info["_reward_components"] = playing
         if ended.any():
-            ended_cases = self.sessions.case[ended]
+            ended_cases = self.sessions.first_case[ended]
             causes = np.full(self.num_envs, None)
-            causes[ended] = self._cause_names[self.sessions.bank.cause[ended_cases]]
+            causes[ended] = self.sessions.answers[ended_cases]
             info |= {"cause": causes, "_cause": ended, "is_success": step.success, "_is_success": ended}
         return info
+
+
+class TrainingDebuggerV1Vector(TrainingDebuggerVector):
+    """This env equals a `SyncVectorEnv` of `TrainingDebuggerV1`s, step for step and seed for seed."""
+
+    single_env = TrainingDebuggerV1

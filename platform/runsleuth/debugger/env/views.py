@@ -4,6 +4,7 @@ It knows nothing of causes, cures or rewards, so it serves a user's run as well 
 Many sessions are stepped at once. Each has a slot, which is its row in every array.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,12 @@ from numpy.typing import NDArray
 
 from runsleuth.debugger.catalog import BUDGET_UNITS, CODE_FIX_PREFIX, INSPECTIONS, Names
 from runsleuth.debugger.env.layout import Kind, Layout
-from runsleuth.debugger.env.settings import Settings
 from runsleuth.debugger.evidence.features import ALWAYS_VISIBLE
 from runsleuth.debugger.evidence.scales import LIMIT
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+Budgets = Mapping[str, int | Indices]  # for each of `BUDGET_UNITS`, one amount for all slots or one for each
 
 NO_FIX = -1
 NO_KIND = -1  # stands for the kind of an illegal action
@@ -34,7 +35,7 @@ class Effects:
     diagnosed: Flags
     argument: Indices  # which inspection, fix or cause the action means
     # These list the slots in which something happened.
-    inspecting_slots: Indices  # saw a section for the first time
+    inspecting_slots: Indices  # saw a section for the first time in their episode
     fixing_slots: Indices  # chose a fix
     restarting_slots: Indices
     restarted_fixes: Indices  # the fix that each restarting slot tried
@@ -50,8 +51,8 @@ class AgentViews:
         left: for each budget, how much of it each slot has left.
     """
 
-    def __init__(self, names: Names, count: int) -> None:
-        self.layout = Layout(names)
+    def __init__(self, names: Names, count: int, further_features: Sequence[str] = ()) -> None:
+        self.layout = Layout(names, further_features)
         self.mask = np.ones((count, len(self.layout.action_names)), bool)
         self.inspected = np.zeros((count, len(INSPECTED_SECTIONS)), bool)
         self.pending = np.full(count, NO_FIX)
@@ -64,17 +65,12 @@ class AgentViews:
         # These share their memory with the observations.
         self._sections = {name: self._observations[:, span] for name, span in self.layout.sections.items()}
 
-    def reset(self, slots: Indices, evidence: NDArray[np.float32], settings: Settings) -> None:
+    def reset(self, slots: Indices, evidence: NDArray[np.float32], budgets: Budgets) -> None:
         """Start sessions with full budgets. `evidence` holds the features of a run for each of `slots`."""
-        self._evidence[slots] = evidence
-        self.inspected[slots] = False
-        self.pending[slots] = NO_FIX
-        self.left["inspections"][slots] = settings.inspections
-        self.left["restarts"][slots] = settings.restarts
-        self.left["steps"][slots] = settings.max_steps
+        for budget, amount in budgets.items():
+            self.left[budget][slots] = amount
         self._observations[slots] = 0
-        for section in ALWAYS_VISIBLE:
-            self._reveal(section, slots)
+        self._begin_round(slots, evidence)
 
     def observe(self) -> dict[str, NDArray[Any]]:
         """Return a copy of every slot's observation. Call it after each reset and step, as it updates the mask."""
@@ -106,7 +102,7 @@ class AgentViews:
         looking = np.flatnonzero(kind == Kind.INSPECT)
         is_repeat = self.inspected[looking, argument[looking]]
         inspecting = looking[~is_repeat]
-        self._inspect(inspecting, argument[inspecting])
+        seeing_anew = self._inspect(inspecting, argument[inspecting])
 
         fixing = np.flatnonzero(kind == Kind.FIX)
         self._choose_fix(fixing, argument[fixing])
@@ -119,7 +115,7 @@ class AgentViews:
             legal=legal,
             diagnosed=kind == Kind.DIAGNOSE,
             argument=argument,
-            inspecting_slots=inspecting,
+            inspecting_slots=seeing_anew,
             fixing_slots=fixing,
             restarting_slots=restarting,
             restarted_fixes=restarted_fixes,
@@ -129,15 +125,25 @@ class AgentViews:
         """Show each of `slots` the features of the restart that it has just made."""
         self._sections["restart"][slots] = restart_features
 
+    def _begin_round(self, slots: Indices, evidence: NDArray[np.float32]) -> None:
+        """Put a run before each of `slots`, whose observations have been cleared."""
+        self._evidence[slots] = evidence
+        self.inspected[slots] = False
+        self.pending[slots] = NO_FIX
+        for section in ALWAYS_VISIBLE:
+            self._reveal(section, slots)
+
     def _reveal(self, section: str, slots: Indices) -> None:
         self._sections[section][slots] = self._evidence[slots, self.layout.sections[section]]
 
-    def _inspect(self, slots: Indices, inspections: Indices) -> None:
+    def _inspect(self, slots: Indices, inspections: Indices) -> Indices:
+        """Reveal a section in each of `slots`, and return those that have not seen it in this episode."""
         self.inspected[slots, inspections] = True
         self._sections["inspected"][slots, inspections] = 1
         self.left["inspections"][slots] -= 1
         for inspection in np.flatnonzero(np.bincount(inspections)):  # each one that occurs
             self._reveal(INSPECTED_SECTIONS[inspection], slots[inspections == inspection])
+        return slots
 
     def _choose_fix(self, slots: Indices, fixes: Indices) -> None:
         self.pending[slots] = fixes

@@ -1,0 +1,57 @@
+"""Ranks agents that have played the same episodes, and compares each with the best, episode by episode."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from runsleuth.agents.evaluation import Played, mean_scores
+
+RANKED_BY = "episode_return"
+COMPARED = (RANKED_BY, "success_rate")
+CONFIDENCE = 0.95
+
+
+def mean_with_interval(values: Sequence[float], groups: Sequence[Hashable]) -> dict[str, float]:
+    """Return the mean of the values, with its 95% interval from `low` to `high`. One group gives NaN for both.
+
+    Values of one group may depend on each other, so the variance comes from each group's sum of residuals. With one
+    value in each group, this is Student's interval. See Cameron and Miller (2015), "A Practitioner's Guide to
+    Cluster-Robust Inference".
+    """
+    mean = float(np.mean(values))
+    number_of = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+    count = len(number_of)
+    if count < 2:
+        return {"mean": mean, "low": math.nan, "high": math.nan}
+    residuals = np.bincount([number_of[group] for group in groups], weights=np.subtract(values, mean))
+    standard_error = math.sqrt(count / (count - 1) * np.square(residuals).sum()) / len(values)
+    margin = float(special.stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * standard_error
+    return {"mean": mean, "low": mean - margin, "high": mean + margin}
+
+
+def paired_difference(played: Played, rival: Played, score: str) -> dict[str, float] | None:
+    """Return how far an agent's score is above a rival's on the same episodes, or None if some episode lacks it."""
+    differences = []
+    for ours, theirs in zip(played.episodes, rival.episodes, strict=True):
+        our_score = ours.scores.get(score)
+        their_score = theirs.scores.get(score)
+        if our_score is None or their_score is None:
+            return None
+        differences.append(float(our_score) - float(their_score))
+    groups = played.groups or range(len(differences))
+    return mean_with_interval(differences, groups[: len(differences)])
+
+
+def standings(played: Mapping[str, Played]) -> list[dict[str, Any]]:
+    """Return each agent's mean scores, the best return first. `against_best` holds its paired differences."""
+    means = {name: mean_scores(results.episodes) for name, results in played.items()}
+    ranked = sorted(played, key=lambda name: means[name][RANKED_BY], reverse=True)
+    rows = []
+    for name in ranked:
+        differences = {score: paired_difference(played[name], played[ranked[0]], score) for score in COMPARED}
+        against_best = {score: difference for score, difference in differences.items() if difference}
+        rows.append({"agent": name, **means[name], "against_best": against_best})
+    return rows

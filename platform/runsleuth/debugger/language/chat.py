@@ -1,0 +1,96 @@
+"""This module plays a language model through an evaluation, several episodes at once."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from runsleuth.agents.evaluation import Episode, Played, ended_episode
+from runsleuth.debugger.language.answers import named_action
+from runsleuth.debugger.language.chat_settings import ChatSettings
+from runsleuth.debugger.language.dialogue import Dialogue
+from runsleuth.debugger.language.endpoint import Endpoint, Message
+from runsleuth.debugger.language.instructions import ANSWER_BY_NAME
+from runsleuth.debugger.language.transcripts import Transcripts
+from runsleuth.environments.offer import offer_of
+from runsleuth.errors import InputError, WorkError
+from runsleuth.files import user_path
+from runsleuth.launch.lineup import Lineup
+
+PROGRESS_LINES = 20
+TO_GO_ON = "The episodes so far are kept in {folder}, and the same command goes on."
+
+
+class ChatPlayer:
+    """This is one model's evaluation. Call `play()`, and `transcripts.finish()` once all agents have played."""
+
+    def __init__(self, model: str, lineup: Lineup, settings: ChatSettings) -> None:
+        if not model:
+            raise InputError("llm: needs the name of a model, as in llm:my-model")
+        self._lineup = lineup
+        self._concurrency = settings.concurrency
+        self._stopped = threading.Event()
+        request = {"seed": lineup.seed, **settings.request} if lineup.seed else settings.request
+        with lineup.open_env() as env:
+            dialogue = Dialogue(env)
+            self._cases = range(dialogue.case_count)[: lineup.episodes]
+            self._groups = offer_of(env).groups
+            self._instructions = dialogue.instructions(ANSWER_BY_NAME)
+            self._endpoint = Endpoint(model, request, settings.retries)
+            plan: dict[str, Any] = {
+                "model": model,
+                "endpoint": self._endpoint.url,
+                "request": request,
+                "env": lineup.experiment.env.model_dump(mode="json", include={"id", "config", "wrappers"}),
+                "settings": asdict(env.get_wrapper_attr("sessions").settings),
+                "instructions_sha256": hashlib.sha256(self._instructions.encode()).hexdigest(),
+                **env.get_wrapper_attr("provenance")(),
+            }
+        self._endpoint.check_reachable()
+        self.transcripts = Transcripts(user_path(settings.transcripts), plan)
+
+    def play(self, say: Callable[[str], None], show: Callable[[list[Message]], None] | None = None) -> Played:
+        """Play the cases that have no transcript yet. `say` gets lines of progress, and `show` each conversation."""
+        kept = {case: self.transcripts.load(case) for case in self._cases}
+        episodes = {case: episode for case, episode in kept.items() if episode}
+        missing = [case for case in self._cases if case not in episodes]
+        already = f"; {len(episodes):,} are already there" if episodes else ""
+        say(f"Playing {len(missing):,} episodes into {self.transcripts.folder}{already}.")
+        episodes_per_line = max(len(self._cases) // PROGRESS_LINES, 1)
+        advice = TO_GO_ON.format(folder=self.transcripts.folder)
+        try:
+            # This pool's threads are daemons, so Ctrl-C need not wait for the requests that are under way.
+            with ThreadPool(max(min(self._concurrency, len(missing)), 1)) as pool:
+                for case, episode, messages in pool.imap_unordered(self._play_case, missing):
+                    episodes[case] = episode
+                    if show:
+                        show(messages)
+                    elif len(episodes) % episodes_per_line == 0:
+                        say(f"{len(episodes):,} of {len(self._cases):,} episodes")
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(advice) from None
+        except WorkError as error:
+            raise WorkError(f"{str(error).rstrip('.')}. {advice}") from None
+        finally:
+            self._stopped.set()
+        return Played([episodes[case] for case in self._cases], self._groups)
+
+    def _play_case(self, case: int) -> tuple[int, Episode, list[Message]]:
+        with self._lineup.open_env() as env:
+            dialogue = Dialogue(env)
+            # The rules are no system message, which some chat templates refuse.
+            messages = [{"role": "user", "content": f"{self._instructions}\n\n{dialogue.begin(case)}"}]
+            actions = []
+            while dialogue.is_playing:
+                if self._stopped.is_set():
+                    raise WorkError("the evaluation has stopped")
+                answer = self._endpoint.answer(messages)
+                actions.append(named_action(answer, dialogue.actions))
+                messages.append({"role": "assistant", "content": answer})
+                messages.append({"role": "user", "content": dialogue.act(actions[-1])})
+            episode = ended_episode(offer_of(env), dialogue.rewards, dialogue.info)
+        episode.scores["malformed"] = actions.count(None) / len(actions)
+        self.transcripts.save(case, episode, messages)
+        return case, episode, messages

@@ -1,0 +1,67 @@
+"""This module keeps a language model's episodes, each in a JSON file, so that an interrupted evaluation can go on."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from runsleuth.agents.evaluation import Episode
+from runsleuth.debugger.language.endpoint import Message
+from runsleuth.errors import InputError
+from runsleuth.files import make_writable_folder, read_json, write_whole
+from runsleuth.runs.lock import folder_name
+
+FORMAT_VERSION = 1
+PLAN_FILE = "evaluation.json"
+
+
+class Transcripts:
+    """This is the folder of one evaluation.
+
+    `plan` holds all that the answers depend on. An unfinished folder with the same plan is taken up. A finished one
+    never is, since other weights may be served under the same name by now.
+    """
+
+    def __init__(self, parent: Path, plan: Mapping[str, Any]) -> None:
+        self._plan = dict(plan)
+        digest = hashlib.sha256(json.dumps(plan, sort_keys=True).encode()).hexdigest()[:8]
+        model = folder_name(plan["model"])
+        folders = (parent / f"{model}-{digest}-{number}" for number in count(1))
+        self.folder = next(folder for folder in folders if not _is_finished(folder))
+        make_writable_folder(self.folder)
+        self._write_plan(finished=False)
+
+    def load(self, case: int) -> Episode | None:
+        """Return the episode that was played on this case, if one was."""
+        path = self._path(case)
+        if not path.exists():
+            return None
+        stored = read_json(path, FORMAT_VERSION)
+        if not isinstance(stored.get("scores"), dict) or not isinstance(stored.get("facts"), dict):
+            raise InputError(f"{path} is damaged. Remove it, and that episode is played again.")
+        return Episode(stored["scores"], stored["facts"], replay=None)
+
+    def save(self, case: int, episode: Episode, messages: Sequence[Message]) -> None:
+        """Keep an episode that has ended."""
+        _write(self._path(case), {"scores": episode.scores, "facts": episode.facts, "messages": messages})
+
+    def finish(self) -> None:
+        """Record that the evaluation has ended."""
+        self._write_plan(finished=True)
+
+    def _path(self, case: int) -> Path:
+        return self.folder / f"episode-{case:05d}.json"
+
+    def _write_plan(self, *, finished: bool) -> None:
+        _write(self.folder / PLAN_FILE, {**self._plan, "finished": finished})
+
+
+def _write(path: Path, content: Mapping[str, Any]) -> None:
+    write_whole(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1).encode())
+
+
+def _is_finished(folder: Path) -> bool:
+    path = folder / PLAN_FILE
+    return path.exists() and bool(read_json(path, FORMAT_VERSION).get("finished"))

@@ -1,0 +1,90 @@
+"""Sets up one evaluation for several agents, so that all play the same episodes of the same env."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from runsleuth.agents.evaluation import Played, play_all
+from runsleuth.agents.exported import ranks_slates
+from runsleuth.agents.trained import is_stored, open_trained
+from runsleuth.environments.offer import offer_of
+from runsleuth.environments.resolver import Env
+from runsleuth.environments.wrappers import blaming_layer
+from runsleuth.errors import InputError
+from runsleuth.experiment.env_evaluator import UNSWEPT_WRAPPERS, make_evaluation_env
+from runsleuth.experiment.schema import Experiment
+from runsleuth.launch.evaluation import choose_split, episode_limit, evaluation_experiment, untrained_agent
+from runsleuth.launch.stored_module import Player
+
+
+class Lineup:
+    """The first trained agent brings the env and its settings. Without one, the env is `default_env`.
+
+    Each trained agent keeps its own wrappers, since its network needs them.
+
+    Attributes:
+        experiment: holds the shared env.
+        split: the split by name, or nothing if the env has none.
+        episodes: how many each agent plays. None stands for every fixed case, or the default number.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        split: str | None,
+        episodes: int | None,
+        seed: int,
+        overrides: Sequence[str],
+        *,
+        default_env: str,
+        reserved_names: Collection[str],
+    ) -> None:
+        self.seed = seed
+        self._asked_split = split
+        self._trained = {name: open_trained(name) for name in names if name not in reserved_names and is_stored(name)}
+        self._experiments = {}
+        for name, trained in self._trained.items():
+            if ranks_slates(trained.description):
+                raise InputError(f"{name} ranks logged slates and plays no episodes, so evaluate it by itself")
+            self._experiments[name] = evaluation_experiment(name, trained, overrides)
+        first = next(iter(self._trained), None)
+        if first is None:
+            self.experiment = evaluation_experiment("evaluation", None, overrides, default_env)
+        else:
+            self.experiment = self._experiments[first]
+        for name, experiment in self._experiments.items():
+            if experiment.env.id != self.experiment.env.id:
+                envs = f'{first} plays "{self.experiment.env.id}", and {name} "{experiment.env.id}"'
+                raise InputError(f"agents can be compared only on one env, but {envs}. Choose one by --set env.id=ID.")
+        with make_evaluation_env(self.experiment) as env:
+            self.split = choose_split(env, self.experiment, split)
+            self.episodes = episodes or episode_limit(env, self.experiment, self._trained[first] if first else None)
+
+    @contextmanager
+    def open_env(self, name: str | None = None) -> Iterator[Env]:
+        """Make the shared env, on its split, with the wrappers of the agent that is named."""
+        experiment = self._with_wrappers_of(self._experiments[name]) if name in self._experiments else self.experiment
+        with make_evaluation_env(experiment) as env:
+            choose_split(env, experiment, self._asked_split)
+            yield env
+
+    def check(self, name: str) -> None:
+        """Refuse an agent that cannot be made, before another has taken its time."""
+        if name not in self._trained:
+            with self.open_env() as env:
+                untrained_agent(name, env, self.seed)
+
+    def play(self, name: str) -> Played:
+        """Play one agent through the evaluation."""
+        with self.open_env(name) as env:
+            is_trained = name in self._trained
+            agent = Player(self._trained[name]).agent(env) if is_trained else untrained_agent(name, env, self.seed)
+            with blaming_layer("fails"):
+                return Played(play_all(agent, env, self.episodes, self.seed), offer_of(env).groups)
+
+    def _with_wrappers_of(self, other: Experiment) -> Experiment:
+        shared = self.experiment.env
+        config = {name: value for name, value in shared.config.items() if name != UNSWEPT_WRAPPERS}
+        if UNSWEPT_WRAPPERS in other.env.config:
+            config[UNSWEPT_WRAPPERS] = other.env.config[UNSWEPT_WRAPPERS]
+        env = other.env.model_copy(update={"config": config})
+        return self.experiment.model_copy(update={"env": env})
