@@ -1,5 +1,6 @@
 """Holds every use of a private torch name. A test fails when one of them moves."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -8,10 +9,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
-from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.jit._builtins import _find_builtin, _get_builtin_table, _register_builtin
 from torch.utils._python_dispatch import _disable_current_modes
-
-_REGISTERED: list[object] = []  # TorchScript knows these by their ids, which must never pass to another object
 
 
 def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> None:
@@ -125,4 +124,5 @@ def script_as(wrapper: Any, original: Callable[..., Any]) -> None:
     operator = _find_builtin(original)
     if operator:
         _register_builtin(wrapper, operator)
-        _REGISTERED.append(wrapper)
+        # TorchScript knows the wrapper by its id, which passes to another object once the wrapper is freed.
+        weakref.finalize(wrapper, _get_builtin_table().pop, id(wrapper))

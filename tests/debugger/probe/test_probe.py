@@ -1,8 +1,10 @@
 """The probe on loops written in other ways than the bank's."""
 
+import gc
 import inspect
 import json
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -218,3 +220,12 @@ def test_every_hook_is_removed_even_after_an_error():
     script(epochs=1)
     with pytest.raises(NoTrainingError):
         probe.evidence()
+
+
+def test_a_probe_that_has_ended_is_freed_with_all_that_it_recorded():
+    with Probe() as probe:
+        script(epochs=1)
+    reference = weakref.ref(probe)
+    del probe
+    gc.collect()
+    assert reference() is None
