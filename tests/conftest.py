@@ -39,6 +39,13 @@ def bank():
 
 
 @pytest.fixture(scope="session")
+def state_bank():
+    from runsleuth.debugger.bank.storage import load_state_bank
+
+    return load_state_bank()
+
+
+@pytest.fixture(scope="session")
 def trained_run(tmp_path_factory):
     """A short run of the quickstart, made by the command itself."""
     from commands import runsleuth

@@ -30,8 +30,11 @@ def evaluate(
 
 
 def _show(result: Result) -> None:
-    if "split" in result:
-        console().print(f"On the {result['split']} split:", style="bold")
+    places = [f"the {result['split']} split"] if "split" in result else []
+    if "env" in result:  # With several agents it need not be each one's own.
+        places.append(result["env"])
+    if places:
+        console().print(f"On {' of '.join(places)}:", style="bold")
     rows = result.get("agents", [result])
     print_scores({row["agent"]: row for row in rows})
     if len(rows) > 1:

@@ -77,7 +77,8 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SomeSession
             self.sessions.seed(0, self.np_random)
         position = (options or {}).get("case")
         pool = self.sessions.pool
-        if position is not None and position not in range(len(pool)):
+        is_whole_number = isinstance(position, int | np.integer) and not isinstance(position, bool)
+        if position is not None and not (is_whole_number and 0 <= position < len(pool)):
             raise InputError(f'"case" must be from 0 to {len(pool) - 1}, not {position!r}')
         self.sessions.reset(SLOT, None if position is None else pool[[position]])
         self.log = []

@@ -5,9 +5,10 @@ from statistics import median
 
 from runsleuth.debugger.evidence.curve_features import Features
 from runsleuth.debugger.evidence.records import Details, Evidence, FirstMatrix
-from runsleuth.debugger.evidence.scales import decades, finite, sign_of_bug
+from runsleuth.debugger.evidence.scales import decades, finite, ratio, sign_of_bug
 
 USUAL_GAIN = 0.6  # of torch's own first weights
+USUAL_EPOCHS = 5
 USUAL_COLUMN_SHIFT = 0.1  # between two samples of the same rows
 
 
@@ -26,10 +27,13 @@ def _gradients(details: Details, evidence: Evidence) -> Features:
     }
 
 
-def _data(details: Details, _: Evidence) -> Features:
+def _data(details: Details, evidence: Evidence) -> Features:
+    data = evidence["data"]
+    epochs = ratio(data["rows_seen"], data["distinct_rows"]) if data else USUAL_EPOCHS
     deviation_ratio = details["deviation_ratio"]
     column_shift = details["column_shift"]
     return {
+        "epochs": decades(epochs, per_unit=0.6, centre=USUAL_EPOCHS),
         "commonest_label": 2 * (details["commonest_label"] or 0.0),
         "has_validation_scale": float(deviation_ratio is not None),
         "validation_scale_gap": 0.0 if deviation_ratio is None else abs(decades(deviation_ratio, per_unit=0.4)),

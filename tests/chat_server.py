@@ -1,0 +1,47 @@
+"""A chat endpoint on loopback, whose model is a function of the messages."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Refusal(Exception):
+    """A model raises this to answer with an HTTP error."""
+
+    def __init__(self, status, message="refused"):
+        self.status = status
+        self.message = message
+
+
+@contextmanager
+def chat_server(model):
+    """Yield the base URL, and the list of the requests' bodies so far, each with its `authorization`."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(body | {"authorization": self.headers["Authorization"]})
+            try:
+                message = {"role": "assistant", "content": model(body["messages"])}
+                self.reply(200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+            except Refusal as refusal:
+                self.reply(refusal.status, {"error": {"message": refusal.message}})
+
+        def reply(self, status, content):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        finally:
+            server.shutdown()

@@ -1,0 +1,193 @@
+"""`evaluate llm:MODEL`, through the official client and a real server on loopback."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+
+import pytest
+from typer.testing import CliRunner
+
+import runsleuth
+from chat_server import Refusal, chat_server
+from commands import DEBUGGER_V1, wait_for
+from runsleuth.cli.app import app
+from runsleuth.errors import InputError, WorkError
+
+KEY = "sk-a-key-that-must-stay-secret"
+
+
+@pytest.fixture
+def serve(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ExitStack() as servers:
+
+        def start(model):
+            url, requests = servers.enter_context(chat_server(model))
+            monkeypatch.setenv("OPENAI_BASE_URL", url)
+            return requests
+
+        yield start
+
+
+def looks_and_calls_it_healthy(messages):
+    return "Let me look.\ninspect_code" if len(messages) == 1 else "mark_diagnosed:healthy"
+
+
+class SameAsThatModel:
+    def act(self, observation):
+        self.steps += 1
+        healthy = {37: 36, 50: 46}[len(observation["action_mask"])]
+        return 4 if self.steps == 1 else healthy
+
+    def reset(self):
+        self.steps = 0
+
+
+def episodes_in(folder):
+    return sorted(folder.glob("runs/transcripts/*/episode-*.json"))
+
+
+@pytest.mark.parametrize("overrides", [{}, {"env.id": DEBUGGER_V1}])
+def test_a_model_scores_what_an_agent_with_its_actions_scores_and_its_transcripts_are_kept(serve, tmp_path, overrides):
+    requests = serve(looks_and_calls_it_healthy)
+    fields = {"llm.request.temperature": 0.5, "llm.request.max_tokens": 9}
+    scores = runsleuth.evaluate("llm:org/tiny:1b", "test", episodes=22, overrides=overrides | fields)
+    expected = runsleuth.evaluate(SameAsThatModel(), "test", episodes=22, overrides=overrides)
+    assert 0 < expected["success_rate"] < 1
+    assert scores == expected | {"agent": "llm:org/tiny:1b", "malformed": 0, "transcripts": scores["transcripts"]}
+    sent = {(body["model"], body["temperature"], body["max_tokens"], body["authorization"]) for body in requests}
+    assert (len(requests), sent) == (44, {("org/tiny:1b", 0.5, 9, f"Bearer {KEY}")})
+
+    transcripts = [json.loads(path.read_text()) for path in episodes_in(tmp_path)]
+    assert len(transcripts) == 22
+    assert [message["role"] for message in transcripts[0]["messages"]] == ["user", "assistant"] * 2 + ["user"]
+    assert "layers outside the graph" in transcripts[0]["messages"][2]["content"]
+
+
+@pytest.mark.parametrize("answer", ["I would rather not say.", None, "restart_run"])
+def test_a_malformed_answer_is_an_illegal_action(serve, answer):
+    serve(lambda messages: answer)
+    scores = runsleuth.evaluate("llm:m", episodes=2, overrides={"max_steps": 3})
+    assert (scores["episode_return"], scores["malformed"]) == (pytest.approx(3 * -0.06), 1)
+
+
+def test_episodes_are_played_at_once(serve):
+    all_have_asked = threading.Barrier(3, timeout=60)
+
+    def model(messages):
+        all_have_asked.wait()
+        return "mark_diagnosed:healthy"
+
+    serve(model)
+    assert runsleuth.evaluate("llm:m", episodes=6, overrides={"llm.concurrency": 3})["episodes"] == 6
+
+
+def test_rate_limits_are_retried_and_cost_no_reward(serve):
+    def model(messages):
+        if len(requests) % 4:
+            raise Refusal(429)
+        return "mark_diagnosed:healthy"
+
+    requests = serve(model)
+    scores = runsleuth.evaluate("llm:m", episodes=3, overrides={"llm.concurrency": 1})
+    assert (len(requests), scores["episode_length"]) == (12, 1)
+
+
+def test_a_failed_evaluation_goes_on_a_finished_one_does_not_and_the_key_is_nowhere(serve, tmp_path, capsys):
+    def model(messages):
+        if len(requests) == 4:
+            raise Refusal(401, f"Incorrect API key provided: {KEY}")
+        return f"My key is {KEY}\nmark_diagnosed:healthy"
+
+    requests = serve(model)
+    with pytest.raises(
+        WorkError, match=r"401.*Incorrect API key provided: \*\*\*.*the same command goes on"
+    ) as failure:
+        runsleuth.evaluate("llm:m", episodes=4, overrides={"llm.concurrency": 1})
+    assert failure.value.__cause__ is None
+    resumed = runsleuth.evaluate("llm:m", episodes=4)
+    assert len(requests) == 5
+    again = runsleuth.evaluate("llm:m", episodes=4)
+    assert len(requests) == 9
+    assert again.pop("transcripts") != resumed.pop("transcripts")
+    assert again == resumed
+    written = [path.read_text() for path in tmp_path.rglob("*.json")]
+    assert KEY not in "".join([*written, *capsys.readouterr(), str(failure.value)])
+
+
+def test_other_settings_do_not_take_up_an_unfinished_evaluation(serve):
+    def model(messages):
+        if len(requests) == 2:
+            raise Refusal(400)
+        return "mark_diagnosed:healthy"
+
+    requests = serve(model)
+    with pytest.raises(WorkError):
+        runsleuth.evaluate("llm:m", episodes=2, overrides={"llm.concurrency": 1})
+    runsleuth.evaluate("llm:m", "test", episodes=2)
+    assert len(requests) == 4
+
+
+def test_ctrl_c_ends_the_command_at_once_and_the_same_command_goes_on(serve, tmp_path):
+    released = threading.Event()
+
+    def model(messages):
+        if len(requests) > 3:
+            released.wait()
+        return "mark_diagnosed:healthy"
+
+    requests = serve(model)
+    command = [sys.executable, "-m", "runsleuth", "evaluate", "llm:m", "--episodes", "5", "--set", "llm.concurrency=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as first:
+        wait_for(lambda: len(requests) == 4)
+        first.send_signal(signal.SIGINT)
+        said = first.communicate(timeout=60)[1]
+    released.set()
+    assert (first.returncode, "Traceback" in said, "the same command goes on" in said) == (130, False, True)
+    assert runsleuth.evaluate("llm:m", episodes=5)["episodes"] == 5
+    assert (len(requests), len(episodes_in(tmp_path))) == (6, 5)
+
+
+def test_a_model_stands_on_one_leaderboard_with_other_agents_and_play_shows_its_episode(serve):
+    serve(looks_and_calls_it_healthy)
+    done = CliRunner().invoke(app, ["evaluate", "llm:m", "oracle", "--episodes", "11"])
+    assert [line.split()[0] for line in done.stdout.splitlines()[3:5]] == ["oracle", "llm:m"]
+    shown = CliRunner().invoke(app, ["play", "llm:m"]).stdout
+    assert "> Let me look.\n> inspect_code\nthe loop calls" in shown
+
+
+@pytest.mark.parametrize(
+    ("agent", "overrides", "message"),
+    [
+        ("llm:", {}, "needs the name of a model"),
+        ("llm:m", {"env.id": "CartPole-v1"}, "only the debugger env has a text interface"),
+        ("llm:m", {"llm.temperature": 0}, 'Did you mean "request.temperature"'),
+        ("llm:m", {"llm.concurrency": 0}, "from 1 up"),
+        ("llm:m", {"llm.request.stream": True}, "cannot be set"),
+        ("llm:m", {"evidence_noise": 0.5}, "cannot blur the text"),
+        ("rules", {"llm.concurrency": 2}, "is for an llm:MODEL agent"),
+    ],
+)
+def test_bad_input_is_refused_before_any_request(serve, tmp_path, agent, overrides, message):
+    requests = serve(looks_and_calls_it_healthy)
+    with pytest.raises(InputError, match=message):
+        runsleuth.evaluate(agent, overrides=overrides)
+    assert (requests, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_an_endpoint_that_is_not_named_or_does_not_listen_is_reported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    with pytest.raises(InputError, match="needs OPENAI_BASE_URL"):
+        runsleuth.evaluate("llm:m")
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://me:hunter2@127.0.0.1:{not_listening.getsockname()[1]}/v1")
+        with pytest.raises(WorkError, match=r"http://\*\*\*@127.0.0.1.*cannot be reached"):
+            runsleuth.evaluate("llm:m")
