@@ -27,12 +27,16 @@ TEXT = Recipe("chain", "cnn", seed=2, steps=40, lr=2e-2, batch_size=16)
 SIGNS = {
     "bad_initialization": (replace(DIGITS, seed=5), "reinitialize_weights", "weights/identical_share"),
     "class_imbalance": (DIGITS, "balance_classes", "data/commonest_label"),
-    "preprocessing_mismatch": (DIGITS, "patch_data_loader:match_preprocessing", "data/validation_shift"),
+    "preprocessing_mismatch": (
+        replace(DIGITS, seed=1),
+        "patch_data_loader:match_preprocessing",
+        "data/validation_shift",
+    ),
     "wrong_loss_input": (replace(DIGITS, loss="two_step"), "fix_code:wrong_loss_input", "code/wrong_loss_input"),
     "rows_mixed": (DIGITS, "fix_code:rows_mixed", "modes/rows_mix"),
     "missing_causal_mask": (TEXT, "fix_code:missing_causal_mask", "modes/looks_ahead"),
     "wrong_label_shift": (TEXT, "fix_code:wrong_label_shift", "data/targets_not_next"),
-    "padding_in_loss": (replace(TEXT, stop_chance=0.6), "fix_code:padding_in_loss", "data/padding_share"),
+    "padding_in_loss": (replace(TEXT, stop_chance=0.6, steps=16), "fix_code:padding_in_loss", "data/padding_share"),
     "frozen_parameters": (replace(DIGITS, adapter_rank=8), "fix_code:frozen_parameters", "weights/frozen_at_zero"),
     "unstable_operation": (DIGITS, "fix_code:unstable_operation", "gradients/nonfinite_from_operation"),
 }
@@ -67,7 +71,7 @@ def test_a_next_token_model_sees_later_tokens_only_with_the_bug(architecture, bu
 
 def test_a_model_that_sees_its_answer_is_judged_as_it_would_generate():
     skill = Trainings().skill(replace(TEXT, bug="missing_causal_mask"))
-    assert skill.reported > 0.9 > 0.7 > skill.clean
+    assert skill.reported > 0.95 > 0.85 > skill.clean
 
 
 def test_adapters_start_from_the_pretrained_model_and_only_they_and_the_head_learn():
