@@ -1,6 +1,6 @@
 """This is the rule-based baseline for `TrainingDebugger-v1`. It has the rules of v0, and one for each further fault.
 
-It judges by its notes, so it seldom makes an inspection twice. The thresholds were read off the train split.
+It judges by its notes, so it seldom makes an inspection twice. The further thresholds were set by eye.
 """
 
 from runsleuth.debugger.agents.rules import (
