@@ -49,13 +49,6 @@ class Ensemble(nn.ModuleList):
         return torch.stack([member(rows) for member in self]).mean(dim=0)
 
 
-def answers(bank: StateBank) -> Array:
-    """Return the causes that it is right to name in each case, as [cases, causes]."""
-    right = bank.repairs != ABSENT
-    right[:, bank.causes.index(HEALTHY)] = bank.fault_count == 0
-    return right
-
-
 def likeliest_cures(bank: StateBank) -> list[int]:
     """Return the fix that most often cures each cause alone. A code bug has no one fix, and its signs need no test."""
     alone = (bank.split == "train") & (bank.fault_count == 1)
@@ -74,7 +67,7 @@ class BranchingChecklist:
         self._rng = np.random.default_rng(seed)
         torch.manual_seed(seed)
         self._bank = load_state_bank()
-        self._right = answers(self._bank)
+        self._right = self._bank.right_diagnoses()
         sessions = RepairSessions(self._bank, RepairSettings(evidence_noise=choices.evidence_noise), SLOTS)
         self._layout = sessions.layout
         actions = self._layout.actions

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from runsleuth.debugger.bank.case import Case, MeasuredRun, State
-from runsleuth.debugger.catalog import Names
+from runsleuth.debugger.catalog import HEALTHY, Names
 from runsleuth.errors import InputError
 
 JSON_COLUMNS = ("recipe", "evidence", "outcomes", "repairs")
@@ -84,6 +84,12 @@ class StateBank(MeasuredRuns):
     def case(self, index: int) -> State:
         """Return a whole case, with its faults."""
         return cast(State, super().case(index))
+
+    def right_diagnoses(self) -> NDArray[np.bool_]:
+        """Return the causes that it is right to name in each case, as [cases, causes]."""
+        right: NDArray[np.bool_] = self.repairs != ABSENT
+        right[:, self.causes.index(HEALTHY)] = self.fault_count == 0
+        return right
 
     def select(self, split: str, min_faults: int, max_faults: int) -> NDArray[np.int64]:
         """Return the indices of a split's cases that have so many faults, in a fixed order."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.debugger.bank.banks import ABSENT, Bank, MeasuredRuns, StateBank
-from runsleuth.debugger.catalog import HEALTHY, SPLITS
+from runsleuth.debugger.bank.banks import Bank, MeasuredRuns, StateBank
+from runsleuth.debugger.catalog import SPLITS
 
 
 def summarize_bank(bank: Bank | StateBank) -> dict[str, Any]:
@@ -16,8 +16,7 @@ def summarize_bank(bank: Bank | StateBank) -> dict[str, Any]:
         has_cause = bank.cause[:, None] == np.arange(len(bank.causes))
         of_format = {"format": 1, "difficulties": _count_values(bank, "difficulty")}
     else:
-        has_cause = bank.repairs != ABSENT
-        has_cause[:, bank.causes.index(HEALTHY)] = bank.fault_count == 0
+        has_cause = bank.right_diagnoses()
         of_format = {
             "format": 2,
             "workloads": len(set(bank.workload)),
