@@ -1,6 +1,6 @@
 """This is the rule-based baseline for `TrainingDebugger-v1`. It has the rules of v0, and one for each further fault.
 
-It judges by its notes, so it seldom makes an inspection twice. The further thresholds were set by eye.
+It judges by its notes, so it seldom makes an inspection twice. Its thresholds were read off the train split.
 """
 
 from runsleuth.debugger.agents.rules import (
@@ -33,7 +33,8 @@ INSPECTION_ORDER = (
     "inspect_model_modes",
     "inspect_gradients",
 )
-POOR = 0.8  # From this `poor_fit` up, a guess is better than calling the run healthy.
+FITTED = -0.1  # Hardly any sound run ends with a `loss_end_log` above this.
+OUTRIGHT = 1.2  # A sign that is stronger than this stands even if its fix did not help.
 
 
 def _frozen_parameters(seen: Features) -> float:
@@ -66,6 +67,15 @@ def _preprocessing_mismatch(seen: Features) -> float:
     )
 
 
+def _overfitting(seen: Features) -> float:
+    """Many sound runs of this bank have a wide gap too, but few of them see each row so often."""
+    return min(
+        ramp(seen["curves/val_gap"], suspect=0.3, certain=1.0),
+        ramp(seen["data/epochs"], suspect=1.0, certain=1.4),
+        1.0,
+    )
+
+
 def _with_labels_only(rule: Rule) -> Rule:
     """Texts repeat by chance, and their tokens follow each other loosely, so these signs mean nothing there."""
 
@@ -73,6 +83,13 @@ def _with_labels_only(rule: Rule) -> Rule:
         return 0.0 if seen["curves/task_next_token"] else rule.strength(seen)
 
     return Rule(rule.cause, rule.fixes, strength)
+
+
+def _adapted(rule: Rule) -> Rule:
+    """Return one of v0's rules as it holds for this bank."""
+    if rule.cause == "overfitting":
+        return Rule(rule.cause, rule.fixes, _overfitting)
+    return _with_labels_only(rule) if rule.cause in ("data_leakage", "label_mismatch") else rule
 
 
 REPAIR_RULES = (
@@ -88,7 +105,7 @@ REPAIR_RULES = (
     Rule("bad_initialization", ("reinitialize_weights",), _bad_initialization),
     Rule("class_imbalance", ("balance_classes",), _class_imbalance),
     Rule("preprocessing_mismatch", ("patch_data_loader:match_preprocessing",), _preprocessing_mismatch),
-    *(_with_labels_only(rule) if rule.cause in ("data_leakage", "label_mismatch") else rule for rule in RULES),
+    *map(_adapted, RULES),
 )
 
 
@@ -112,6 +129,9 @@ class RepairRulesAgent(RulesAgent):
             if has_time and inspection in legal and not seen[f"noted/{INSPECTIONS[inspection]}"]:
                 return inspection
 
+        if _has_fitted(known):  # Such a run has few faults left, so the right fix would have shown.
+            refuted = [rule for rule in suspects if seen[f"tried/{rule.fixes[0]}"] and rule.strength(known) <= OUTRIGHT]
+            suspects = [rule for rule in suspects if rule not in refuted]
         certain = [rule for rule in suspects if rule.strength(known) >= CERTAIN]
         if len(certain) > 1:  # No single fix would cure the run.
             return DIAGNOSIS_PREFIX + certain[0].cause
@@ -121,9 +141,13 @@ class RepairRulesAgent(RulesAgent):
         return DIAGNOSIS_PREFIX + (certain[0].cause if certain else _guess(known, suspects))
 
 
+def _has_fitted(seen: Features) -> bool:
+    return seen["curves/loss_end_log"] < FITTED
+
+
 def _guess(known: Features, suspects: list[Rule]) -> str:
     """Name the likeliest cause of a run that has no certain one."""
-    if poor_fit(known) < POOR:
+    if _has_fitted(known):
         return HEALTHY
     if suspects:
         return suspects[0].cause
