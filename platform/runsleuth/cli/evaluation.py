@@ -2,20 +2,29 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runsleuth.agents.evaluation import mean_scores
 from runsleuth.agents.standings import standings
 from runsleuth.debugger.catalog import BASELINE_NAMES, ENV_ID, LLM_PREFIX
-from runsleuth.debugger.language.chat_settings import is_chat_setting, read_chat_settings
+from runsleuth.debugger.language.chat_settings import ChatSettings, is_chat_setting, read_chat_settings
 from runsleuth.debugger.language.endpoint import Message
 from runsleuth.errors import InputError
 from runsleuth.launch.evaluation import evaluate_named
 from runsleuth.launch.lineup import Lineup
 
+if TYPE_CHECKING:
+    from runsleuth.debugger.language.chat import ChatPlayer
+
 
 def _say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def _chat_player(name: str, lineup: Lineup, settings: ChatSettings) -> "ChatPlayer":
+    from runsleuth.debugger.language.chat import ChatPlayer  # It loads the debugger env, as another env must not.
+
+    return ChatPlayer(name.removeprefix(LLM_PREFIX), lineup, settings)
 
 
 def evaluate_agents(
@@ -41,13 +50,9 @@ def evaluate_agents(
             names[0], split, episodes, seed, for_env, default_env=ENV_ID, reserved_names=BASELINE_NAMES
         )
 
-    from runsleuth.debugger.language.chat import ChatPlayer  # It loads the debugger env, as another env must not.
-
     chat_settings = read_chat_settings(for_models)
     lineup = Lineup(others, split, episodes, seed, for_env, default_env=ENV_ID, reserved_names=BASELINE_NAMES)
-    for name in others:
-        lineup.check(name)
-    players = {name: ChatPlayer(name.removeprefix(LLM_PREFIX), lineup, chat_settings) for name in models}
+    players = {name: _chat_player(name, lineup, chat_settings) for name in models}
     played = {name: lineup.play(name) for name in others}  # These cost little, and so may fail first.
     played |= {name: player.play(_say, show_chat) for name, player in players.items()}
     for player in players.values():

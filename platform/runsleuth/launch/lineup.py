@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
+from runsleuth.agents.baselines import baselines_of
 from runsleuth.agents.evaluation import Played, play_all
 from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import is_stored, open_trained
-from runsleuth.environments.offer import offer_of
+from runsleuth.environments.offer import Agent, offer_of
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.wrappers import blaming_layer
 from runsleuth.errors import InputError
@@ -58,6 +59,10 @@ class Lineup:
         with make_evaluation_env(self.experiment) as env:
             self.split = choose_split(env, self.experiment, split)
             self.episodes = episodes or episode_limit(env, self.experiment, self._trained[first] if first else None)
+            # These are made now, so that one which cannot be is refused before another has taken its time.
+            baselines = baselines_of(env, seed)
+            others = [name for name in names if name not in self._trained and name not in baselines]
+            self._users_agents = {name: untrained_agent(name, env) for name in others}
 
     @contextmanager
     def open_env(self, name: str | None = None) -> Iterator[Env]:
@@ -67,19 +72,19 @@ class Lineup:
             choose_split(env, experiment, self._asked_split)
             yield env
 
-    def check(self, name: str) -> None:
-        """Refuse an agent that cannot be made, before another has taken its time."""
-        if name not in self._trained:
-            with self.open_env() as env:
-                untrained_agent(name, env, self.seed)
-
     def play(self, name: str) -> Played:
         """Play one agent through the evaluation."""
         with self.open_env(name) as env:
-            is_trained = name in self._trained
-            agent = Player(self._trained[name]).agent(env) if is_trained else untrained_agent(name, env, self.seed)
+            agent = self._agent(name, env)
             with blaming_layer("fails"):
                 return Played(play_all(agent, env, self.episodes, self.seed), offer_of(env).groups)
+
+    def _agent(self, name: str, env: Env) -> Agent:
+        if name in self._trained:
+            return Player(self._trained[name]).agent(env)
+        if name in self._users_agents:
+            return self._users_agents[name]
+        return untrained_agent(name, env, self.seed)  # A baseline looks at the env that it plays.
 
     def _with_wrappers_of(self, other: Experiment) -> Experiment:
         shared = self.experiment.env

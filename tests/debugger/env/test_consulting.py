@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from commands import DEBUGGER
-from runsleuth.debugger.catalog import FIXES, INSPECTIONS
-from runsleuth.debugger.diagnose.consultation import consult
+from runsleuth.debugger.catalog import FIXES, INSPECTIONS, V1_ENV_ID, V1_FIXES
+from runsleuth.debugger.diagnose.consultation import V1Agent, consult
 
 SCRIPT = [
     "restart_run",  # illegal, as no fix is pending
@@ -76,6 +76,25 @@ def test_the_agent_sees_what_the_env_would_show_it(position):
     assert reruns == ["replace_optimizer", "fix_code:missing_step"]
     for seen, shown in zip(agent.observations, expected, strict=True):
         assert env.observation_space.contains(seen)
+        np.testing.assert_array_equal(seen["action_mask"], shown["action_mask"])
+        np.testing.assert_allclose(seen["observations"], shown["observations"], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("position", range(11))
+def test_an_agent_for_v1_sees_what_v1_would_show_it(position):
+    env = gymnasium.make(V1_ENV_ID, inspections=5, restarts=2).unwrapped
+    script = [*SCRIPT[:-1], "mark_diagnosed:class_imbalance"]
+    agent = ScriptedAgent(env.action_names, script)
+    expected = [env.reset(options={"case": position})[0]]
+    expected += [env.step(action)[0] for action in agent.actions[:-1]]
+    case = env.case()
+
+    def rerun(fix):
+        return case["outcomes"][fix]["curves"] or case["evidence"]["curves"]
+
+    answer = consult(V1Agent(agent), case["evidence"], restarts=2, fixes=FIXES + V1_FIXES, rerun=rerun)
+    assert answer == "class_imbalance"
+    for seen, shown in zip(agent.observations, expected, strict=True):
         np.testing.assert_array_equal(seen["action_mask"], shown["action_mask"])
         np.testing.assert_allclose(seen["observations"], shown["observations"], rtol=0, atol=1e-6)
 

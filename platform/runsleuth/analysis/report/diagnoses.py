@@ -57,15 +57,20 @@ def accuracy_charts(episodes: pd.DataFrame) -> Iterator[Chart]:
     return _v0_charts(episodes, basis) if "cause" in episodes else _v1_charts(episodes, basis)
 
 
+def _shares_by(episodes: pd.DataFrame, category: str, share: str) -> pd.DataFrame:
+    """Return the mean of the column `share`, and the number of episodes, for each agent in each category."""
+    groups = episodes.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
+    return groups[share].agg(**{share: "mean"}, episodes="size").reset_index()
+
+
 def _v1_charts(episodes: pd.DataFrame, basis: str) -> Iterator[Chart]:
     """Yield the share of episodes that each agent solves wholly, by the number of faults and by each budget."""
     for category in ("faults", "inspections", "restarts"):
-        groups = episodes.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
         yield Chart(
             name=f"solved-by-{category}",
             title=f"Solved, by number of {category}",
             caption=basis,
-            table=groups["solved"].agg(solved="mean", episodes="size").reset_index(),
+            table=_shares_by(episodes, category, "solved"),
             draw=charts.bars(category, share="solved", label="solved wholly"),
         )
 
@@ -82,13 +87,12 @@ def _v0_charts(episodes: pd.DataFrame, basis: str) -> Iterator[Chart]:
         draw=charts.confusion,
     )
 
-    judged = episodes.assign(right=episodes["cause"] == episodes["diagnosis"])
+    judged = episodes.assign(accuracy=episodes["cause"] == episodes["diagnosis"])
     for category in ("cause", "difficulty"):
-        groups = judged.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
         yield Chart(
             name=f"accuracy-by-{category}",
             title=f"Accuracy by {category}",
             caption=basis,
-            table=groups["right"].agg(accuracy="mean", episodes="size").reset_index(),
+            table=_shares_by(judged, category, "accuracy"),
             draw=charts.bars(category, share="accuracy", label="diagnosis accuracy"),
         )

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -84,6 +85,12 @@ class StateBank(MeasuredRuns):
     def case(self, index: int) -> State:
         """Return a whole case, with its faults."""
         return cast(State, super().case(index))
+
+    @cached_property
+    def answers(self) -> list[str]:
+        """Return each case's causes, joined by "+", or "healthy"."""
+        causes = np.array(self.causes)
+        return ["+".join(causes[repairs != ABSENT]) or HEALTHY for repairs in self.repairs]
 
     def right_diagnoses(self) -> NDArray[np.bool_]:
         """Return the causes that it is right to name in each case, as [cases, causes]."""

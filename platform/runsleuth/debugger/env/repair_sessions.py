@@ -23,9 +23,7 @@ class RepairSessions(BaseSessions[StateBank, RepairSettings]):
 
     def __init__(self, bank: StateBank, settings: RepairSettings, count: int) -> None:
         self._healthy = bank.causes.index(HEALTHY)
-        causes = np.array(bank.causes)
-        answers = ["+".join(causes[repairs != ABSENT]) or HEALTHY for repairs in bank.repairs]
-        super().__init__(bank, settings, RepairViews(bank, count), answers)
+        super().__init__(bank, settings, RepairViews(bank, count), bank.answers)
 
     def _select_cases(self, settings: RepairSettings) -> tuple[Indices, Indices]:
         cases = self.bank.select(settings.split, settings.min_faults, settings.max_faults)

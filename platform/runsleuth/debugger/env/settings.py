@@ -20,12 +20,13 @@ def _is_finite_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def _is_whole_number(value: object, least: int, most: int) -> bool:
+def is_whole_number(value: object, least: int, most: int) -> bool:
+    """Say whether a value is an integer within a range, both of whose ends count. True and False are not."""
     return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
 
 
 def _check_whole_number(name: str, value: object, least: int, most: int) -> None:
-    if not _is_whole_number(value, least, most):
+    if not is_whole_number(value, least, most):
         raise InputError(f'"{name}" must be a whole number from {least} to {most}, not {value!r}')
 
 
@@ -129,7 +130,7 @@ class RepairSettings(BaseSettings):
 
 def _read_range(name: str, given: Any) -> Range:
     ends = list(given) if isinstance(given, list | tuple) else [given, given]
-    if len(ends) != 2 or not all(_is_whole_number(end, 0, MAX_BUDGET) for end in ends) or ends[0] > ends[1]:
+    if len(ends) != 2 or not all(is_whole_number(end, 0, MAX_BUDGET) for end in ends) or ends[0] > ends[1]:
         wanted = f"a whole number from 0 to {MAX_BUDGET}, or the fewest and the most, as in [2, 8]"
         raise InputError(f'"{name}" must be {wanted}, not {given!r}')
     return int(ends[0]), int(ends[1])

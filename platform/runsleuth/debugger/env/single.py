@@ -16,7 +16,7 @@ from runsleuth.debugger.env.log import Entry, render_log
 from runsleuth.debugger.env.repair_evaluation import repair_offer
 from runsleuth.debugger.env.repair_sessions import RepairSessions
 from runsleuth.debugger.env.sessions import BaseSessions, Sessions
-from runsleuth.debugger.env.settings import RepairSettings, Settings
+from runsleuth.debugger.env.settings import RepairSettings, Settings, is_whole_number
 from runsleuth.environments.offer import EvaluationOffer
 from runsleuth.errors import InputError
 
@@ -77,8 +77,7 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SomeSession
             self.sessions.seed(0, self.np_random)
         position = (options or {}).get("case")
         pool = self.sessions.pool
-        is_whole_number = isinstance(position, int | np.integer) and not isinstance(position, bool)
-        if position is not None and not (is_whole_number and 0 <= position < len(pool)):
+        if position is not None and not is_whole_number(position, 0, len(pool) - 1):
             raise InputError(f'"case" must be from 0 to {len(pool) - 1}, not {position!r}')
         self.sessions.reset(SLOT, None if position is None else pool[[position]])
         self.log = []
