@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -12,6 +12,10 @@ class Refusal(Exception):
     def __init__(self, status, message="refused"):
         self.status = status
         self.message = message
+
+
+class CutOff(str):
+    """A model returns this for an answer that the token limit has ended."""
 
 
 @contextmanager
@@ -24,10 +28,16 @@ def chat_server(model):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(body | {"authorization": self.headers["Authorization"]})
             try:
-                message = {"role": "assistant", "content": model(body["messages"])}
-                self.reply(200, {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+                content = model(body["messages"])
+                reason = "length" if isinstance(content, CutOff) else "stop"
+                message = {"role": "assistant", "content": content}
+                self.reply(200, {"choices": [{"index": 0, "message": message, "finish_reason": reason}]})
             except Refusal as refusal:
                 self.reply(refusal.status, {"error": {"message": refusal.message}})
+
+        def handle(self):
+            with suppress(ConnectionError):  # The client may have given up.
+                super().handle()
 
         def reply(self, status, content):
             self.send_response(status)

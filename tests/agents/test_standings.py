@@ -27,6 +27,15 @@ def test_copies_within_a_group_do_not_narrow_the_interval():
     assert np.isnan(mean_with_interval(values, ["one"] * 9)["low"])
 
 
+def test_an_interval_of_success_rates_stays_within_what_is_possible():
+    def played(successes):
+        return Played([Episode({"episode_return": won, "success_rate": won}, {}, None) for won in successes], None)
+
+    _, other = standings({"behind": played([0, 1]), "ahead": played([1, 1])})
+    assert other["against_best"]["success_rate"] == {"mean": -0.5, "low": -1, "high": 1}
+    assert other["against_best"]["episode_return"]["low"] < -6
+
+
 def test_differences_are_paired_so_a_steady_lead_has_no_spread():
     def played(returns):
         return Played([Episode({"episode_return": value, "success_rate": None}, {}, None) for value in returns], None)

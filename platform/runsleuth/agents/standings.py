@@ -10,7 +10,7 @@ from scipy import special
 from runsleuth.agents.evaluation import Played, mean_scores
 
 RANKED_BY = "episode_return"
-COMPARED = (RANKED_BY, "success_rate")
+LARGEST_DIFFERENCE = {RANKED_BY: math.inf, "success_rate": 1}  # of each score that is compared
 CONFIDENCE = 0.95
 
 
@@ -42,7 +42,9 @@ def paired_difference(played: Played, rival: Played, score: str) -> dict[str, fl
             return None
         differences.append(float(our_score) - float(their_score))
     groups = played.groups or range(len(differences))
-    return mean_with_interval(differences, groups[: len(differences)])
+    difference = mean_with_interval(differences, groups[: len(differences)])
+    most = LARGEST_DIFFERENCE[score]
+    return {name: float(np.clip(value, -most, most)) for name, value in difference.items()}
 
 
 def standings(played: Mapping[str, Played]) -> list[dict[str, Any]]:
@@ -51,7 +53,7 @@ def standings(played: Mapping[str, Played]) -> list[dict[str, Any]]:
     ranked = sorted(played, key=lambda name: means[name][RANKED_BY], reverse=True)
     rows = []
     for name in ranked:
-        differences = {score: paired_difference(played[name], played[ranked[0]], score) for score in COMPARED}
+        differences = {score: paired_difference(played[name], played[ranked[0]], score) for score in LARGEST_DIFFERENCE}
         against_best = {score: difference for score, difference in differences.items() if difference}
         rows.append({"agent": name, **means[name], "against_best": against_best})
     return rows

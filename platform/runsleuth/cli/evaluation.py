@@ -24,7 +24,7 @@ def _say(line: str) -> None:
 def _chat_player(name: str, lineup: Lineup, settings: ChatSettings) -> "ChatPlayer":
     from runsleuth.debugger.language.chat import ChatPlayer  # It loads the debugger env, as another env must not.
 
-    return ChatPlayer(name.removeprefix(LLM_PREFIX), lineup, settings)
+    return ChatPlayer(name.removeprefix(LLM_PREFIX), lineup, settings, _say)
 
 
 def evaluate_agents(
@@ -54,7 +54,7 @@ def evaluate_agents(
     lineup = Lineup(others, split, episodes, seed, for_env, default_env=ENV_ID, reserved_names=BASELINE_NAMES)
     players = {name: _chat_player(name, lineup, chat_settings) for name in models}
     played = {name: lineup.play(name) for name in others}  # These cost little, and so may fail first.
-    played |= {name: player.play(_say, show_chat) for name, player in players.items()}
+    played |= {name: player.play(show_chat) for name, player in players.items()}
     for player in players.values():
         player.transcripts.finish()
 

@@ -10,7 +10,7 @@ from runsleuth.agents.trained import is_stored, open_trained
 from runsleuth.environments.offer import Agent, offer_of
 from runsleuth.environments.resolver import Env
 from runsleuth.environments.wrappers import blaming_layer
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.env_evaluator import UNSWEPT_WRAPPERS, make_evaluation_env
 from runsleuth.experiment.schema import Experiment
 from runsleuth.launch.evaluation import choose_split, episode_limit, evaluation_experiment, untrained_agent
@@ -76,8 +76,11 @@ class Lineup:
         """Play one agent through the evaluation."""
         with self.open_env(name) as env:
             agent = self._agent(name, env)
-            with blaming_layer("fails"):
-                return Played(play_all(agent, env, self.episodes, self.seed), offer_of(env).groups)
+            try:
+                with blaming_layer("fails"):
+                    return Played(play_all(agent, env, self.episodes, self.seed), offer_of(env).groups)
+            except WorkError as error:
+                raise WorkError(f"while {name} played, {error}") from error
 
     def _agent(self, name: str, env: Env) -> Agent:
         if name in self._trained:

@@ -241,6 +241,19 @@ def test_bad_settings_are_refused(env_id, settings, message):
         gymnasium.make(env_id, **settings)
 
 
+def test_an_unknown_option_of_reset_is_refused():
+    with pytest.raises(InputError, match="not 'cas'"):
+        gymnasium.make(DEBUGGER_V1).reset(options={"cas": 1})
+
+
+def test_the_menu_writes_each_prefix_once():
+    env = gymnasium.make(DEBUGGER_V1, render_mode="ansi", restarts=1).unwrapped
+    env.reset(seed=0)
+    env.step(env.action_names.index("inspect_code"))
+    menu = env.render().partition("Legal actions")[2]
+    assert [menu.count(prefix) for prefix in ("patch_data_loader:", "fix_code:", "match_preprocessing")] == [1, 1, 1]
+
+
 def test_each_version_refuses_the_others_bank(bank, state_bank):
     with pytest.raises(InputError, match=r"has format 1, for TrainingDebugger-v0.*--format 2"):
         gymnasium.make(DEBUGGER_V1, bank=bank.path)

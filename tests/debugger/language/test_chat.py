@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 import runsleuth
-from chat_server import Refusal, chat_server
+from chat_server import CutOff, Refusal, chat_server
 from commands import DEBUGGER_V1, wait_for
 from runsleuth.cli.app import app
 from runsleuth.errors import InputError, WorkError
@@ -76,6 +76,34 @@ def test_a_malformed_answer_is_an_illegal_action(serve, answer):
     assert (scores["episode_return"], scores["malformed"]) == (pytest.approx(3 * -0.06), 1)
 
 
+def test_an_answer_that_was_cut_off_is_malformed_and_is_warned_of_once(serve, tmp_path, capsys):
+    serve(lambda messages: CutOff("mark_diagnosed:healthy might be, or"))
+    assert runsleuth.evaluate("llm:m", episodes=2, overrides={"max_steps": 3})["malformed"] == 1
+    assert capsys.readouterr().err.count('cut off, which counts as malformed: its finish_reason is "length"') == 1
+    assert json.loads(episodes_in(tmp_path)[0].read_text())["finish_reasons"] == ["length"] * 3
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        [{"type": "thinking", "thinking": "add_callback"}, {"type": "text", "text": "inspect_code"}],
+        "Half of an emoji \ud83d\ninspect_code",
+    ],
+    ids=["parts", "surrogate"],
+)
+def test_an_answer_in_parts_or_with_half_a_character_is_played(serve, answer):
+    serve(lambda messages: answer)
+    assert runsleuth.evaluate("llm:m", episodes=1, overrides={"max_steps": 2})["malformed"] == 0
+
+
+def test_a_request_that_outlasts_the_timeout_fails(serve):
+    released = threading.Event()
+    serve(lambda messages: released.wait() and "inspect_code")
+    with pytest.raises(WorkError, match="timed out"):
+        runsleuth.evaluate("llm:m", episodes=1, overrides={"llm.timeout": 1, "llm.retries": 0})
+    released.set()
+
+
 def test_episodes_are_played_at_once(serve):
     all_have_asked = threading.Barrier(3, timeout=60)
 
@@ -87,15 +115,17 @@ def test_episodes_are_played_at_once(serve):
     assert runsleuth.evaluate("llm:m", episodes=6, overrides={"llm.concurrency": 3})["episodes"] == 6
 
 
-def test_rate_limits_are_retried_and_cost_no_reward(serve):
+def test_rate_limits_are_retried_and_cost_no_reward(serve, capsys):
     def model(messages):
         if len(requests) % 4:
-            raise Refusal(429)
+            raise Refusal(429, f"No quota for {KEY} or Basic bWU6aHVudGVyMg==")
         return "mark_diagnosed:healthy"
 
     requests = serve(model)
     scores = runsleuth.evaluate("llm:m", episodes=3, overrides={"llm.concurrency": 1})
     assert (len(requests), scores["episode_length"]) == (12, 1)
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert warning.endswith('429, and retries up to 20 times: {"error": {"message": "No quota for *** or Basic ***"}}')
 
 
 def test_a_failed_evaluation_goes_on_a_finished_one_does_not_and_the_key_is_nowhere(serve, tmp_path, capsys):

@@ -10,7 +10,8 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.request import urlopen
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -64,6 +65,13 @@ def test_each_client_has_its_own_episode_with_the_envs_own_text_and_rewards(url)
         assert second.state().keys() == {"episode_id", "step_count"}
         with pytest.raises(RuntimeError, match='not "split"'):
             second.reset(split="train")
+
+
+def test_a_bad_reset_over_plain_http_is_refused_with_its_cause(url):
+    request = Request(f"{url}/reset", b'{"case": 99999}', {"Content-Type": "application/json"})
+    with pytest.raises(HTTPError, match="422") as refusal:
+        urlopen(request)
+    assert json.load(refusal.value)["detail"] == '"case" must be from 0 to 799, not 99999'
 
 
 def test_a_port_that_is_taken_and_a_bad_setting_are_refused_in_one_line(url):

@@ -67,6 +67,17 @@ def test_a_malformed_argument_is_an_illegal_action(argument):
     assert tools.get_reward() == pytest.approx(4 * -0.06)
 
 
+def test_a_refusal_says_why_and_case_makes_no_difference():
+    tools = DebuggerTools("v1", inspections=1, restarts=1)
+    tools.reset(seed=0)
+    assert tools.inspect("data").endswith("This tool takes: gradients, data_batch, model_modes, model_weights, code")
+    assert "needs inspect_code" in tools.try_fix("fix_code:missing_step")
+    assert tools.inspect(" Gradients").endswith("Left: 0 inspections, 1 restart, 27 steps")
+    assert "no inspection is left" in tools.inspect("code")
+    assert tools.try_fix("add_callback").startswith("with add_callback")
+    assert "no restart is left" in tools.try_fix("add_callback")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [({"version": 1}, '"v0" or "v1"'), ({"evidence_noise": 0.3}, "cannot blur the text"), ({"splt": "a"}, "split")],
@@ -108,6 +119,12 @@ def test_the_text_of_v0_does_not_depend_on_the_lines_that_its_bank_recorded(bank
         ("__Inspect\\_Code__\r\n", "inspect_code"),
         ('{"action": "inspect_gradients"}', "inspect_gradients"),
         ("<think>inspect_code?</think>add_callback\nThat is all.", "add_callback"),
+        ("mark_diagnosed: `healthy`", "mark_diagnosed:healthy"),
+        ('**mark_diagnosed**: "healthy"', "mark_diagnosed:healthy"),
+        ("modify_config:**lr_div_10**", "modify_config:lr_div_10"),
+        ("I weighed inspect_code and inspect_gradients.\n```text\ninspect_gradients\n```\n", "inspect_gradients"),
+        ("```inspect_code```", "inspect_code"),
+        ("<think>Maybe mark_diagnosed:healthy, but let me", None),
         ("<think>inspect_code?</think>", None),
         ("inspect_code, inspect_gradients", None),
         ("inspect_code\ninspect_gradients\nWhich is better?", None),
@@ -122,6 +139,6 @@ def test_an_answer_names_one_action_or_none(answer, action):
     assert named_action(answer, ACTIONS) == action
 
 
-@given(st.text(), st.sampled_from(ACTIONS))
+@given(st.text().filter(lambda text: "<think>" not in text), st.sampled_from(ACTIONS))
 def test_an_action_on_the_last_line_is_found_after_any_text(text, action):
     assert named_action(f"{text}\n{action}", ACTIONS) == action

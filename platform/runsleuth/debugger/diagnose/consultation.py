@@ -50,7 +50,8 @@ def consult(
         fixes: the only fixes that it may choose.
         rerun: trains the run again with a fix, and returns the curves. Each restart calls it.
     """
-    names, views = _start_session(evidence, restarts, is_v1=isinstance(agent, V1Agent))
+    is_v1 = isinstance(agent, V1Agent)
+    names, views = _start_session(evidence, restarts, is_v1=is_v1)
     action_names = views.layout.action_names
     offered = np.array([name in fixes or name not in names.fixes for name in action_names])
 
@@ -60,7 +61,8 @@ def consult(
         observation[MASK] = observation[MASK] & offered
         action = agent.act(observation)
         if action not in range(len(action_names)):
-            raise WorkError(f"the agent chose {action!r}, which is not one of the {len(action_names)} actions")
+            known = f"the {len(action_names)} actions of TrainingDebugger-{'v1' if is_v1 else 'v0'}"
+            raise WorkError(f"the agent chose {action!r}, which is not one of {known}")
 
         views.mask &= offered  # A fix that is not offered is illegal.
         effects = views.step(np.array([action]), playing=np.ones(1, bool))

@@ -47,7 +47,8 @@ def answer(bank: MeasuredRuns, entry: Entry) -> list[str]:
 
 def describe_budgets(left: dict[str, int]) -> str:
     """Return the line that says how much of each budget is left."""
-    return "Left: " + ", ".join(f"{count} {budget}" for budget, count in left.items())
+    amounts = [f"{count} {budget.removesuffix('s') if count == 1 else budget}" for budget, count in left.items()]
+    return "Left: " + ", ".join(amounts)
 
 
 def render_log(bank: MeasuredRuns, first_case: int, log: list[Entry], left: dict[str, int], legal: list[str]) -> str:
@@ -75,10 +76,16 @@ def _indented(lines: list[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
+def _prefix(action: str) -> str:
+    return action.rpartition(":")[0]
+
+
 def _menu(actions: list[str]) -> list[str]:
     """List the actions, writing a prefix such as `modify_config` once for all that share it."""
     lines = []
-    for prefix, names in groupby(actions, key=lambda name: name.rpartition(":")[0]):
+    prefixes = [_prefix(name) for name in actions]
+    together = sorted(actions, key=lambda name: prefixes.index(_prefix(name)) if _prefix(name) else actions.index(name))
+    for prefix, names in groupby(together, key=_prefix):
         options = ", ".join(name.rpartition(":")[2] for name in names)
         text = f"{prefix}: {options}" if prefix else options
         lines += textwrap.wrap(text, MENU_WIDTH, initial_indent="  ", subsequent_indent="      ")

@@ -193,6 +193,15 @@ class TrainingDebuggerV1(DebuggerEnv[RepairSessions]):
         """Return sessions under the rules of v1."""
         return RepairSessions(load_state_bank(bank), RepairSettings().updated(settings), count)
 
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Begin an episode. `case` is the only option, and unlike v0, this version refuses any other."""
+        for option in options or {}:
+            if option != "case":
+                raise InputError(f'the only option of reset is "case", and not {option!r}')
+        return super().reset(seed=seed, options=options)
+
     def case(self) -> State:
         """Return the case that the agent faces now, with its answers. It is not for agents."""
         return self.sessions.bank.case(int(self.sessions.case[0]))

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Collection
 
+START_OF_THOUGHTS = "<think>"
 END_OF_THOUGHTS = "</think>"
+MARKDOWN = re.compile(r"^\s*(```|~~~)\w*\s*$|[*`\\]", re.MULTILINE)  # a fence's line, emphasis, code or an escape
 
 
 def named_action(answer: str, actions: Collection[str]) -> str | None:
     """Return the one action that an answer's last line names, or else the one that the whole answer names.
 
-    The result is None if it names none, or several. Case, Markdown and a space after the colon make no difference.
+    The result is None if it names none, or several. Thoughts do not count, whether they have ended or not.
+    Case, Markdown, and spaces or quotes after the colon make no difference.
     """
-    said = answer.rpartition(END_OF_THOUGHTS)[2].replace("\\_", "_").lower().strip()
+    said = answer.rpartition(END_OF_THOUGHTS)[2].partition(START_OF_THOUGHTS)[0]
+    said = MARKDOWN.sub("", said).lower().strip()
     for text in (said.rpartition("\n")[2], said):
         named = {action for action in actions if _mentions(text, action.lower())}
         if named:
@@ -20,5 +24,5 @@ def named_action(answer: str, actions: Collection[str]) -> str | None:
 
 
 def _mentions(text: str, action: str) -> bool:
-    pattern = ": ?".join(map(re.escape, action.split(":")))
+    pattern = ":[ _\"']*".join(map(re.escape, action.split(":")))
     return re.search(rf"(?<![a-z0-9])(?<![a-z0-9]_){pattern}(?!_?[a-z0-9])", text) is not None

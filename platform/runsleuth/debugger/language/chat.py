@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -20,15 +20,23 @@ from runsleuth.files import user_path
 from runsleuth.launch.lineup import Lineup
 
 PROGRESS_LINES = 20
+CUT_OFF = "had an answer cut off, which counts as malformed"
 TO_GO_ON = "The episodes so far are kept in {folder}, and the same command goes on."
 
 
 class ChatPlayer:
-    """This is one model's evaluation. Call `play()`, and `transcripts.finish()` once all agents have played."""
+    """This is one model's evaluation. Call `play()`, and `transcripts.finish()` once all agents have played.
 
-    def __init__(self, model: str, lineup: Lineup, settings: ChatSettings) -> None:
+    `say` gets lines of progress, and warnings.
+    """
+
+    def __init__(self, model: str, lineup: Lineup, settings: ChatSettings, say: Callable[[str], None]) -> None:
         if not model:
             raise InputError("llm: needs the name of a model, as in llm:my-model")
+        self._model = model
+        self._say = say
+        self._warnings: set[str] = set()
+        self._warning_lock = threading.Lock()
         self._lineup = lineup
         self._concurrency = settings.concurrency
         self._stopped = threading.Event()
@@ -38,7 +46,7 @@ class ChatPlayer:
             self._cases = range(dialogue.case_count)[: lineup.episodes]
             self._groups = offer_of(env).groups
             self._instructions = dialogue.instructions(ANSWER_BY_NAME)
-            self._endpoint = Endpoint(model, request, settings.retries)
+            self._endpoint = Endpoint(model, replace(settings, request=request), self._warn_once)
             plan: dict[str, Any] = {
                 "model": model,
                 "endpoint": self._endpoint.url,
@@ -51,13 +59,13 @@ class ChatPlayer:
         self._endpoint.check_reachable()
         self.transcripts = Transcripts(user_path(settings.transcripts), plan)
 
-    def play(self, say: Callable[[str], None], show: Callable[[list[Message]], None] | None = None) -> Played:
-        """Play the cases that have no transcript yet. `say` gets lines of progress, and `show` each conversation."""
+    def play(self, show: Callable[[list[Message]], None] | None = None) -> Played:
+        """Play the cases that have no transcript yet. `show` gets each conversation."""
         kept = {case: self.transcripts.load(case) for case in self._cases}
         episodes = {case: episode for case, episode in kept.items() if episode}
         missing = [case for case in self._cases if case not in episodes]
         already = f"; {len(episodes):,} are already there" if episodes else ""
-        say(f"Playing {len(missing):,} episodes into {self.transcripts.folder}{already}.")
+        self._say(f"Episodes to play: {len(missing):,}, into {self.transcripts.folder}{already}.")
         episodes_per_line = max(len(self._cases) // PROGRESS_LINES, 1)
         advice = TO_GO_ON.format(folder=self.transcripts.folder)
         try:
@@ -68,7 +76,7 @@ class ChatPlayer:
                     if show:
                         show(messages)
                     elif len(episodes) % episodes_per_line == 0:
-                        say(f"{len(episodes):,} of {len(self._cases):,} episodes")
+                        self._say(f"{len(episodes):,} of {len(self._cases):,} episodes")
         except KeyboardInterrupt:
             raise KeyboardInterrupt(advice) from None
         except WorkError as error:
@@ -83,14 +91,24 @@ class ChatPlayer:
             # The rules are no system message, which some chat templates refuse.
             messages = [{"role": "user", "content": f"{self._instructions}\n\n{dialogue.begin(case)}"}]
             actions = []
+            finish_reasons = []
             while dialogue.is_playing:
                 if self._stopped.is_set():
                     raise WorkError("the evaluation has stopped")
                 answer = self._endpoint.answer(messages)
-                actions.append(named_action(answer, dialogue.actions))
-                messages.append({"role": "assistant", "content": answer})
+                if answer.is_cut_off:
+                    self._warn_once(CUT_OFF, f'its finish_reason is "{answer.finish_reason}"')
+                actions.append(None if answer.is_cut_off else named_action(answer.text, dialogue.actions))
+                finish_reasons.append(answer.finish_reason)
+                messages.append({"role": "assistant", "content": answer.text})
                 messages.append({"role": "user", "content": dialogue.act(actions[-1])})
             episode = ended_episode(offer_of(env), dialogue.rewards, dialogue.info)
         episode.scores["malformed"] = actions.count(None) / len(actions)
-        self.transcripts.save(case, episode, messages)
+        self.transcripts.save(case, episode, messages, finish_reasons)
         return case, episode, messages
+
+    def _warn_once(self, what: str, detail: str) -> None:
+        with self._warning_lock:
+            if what not in self._warnings:
+                self._warnings.add(what)
+                self._say(f"warning: llm:{self._model} {what}: {detail}")

@@ -10,6 +10,7 @@ from runsleuth.experiment.yaml_reader import Document
 PREFIX = "llm."
 REQUEST_PREFIX = "request."
 FIXED_FIELDS = ("model", "messages", "stream")  # of a request
+SUGGESTED_KEYS = ("concurrency", "retries", "timeout", "transcripts", "request.temperature", "request.max_tokens")
 
 
 @dataclass
@@ -18,6 +19,7 @@ class ChatSettings:
 
     concurrency: int = 8  # episodes at once
     retries: int = 20  # of one request
+    timeout: int = 600  # seconds for one try of a request
     transcripts: str = "runs/transcripts"  # the folder in which each evaluation gets a folder of its own
     request: dict[str, Any] = field(default_factory=dict)  # further fields of each request
 
@@ -44,9 +46,10 @@ def read_chat_settings(assignments: Sequence[str]) -> ChatSettings:
             settings.concurrency = _whole_number(key, value.data, least=1)
         elif key == "retries":
             settings.retries = _whole_number(key, value.data, least=0)
+        elif key == "timeout":
+            settings.timeout = _whole_number(key, value.data, least=1)
         else:
-            hint = suggest(key, ["concurrency", "retries", "transcripts", "request.temperature", "request.max_tokens"])
-            raise InputError(f'unknown setting "{PREFIX}{key}". {hint}')
+            raise InputError(f'unknown setting "{PREFIX}{key}". {suggest(key, SUGGESTED_KEYS)}')
     return settings
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runsleuth.debugger.catalog import RESTART
+from runsleuth.debugger.catalog import CODE_FIX_PREFIX, INSPECTIONS, RESTART
 from runsleuth.debugger.env.log import answer, describe_budgets, opening
 from runsleuth.debugger.env.single import DebuggerEnv, TrainingDebuggerV1
 from runsleuth.debugger.language.instructions import instructions
@@ -65,6 +65,10 @@ class Dialogue:
         if action is None or action not in self.actions:
             self._step(RESTART)  # No fix is ever left pending, so this is illegal.
             return self._with_status([NO_SUCH_ACTION])
+        if action not in self._debugger.legal_actions():
+            reason = self._why_illegal(action)
+            self._step(action)
+            return self._with_status([f"That is not allowed now: {reason}."])
         log = self._debugger.log
         entries_before = len(log)
         self._step(action)
@@ -72,6 +76,13 @@ class Dialogue:
             self._step(RESTART)
         bank = self._debugger.sessions.bank
         return self._with_status([line for entry in log[entries_before:] for line in answer(bank, entry)])
+
+    def _why_illegal(self, action: str) -> str:
+        if action in INSPECTIONS:
+            return "no inspection is left"
+        if not self._debugger.budgets_left()["restarts"]:
+            return "no restart is left"
+        return f"a {CODE_FIX_PREFIX} fix needs inspect_code on this run first"
 
     def _step(self, action: str) -> None:
         _, reward, terminated, truncated, self.info = self._env.step(self._debugger.action_names.index(action))

@@ -4,9 +4,12 @@ import socket
 import uuid
 from collections.abc import Callable
 from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import uvicorn
+from fastapi import Request
+from fastapi.responses import JSONResponse
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.types import EnvironmentMetadata
 from pydantic import Field
@@ -81,11 +84,16 @@ class DebuggerEnvironment(Environment):
         )
 
 
+def _refusal(_request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, status_code=HTTPStatus.UNPROCESSABLE_ENTITY)
+
+
 def serve(make_env: Callable[[], Env], host: str, port: int, on_listening: Callable[[str], None]) -> None:
     """Serve until interrupted. `on_listening` is told the URL, whose port the system chooses if `port` is 0."""
     new_environment = partial(DebuggerEnvironment, make_env)
     new_environment()  # A bad setting is refused before the first client comes.
     app = create_fastapi_app(new_environment, DebuggerAction, DebuggerObservation, max_concurrent_envs=MOST_CLIENTS)
+    app.add_exception_handler(InputError, _refusal)
     is_ipv6 = ":" in host
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)

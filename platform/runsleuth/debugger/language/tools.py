@@ -1,8 +1,9 @@
 """This module offers the debugger env as tools, in the shape that TRL's `environment_factory` takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from runsleuth.debugger.catalog import DIAGNOSIS_PREFIX
+from runsleuth.debugger.catalog import DIAGNOSIS_PREFIX, INSPECTIONS
 from runsleuth.debugger.env.single import DebuggerEnv, TrainingDebugger, TrainingDebuggerV1
 from runsleuth.debugger.language.dialogue import Dialogue
 from runsleuth.debugger.language.instructions import ANSWER_BY_TOOL
@@ -47,7 +48,7 @@ class DebuggerTools:
         Returns:
             The evidence, and what is left of the budgets.
         """
-        return self._act_with_prefix("inspect_", evidence)
+        return self._act_on("inspect_", evidence, list(INSPECTIONS))
 
     def try_fix(self, fix: str) -> str:
         """Restart the run with one fix, to see whether it helps. This uses up a restart.
@@ -58,7 +59,7 @@ class DebuggerTools:
         Returns:
             The curves of the restarted run, and what is left of the budgets.
         """
-        return self._dialogue.act(fix if fix in self._dialogue.fixes else None)
+        return self._act_on("", fix, self._dialogue.fixes)
 
     def mark_diagnosed(self, cause: str) -> str:
         """Name the cause of a fault, or call the run healthy.
@@ -69,12 +70,18 @@ class DebuggerTools:
         Returns:
             The repaired run if the episode goes on, or else how it ended.
         """
-        return self._act_with_prefix(DIAGNOSIS_PREFIX, cause)
+        diagnoses = [action for action in self._dialogue.actions if action.startswith(DIAGNOSIS_PREFIX)]
+        return self._act_on(DIAGNOSIS_PREFIX, cause, diagnoses)
 
     def get_reward(self) -> float:
         """Return the sum of the env's rewards in this episode so far."""
         return float(sum(self._dialogue.rewards))
 
-    def _act_with_prefix(self, prefix: str, argument: object) -> str:
+    def _act_on(self, prefix: str, argument: object, actions: Sequence[str]) -> str:
         """Take the action that a tool's argument names, with its prefix or without. A model may pass anything."""
-        return self._dialogue.act(prefix + str(argument).removeprefix(prefix))
+        action = prefix + str(argument).strip().lower().removeprefix(prefix)
+        if action in actions:
+            return self._dialogue.act(action)
+        refusal = self._dialogue.act(None)
+        choices = ", ".join(name.removeprefix(prefix) for name in actions)
+        return f"{refusal}\nThis tool takes: {choices}" if self._dialogue.is_playing else refusal

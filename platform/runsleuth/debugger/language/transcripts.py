@@ -43,9 +43,10 @@ class Transcripts:
             raise InputError(f"{path} is damaged. Remove it, and that episode is played again.")
         return Episode(stored["scores"], stored["facts"], replay=None)
 
-    def save(self, case: int, episode: Episode, messages: Sequence[Message]) -> None:
-        """Keep an episode that has ended."""
-        _write(self._path(case), {"scores": episode.scores, "facts": episode.facts, "messages": messages})
+    def save(self, case: int, episode: Episode, messages: Sequence[Message], finish_reasons: Sequence[Any]) -> None:
+        """Keep an episode that has ended, with the reason why each of its answers did."""
+        conversation = {"messages": messages, "finish_reasons": finish_reasons}
+        _write(self._path(case), {"scores": episode.scores, "facts": episode.facts, **conversation})
 
     def finish(self) -> None:
         """Record that the evaluation has ended."""
