@@ -81,11 +81,16 @@ def verdict_on(run: WatchedRun | None, agent: Agent | None) -> Verdict:
     return judge(run, examine(run).signs, consult(agent, detailed_evidence(run.observed)) if agent else None)
 
 
-def count_own_answers(scripts: list[Script], runs: list[WatchedRun | None], agent: Agent) -> int:
-    """Count the scripts whose cause the agent names, before any check has its say."""
-    answers = [run and consult(agent, detailed_evidence(run.observed)) for run in runs]
-    causes = [CODE_BUG if script.fault in CODE_BUGS + V1_CODE_BUGS else script.fault for script in scripts]
-    return sum(answer == cause for answer, cause in zip(answers, causes, strict=True))
+def print_own_answers(scripts: list[Script], runs: list[WatchedRun | None], agent: Agent) -> None:
+    """Print how often the agent names the cause by itself. It has a say only where no defect is observed."""
+    rights: dict[str, list[bool]] = {"with": [], "without": []}
+    for script, run in zip(scripts, runs, strict=True):
+        if run:
+            cause = CODE_BUG if script.fault in CODE_BUGS + V1_CODE_BUGS else script.fault
+            has_defect = any(check.basis == "observed" for check in examine(run).signs)
+            rights["with" if has_defect else "without"].append(consult(agent, detailed_evidence(run.observed)) == cause)
+    for kind, right in rights.items():
+        print(f"  by itself, it names the cause of {sum(right)} of {len(right)} runs {kind} an observed defect")
 
 
 def print_score(scripts: list[Script], verdicts: list[Verdict]) -> None:
@@ -127,7 +132,7 @@ def main() -> None:
     for name, agent in agents.items():
         print(f"\n{name}")
         if agent:
-            print(f"  by itself, it names the cause of {count_own_answers(scripts, runs, agent)} of {len(scripts)}")
+            print_own_answers(scripts, runs, agent)
         print_score(scripts, [verdict_on(run, agent) for run in runs])
 
 

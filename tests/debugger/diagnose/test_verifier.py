@@ -159,6 +159,36 @@ def test_several_defects_are_cured_only_together(verify):
     assert verification.reruns[0].keys() >= {"fix", "before", "after", "noise", "verified"}
 
 
+@pytest.mark.parametrize(
+    ("hidden", "fix", "shown"),
+    [
+        ("no zero_grad", "fix_code:missing_zero_grad", "another defect: Gradients are not cleared"),
+        ("zeros", "reinitialize_weights", "another defect: The first weights"),
+        ("slow", "modify_config:lr_times_100", "another cause: The learning rate is too low"),
+    ],
+)
+def test_a_fault_that_a_defect_hid_is_repaired_in_turn(verify, hidden, fix, shown):
+    verification, _ = verify(functools.partial(run_of, ("no step", hidden)))
+    assert [(rerun["fix"], rerun["verified"]) for rerun in verification.reruns] == [
+        ("fix_code:missing_step", False),
+        (f"fix_code:missing_step+{fix}", True),
+    ]
+    assert verification.verified
+    assert [shown in line for line in verification.lines] == [False, True, False]
+
+
+def test_three_faults_that_hide_one_another_take_three_rounds(verify):
+    verification, _ = verify(functools.partial(run_of, ("no step", "zeros", "slow")))
+    assert [rerun["verified"] for rerun in verification.reruns] == [False, False, True]
+    assert verification.reruns[-1]["fix"] == "fix_code:missing_step+reinitialize_weights+modify_config:lr_times_100"
+
+
+def test_no_round_follows_a_defect_that_its_fix_did_not_mend(verify):
+    verification, _ = verify(lambda fixes: run_of(("relu", "no zero_grad") if fixes else ("relu",), fixes))
+    [rerun] = verification.reruns
+    assert set(rerun["defects"]) == {"wrong_loss_input", "missing_zero_grad"}
+
+
 def test_a_form_of_a_fault_that_hooks_cannot_mend_is_not_verified(verify):
     verification, _ = verify(functools.partial(run_of, ("relu",)))
     assert (verification.verified, verification.reruns[0]["defects"]) == (False, ["wrong_loss_input"])

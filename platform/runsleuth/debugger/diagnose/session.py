@@ -8,9 +8,10 @@ from runsleuth.debugger.diagnose.checks.table import CHECKS
 from runsleuth.debugger.diagnose.checks.trial_fixes.descriptions import DESCRIPTIONS, describe
 from runsleuth.debugger.diagnose.consultation import consult
 from runsleuth.debugger.diagnose.diagnosis import Diagnosis, conclude
+from runsleuth.debugger.diagnose.repairs import repair_in_turn
 from runsleuth.debugger.diagnose.script_run import Run, run_script
 from runsleuth.debugger.diagnose.verification import Verification, summarize
-from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, plan_attempts
+from runsleuth.debugger.diagnose.verifier import Fixes, Verifier
 from runsleuth.debugger.evidence.details import detailed_evidence
 from runsleuth.environments.offer import Agent
 
@@ -56,7 +57,7 @@ def diagnose(
             cause = consult(agent, evidence, restarts=RESTARTS, fixes=AGENT_FIXES, rerun=verifier.curves_with)
             second_diagnosis = conclude(observed, cause, finished=finished)
             diagnosis = second_diagnosis if second_diagnosis.cause else first_diagnosis
-        verifier.try_until_verified(plan_attempts(diagnosis.faults))  # whatever the agent chose to try
-        return SessionResult(run, diagnosis, summarize(verifier, diagnosis.faults))
+        rounds = repair_in_turn(verifier, diagnosis.faults)  # whatever the agent chose to try
+        return SessionResult(run, diagnosis, summarize(verifier, rounds))
     except KeyboardInterrupt:
         return SessionResult(run, first_diagnosis, interrupted=True)

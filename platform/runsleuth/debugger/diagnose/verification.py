@@ -7,7 +7,8 @@ from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check
 from runsleuth.debugger.diagnose.checks.trial_fixes.descriptions import describe
 from runsleuth.debugger.diagnose.measurements import TASK_WORDS
 from runsleuth.debugger.diagnose.metrics import HELD_OUT_METRICS
-from runsleuth.debugger.diagnose.verifier import Attempt, Change, Fixes, Verifier, plan_attempts
+from runsleuth.debugger.diagnose.repairs import Round
+from runsleuth.debugger.diagnose.verifier import Attempt, Change, Fixes, Verifier
 
 NO_VALIDATION = "runsleuth saw no validation loss or accuracy that it can use"
 CHANGE_WORDS: dict[Change, str] = {
@@ -27,14 +28,19 @@ class Verification:
     lines: list[str]
 
 
-def summarize(verifier: Verifier, faults: Sequence[Check]) -> Verification:
-    """Judge every rerun that a verifier has made. `faults` are those that the diagnosis names."""
-    advised = plan_attempts(faults)
+def summarize(verifier: Verifier, rounds: Sequence[Round]) -> Verification:
+    """Judge every rerun that a verifier has made. The first round's faults are those that the diagnosis names."""
+    advised = [fixes for each in rounds for fixes in each.plan]
+    faults = [check for each in rounds for check in each.faults]
     attempts = [verifier.judge(fixes) for fixes in verifier.tried]
     verified = any(attempt.verified for attempt in attempts if attempt.fixes in advised)
     lines: list[str] = []
     for attempt in attempts:
         lines += _describe_attempt(attempt, verifier.defects, is_advised=attempt.fixes in advised)
+        hidden = [check for each in rounds if each.earlier_fixes == attempt.fixes for check in each.faults]
+        for check in hidden:
+            if check not in attempt.defects:
+                lines.append(f"  The rerun shows another cause: {check.summary} ({check.name}).")
     if any(attempt.metric not in HELD_OUT_METRICS and not attempt.failure for attempt in attempts):
         reason = "its validation rows are trained on" if verifier.validation_leaks else NO_VALIDATION
         lines.append(f"The run is judged by its training rows, since {reason}.")

@@ -9,6 +9,7 @@ from runsleuth.debugger.diagnose.checks.check import Check
 from runsleuth.debugger.diagnose.checks.data import DATA_LEAKAGE
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.diagnose.checks.table import examine
+from runsleuth.debugger.diagnose.judgement import judge
 from runsleuth.debugger.diagnose.metrics import Metric, Score, choose_metrics
 from runsleuth.debugger.diagnose.script_run import Run
 from runsleuth.debugger.evidence.records import Curves
@@ -53,6 +54,13 @@ def plan_attempts(faults: Sequence[Check]) -> list[Fixes]:
 def _watched(run: Run) -> WatchedRun:
     assert run.observed
     return WatchedRun(run.observed, finished=run.ending == "finished")
+
+
+def _under(fixes: Fixes, run: WatchedRun) -> WatchedRun:
+    """Return a rerun as its checks should see it."""
+    if SCHEDULE_FIX in fixes:  # the script's scheduler still counts its steps, but no step uses its rates
+        return WatchedRun({**run.observed, "schedule": None}, run.finished)
+    return run
 
 
 def _defects(run: WatchedRun) -> list[Check]:
@@ -141,13 +149,15 @@ class Verifier:
             return run.observed["evidence"]["curves"]
         return {**self.original.curves, "train_loss": [math.inf]}
 
-    def try_until_verified(self, plan: Sequence[Fixes]) -> None:
-        """Rerun with each set of fixes in turn, until one of them is verified. One that was tried earlier counts."""
-        for fixes in plan:
-            if any(self.judge(tried).verified for tried in self.tried if tried in plan):
-                return
-            if self.metrics(fixes):
-                self._rerun(fixes)
+    def try_until_verified(self, plan: Sequence[Fixes]) -> bool:
+        """Rerun with each set of fixes until one is verified, and say whether one is. One tried earlier counts."""
+        tried_first = sorted(plan, key=lambda fixes: fixes not in self.tried)
+        return any(self.judge(fixes).verified for fixes in tried_first if self.metrics(fixes))
+
+    def faults_under(self, fixes: Fixes) -> tuple[Check, ...]:
+        """Return the faults that the checks find in the rerun with these fixes, which must have been judged."""
+        run = _under(fixes, _watched(self._rerun(fixes)))
+        return judge(run, examine(run).signs, answer=None).faults
 
     def judge(self, fixes: Fixes) -> Attempt:
         """Rerun with these fixes, which some metric must be able to judge, and say what they do."""
@@ -182,6 +192,4 @@ class Verifier:
         """Return a rerun's defects. One of the first run's counts as gone only if it could be looked for again."""
         task = fixed.observed["task"]
         unchecked = [check for check in self.defects if task not in check.tasks or check.obstacle(fixed)]
-        if SCHEDULE_FIX in fixes:  # the script's scheduler still counts its steps, but no step uses its rates
-            fixed = WatchedRun({**fixed.observed, "schedule": None}, fixed.finished)
-        return (*_defects(fixed), *unchecked)
+        return (*_defects(_under(fixes, fixed)), *unchecked)

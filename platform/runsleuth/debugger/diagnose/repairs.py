@@ -1,0 +1,52 @@
+"""Repairs a script's faults in turn. Once its defects are mended, the rerun may show a fault that they hid."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runsleuth.debugger.diagnose.checks.check import Check
+from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, plan_attempts
+
+MOST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Round:
+    """A round is about the faults that a script shows under the fixes of the earlier rounds."""
+
+    earlier_fixes: Fixes
+    faults: Sequence[Check]
+
+    @property
+    def plan(self) -> list[Fixes]:
+        """Return the sets of fixes to try, in order."""
+        return [self.earlier_fixes + fixes for fixes in plan_attempts(self.faults)]
+
+
+def repair_in_turn(verifier: Verifier, faults: Sequence[Check]) -> list[Round]:
+    """Try the fixes of these faults, and then of those that they hid, until the run is cured. Return the rounds."""
+    rounds = [Round((), faults)]
+    while not verifier.try_until_verified(rounds[-1].plan) and len(rounds) < MOST_ROUNDS:
+        following = _next_round(verifier, rounds)
+        if following is None:
+            break
+        rounds.append(following)
+    return rounds
+
+
+def _next_round(verifier: Verifier, rounds: Sequence[Round]) -> Round | None:
+    """Diagnose the rerun in which every fault so far is mended, if there is one.
+
+    An inferred cause ends the rounds. Nothing shows that it is gone, and its fix may have made the next signs.
+    """
+    latest = rounds[-1]
+    if not all(check.basis == "observed" and check.fixes for check in latest.faults):
+        return None
+    fixes = latest.earlier_fixes + tuple(check.fixes[0] for check in latest.faults)
+    if fixes not in verifier.tried:
+        return None
+    attempt = verifier.judge(fixes)
+    known = {check for each in rounds for check in each.faults}
+    if attempt.failure or known.intersection(attempt.defects):
+        return None
+    hidden = verifier.faults_under(fixes)
+    return Round(fixes, hidden) if hidden else None
