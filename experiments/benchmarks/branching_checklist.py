@@ -31,16 +31,15 @@ SLOTS = 2048  # sessions that are played at once to make the training rows
 
 @dataclass(frozen=True)
 class Choices:
-    """Choose these on `validation`."""
+    """These did best on `validation`. Thresholds that change with the budget left did no better."""
 
-    evidence_noise: float = 0.3
-    members: int = 1  # networks whose beliefs are averaged
+    evidence_noise: float = 0.2
+    members: int = 3  # networks whose beliefs are averaged
     width: int = 256
-    dropout: float = 0.0
-    steps: int = 80  # of each session, for the training rows
+    steps: int = 250  # of each session, for the training rows
     epochs: int = 2
     weight_decay: float = 1.0
-    sure: float = 0.97  # A cause with this chance is named at once.
+    sure: float = 0.9  # A cause with this chance is named at once.
     least_gain: float = 0.02  # in nats, for a test to be made
 
 
@@ -60,7 +59,7 @@ def likeliest_cures(bank: StateBank) -> list[int]:
 
 
 class BranchingChecklist:
-    """This agent trains when it is made, which takes about a minute."""
+    """This agent trains when it is made, which takes about two minutes."""
 
     def __init__(self, choices: Choices = Choices(), seed: int = 0) -> None:
         self.choices = choices
@@ -152,8 +151,7 @@ class BranchingChecklist:
 
     def _fit(self, rows: torch.Tensor, outputs: int, loss: Any) -> nn.Module:
         width = self.choices.width
-        layers = [nn.Linear(rows.shape[1], width), nn.ReLU(), nn.Dropout(self.choices.dropout)]
-        layers += [nn.Linear(width, width // 2), nn.ReLU()]
+        layers = [nn.Linear(rows.shape[1], width), nn.ReLU(), nn.Linear(width, width // 2), nn.ReLU()]
         network = nn.Sequential(*layers, nn.Linear(width // 2, outputs))
         batches = [batch for _ in range(self.choices.epochs) for batch in torch.randperm(len(rows)).split(512)]
         optimizer = torch.optim.AdamW(network.parameters(), weight_decay=self.choices.weight_decay, fused=True)
