@@ -41,16 +41,15 @@ def _show(result: Result) -> None:
         _print_differences(rows)
 
 
+def _with_interval(difference: Mapping[str, float]) -> str:
+    """Write both in one cell, so that a narrow terminal cannot part them."""
+    return f"{difference['mean']:+.3f} ({interval(difference['low'], difference['high']) or 'none'})"
+
+
 def _print_differences(rows: Sequence[Mapping[str, Any]]) -> None:
     best, *others = rows
     scores = [score for score in COMPARED_HEADINGS if all(score in row["against_best"] for row in others)]
-    heading = [title for score in scores for title in (COMPARED_HEADINGS[score], "95% interval")]
-    table = []
-    for row in others:
-        cells = [row["agent"]]
-        for score in scores:
-            difference = row["against_best"][score]
-            cells += [f"{difference['mean']:+.3f}", interval(difference["low"], difference["high"])]
-        table.append(cells)
+    heading = [f"{COMPARED_HEADINGS[score]} (95% interval)" for score in scores]
+    table = [[row["agent"], *(_with_interval(row["against_best"][score]) for score in scores)] for row in others]
     console().print(f"\nAgainst {best['agent']}, on the same episodes:", style="bold")
     print_in_parts(["", *heading], table)

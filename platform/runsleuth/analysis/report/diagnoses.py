@@ -60,7 +60,7 @@ def accuracy_charts(episodes: pd.DataFrame) -> Iterator[Chart]:
 def _shares_by(episodes: pd.DataFrame, category: str, share: str) -> pd.DataFrame:
     """Return the mean of the column `share`, and the number of episodes, for each agent in each category."""
     groups = episodes.sort_values(category, kind="stable").groupby([category, "agent"], sort=False)
-    return groups[share].agg(mean="mean", episodes="size").rename(columns={"mean": share}).reset_index()
+    return pd.DataFrame({share: groups[share].mean(), "episodes": groups.size()}).reset_index()
 
 
 def _v1_charts(episodes: pd.DataFrame, basis: str) -> Iterator[Chart]:
