@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runsleuth.debugger.diagnose.checks.check import Check
-from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, plan_attempts
+from runsleuth.debugger.diagnose.verifier import Fixes, Verifier, one_fix_each, plan_attempts
 
 MOST_ROUNDS = 3
 
@@ -41,7 +41,7 @@ def _next_round(verifier: Verifier, rounds: Sequence[Round]) -> Round | None:
     latest = rounds[-1]
     if not all(check.basis == "observed" and check.fixes for check in latest.faults):
         return None
-    fixes = latest.earlier_fixes + tuple(check.fixes[0] for check in latest.faults)
+    fixes = latest.earlier_fixes + one_fix_each(latest.faults)
     if fixes not in verifier.tried:
         return None
     attempt = verifier.judge(fixes)

@@ -42,11 +42,16 @@ class Attempt:
         return self.change == "better" and not self.defects
 
 
+def one_fix_each(faults: Sequence[Check]) -> Fixes:
+    """Return the first fix of each of these faults, which must all have one."""
+    return tuple(check.fixes[0] for check in faults)
+
+
 def plan_attempts(faults: Sequence[Check]) -> list[Fixes]:
     """Return what to try, in order: the first fault's fixes, then one for each fault together, then the rest."""
     fixable = [check for check in faults if check.fixes]
     first = [(fix,) for check in fixable[:1] for fix in check.fixes]
-    together = [tuple(check.fixes[0] for check in fixable)] if len(fixable) > 1 else []
+    together = [one_fix_each(fixable)] if len(fixable) > 1 else []
     rest = [(fix,) for check in fixable[1:] for fix in check.fixes]
     return first + together + rest
 

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 START_OF_THOUGHTS = "<think>"
 END_OF_THOUGHTS = "</think>"
-MARKDOWN = re.compile(r"^\s*(```|~~~)\w*\s*$|[*`\\]", re.MULTILINE)  # a fence's line, emphasis, code or an escape
+# This finds a fence's line, and the marks of emphasis, code and escapes.
+MARKDOWN = re.compile(r"^[^\S\n]*(```|~~~)\w*\s*$|[*`\\]", re.MULTILINE)
 
 
 def named_action(answer: str, actions: Collection[str]) -> str | None:

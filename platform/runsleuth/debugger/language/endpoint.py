@@ -18,9 +18,8 @@ URL_VARIABLE = "OPENAI_BASE_URL"
 NO_KEY = "no-key-given"  # The client insists on one, which a local server does not.
 SHORTEST_SECRET = 8  # A shorter key is a placeholder, such as "x", whose letters are in any text.
 MOST_ERROR_CHARACTERS = 400
-BASIC_CREDENTIALS = re.compile(
-    r"(?<=Basic )[\w+/=]+"
-)  # The client sends a URL's password so, and a server may echo it.
+# The client sends a URL's password in this form, and a server may echo it.
+BASIC_CREDENTIALS = re.compile(r"(?<=Basic )[\w+/=]+")
 
 
 @dataclass(frozen=True)
