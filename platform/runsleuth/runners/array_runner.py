@@ -254,6 +254,10 @@ class ArrayEnvRunner(BaseRunner):
             # An episode's last observation still needs the episode's state for its value, which resets a step later.
             self._reset_state(~self._live)
 
+    def added_columns(self, columns: dict[str, Array], inputs: torch.Tensor, steps: Transitions) -> dict[str, Array]:
+        """Return a subclass's further columns. These and the distributions' `inputs` are [steps * envs, ...]."""
+        return {}
+
     def _fragment(self, rollout: Rollout, rewards: Array, live: Array, wanted: int) -> Fragment:
         """Compute advantages and value targets, and return the first `wanted` live rows, minus any that are not finite.
 
@@ -281,6 +285,7 @@ class ArrayEnvRunner(BaseRunner):
         columns |= {name: column.numpy() for name, column in targets.columns.items()}
         if rollout.masks:
             columns[MASK] = np.concatenate(rollout.masks)
+        columns |= self.added_columns(columns, inputs, steps)
 
         used = steps.live & (steps.live.flatten().cumsum(dim=0) <= wanted).view_as(steps.live)
         touched = torch.from_numpy(rollout.touches_nonfinite())
