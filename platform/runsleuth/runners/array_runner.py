@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from ray.rllib.core.columns import Columns
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from runsleuth.callbacks.state import runner_state
 from runsleuth.callbacks.tally import ArrayTally
@@ -90,7 +91,114 @@ class Rollout:
         return touches
 
 
-class ArrayEnvRunner(BaseRunner):
+class RolloutRecorder:
+    """Samples one module's actions for `num_envs` rows a step, records the rollout, and turns it into a fragment."""
+
+    config: ArrayRunnerConfig
+    metrics: MetricsLogger
+    module: PolicyModule
+    num_envs: int
+
+    def _begin(self, rng: np.random.Generator) -> None:
+        """Forget any unfinished episodes."""
+        self._rng = rng
+        self._state: torch.Tensor | None = None  # recurrent, [envs, state width]. None means the initial state.
+        self._observation: Any = None  # The first reset is deferred, so that a curriculum can set its phase first.
+        self._live = np.ones(self.num_envs, bool)
+        self._estimator = TargetEstimator(self.config, self.num_envs)
+
+    def _reset_state(self, where: Array) -> None:
+        """Give the initial recurrent state, if there is one, to the envs that `where`, [envs], marks."""
+        if self._state is not None and self.module.initial_state is not None:
+            self._state = self.module.initial_state.where(torch.from_numpy(where)[:, None], self._state)
+
+    def _record_observation(self, rollout: Rollout) -> None:
+        """Append the current observation to `rollout`, with its mask and flags."""
+        self._observation_batch = ObservationBatch.of(self._observation)
+        if self._observation_batch.mask is not None:
+            counts = self.module.counts or [self.module.input_width]
+            if not (has_legal_choices(self._observation_batch.mask, counts) | ~self._live).all():
+                raise empty_mask_error(self.config.env)
+            rollout.masks.append(self._observation_batch.mask)
+        rollout.observations.append(self._observation_batch.observations)
+        rollout.nonfinite.append(self._observation_batch.nonfinite)
+        rollout.live.append(self._live)
+
+    def _act(self, rollout: Rollout) -> Array:
+        """Sample actions for the current observation, append them to `rollout`, and return them as [envs, ...]."""
+        if self._state is None and self.module.initial_state is not None:
+            self._state = self.module.initial_state.expand(self.num_envs, -1)
+        sample = self._sample_actions(rollout, self._observation_batch, self._state)
+        self._record_actions(rollout, sample)
+        return sample.actions.numpy()
+
+    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
+        """Sample actions for all the envs or one group of them. `state` is [envs, state width]."""
+        if not rollout.actions:  # The weights may have changed since the last rollout.
+            self._numpy_actor = NumpyActor.of(self.module, self.num_envs)
+        if self._numpy_actor is None:
+            return sample_actions(self.module, batch, state, self._rng)
+        return self._numpy_actor.sample(batch, self._rng)
+
+    def _record_actions(self, rollout: Rollout, sample: ActionSample) -> None:
+        """Append the actions for the current observation, and advance the recurrent state."""
+        rollout.distribution_inputs.append(sample.inputs)
+        rollout.value_features.append(sample.value_features)
+        rollout.actions.append(sample.actions)
+        if sample.next_state is not None:
+            assert self._state is not None
+            rollout.states.append(self._state)
+            self._state = sample.next_state
+            # An episode's last observation still needs the episode's state for its value, which resets a step later.
+            self._reset_state(~self._live)
+
+    def added_columns(self, columns: dict[str, Array], inputs: torch.Tensor, steps: Transitions) -> dict[str, Array]:
+        """Return a subclass's further columns. These and the distributions' `inputs` are [steps * envs, ...]."""
+        return {}
+
+    def _fragment(self, rollout: Rollout, rewards: Array, live: Array, wanted: int) -> Fragment:
+        """Compute advantages and value targets, and return the first `wanted` live rows, minus any that are not finite.
+
+        `rewards` is [steps, envs] and `live` is [steps + 1, envs].
+        """
+        spoilt = torch.from_numpy(np.array(rollout.nonfinite))
+        last_features = self._observation_batch.forward(self.module, self._state).value_features
+        values = self.module.values_in_parts(torch.cat([*rollout.value_features, last_features]))
+        values = values.view(live.shape).masked_fill(spoilt, torch.nan)
+        next_values = values[1:].clone()
+        for cut in rollout.truncations:
+            final_values = self.module.values_in_parts(cut.final.forward(self.module, cut.state).value_features)
+            next_values[cut.step, cut.envs] = final_values.masked_fill(torch.from_numpy(cut.final.nonfinite), torch.nan)
+        steps = Transitions(
+            rewards=torch.from_numpy(rewards),
+            live=torch.from_numpy(live[:-1]),
+            terminated=torch.from_numpy(np.array(rollout.terminated)),
+            ended=torch.from_numpy(np.array(rollout.ended)),
+            values=values[:-1],
+            next_values=next_values,
+        )
+        inputs, actions = torch.cat(rollout.distribution_inputs), torch.cat(rollout.actions)
+        targets = self._estimator.estimate(self.module, steps, inputs, actions)
+        columns = {Columns.OBS: np.concatenate(rollout.observations)}
+        columns |= {name: column.numpy() for name, column in targets.columns.items()}
+        if rollout.masks:
+            columns[MASK] = np.concatenate(rollout.masks)
+        columns |= self.added_columns(columns, inputs, steps)
+
+        used = steps.live & (steps.live.flatten().cumsum(dim=0) <= wanted).view_as(steps.live)
+        touched = torch.from_numpy(rollout.touches_nonfinite())
+        nonfinite.report_fates(self.metrics, used, targets.finite, steps.rewards, touched)
+        kept = used & targets.finite
+        if not rollout.states:
+            rows = np.flatnonzero(kept.numpy())
+            return Fragment({name: column[rows] for name, column in columns.items()}, targets.return_moments)
+        columns[STATE] = torch.cat(rollout.states).numpy()
+        order, starts = sequence_order(kept, steps.ended, self.module.model_config["max_seq_len"])
+        sequences = {name: column[order.numpy()] for name, column in columns.items()}
+        return Fragment(sequences | {STARTS: starts.numpy()}, targets.return_moments)
+
+
+class ArrayEnvRunner(RolloutRecorder, BaseRunner):
     """Replaces the stock runner's sampling with array operations. No episode callback fires."""
 
     config: ArrayRunnerConfig
@@ -107,13 +215,9 @@ class ArrayEnvRunner(BaseRunner):
     def make_env(self) -> None:
         """Open new envs, and discard the unfinished episodes of the old ones."""
         super().make_env()
-        self._state: torch.Tensor | None = None  # recurrent, [envs, state width]. None means the initial state.
-        self._rng = np.random.default_rng(self.seed_for(ACTION_STREAM))
+        self._begin(np.random.default_rng(self.seed_for(ACTION_STREAM)))
         self._tally = ArrayTally(self.num_envs)
-        self._observation: Any = None  # The first reset is deferred, so that a curriculum can set its phase first.
-        self._live = np.ones(self.num_envs, bool)
         self._same_step = resets_on_same_step(self.env)
-        self._estimator = TargetEstimator(self.config, self.num_envs)
 
     def make_module(self) -> None:
         """Build the module, with any dropout off and any batch statistics fixed."""
@@ -208,93 +312,3 @@ class ArrayEnvRunner(BaseRunner):
             batch = ObservationBatch.of(observation_of_env(self.env.single_observation_space, final, envs))
             state = None if self._state is None else self._state[envs]
             rollout.truncations.append(Truncations(len(rollout.rewards), envs, batch, state))
-
-    def _reset_state(self, where: Array) -> None:
-        """Give the initial recurrent state, if there is one, to the envs that `where`, [envs], marks."""
-        if self._state is not None and self.module.initial_state is not None:
-            self._state = self.module.initial_state.where(torch.from_numpy(where)[:, None], self._state)
-
-    def _record_observation(self, rollout: Rollout) -> None:
-        """Append the current observation to `rollout`, with its mask and flags."""
-        self._observation_batch = ObservationBatch.of(self._observation)
-        if self._observation_batch.mask is not None:
-            counts = self.module.counts or [self.module.input_width]
-            if not (has_legal_choices(self._observation_batch.mask, counts) | ~self._live).all():
-                raise empty_mask_error(self.config.env)
-            rollout.masks.append(self._observation_batch.mask)
-        rollout.observations.append(self._observation_batch.observations)
-        rollout.nonfinite.append(self._observation_batch.nonfinite)
-        rollout.live.append(self._live)
-
-    def _act(self, rollout: Rollout) -> Array:
-        """Sample actions for the current observation, append them to `rollout`, and return them as [envs, ...]."""
-        if self._state is None and self.module.initial_state is not None:
-            self._state = self.module.initial_state.expand(self.num_envs, -1)
-        sample = self._sample_actions(rollout, self._observation_batch, self._state)
-        self._record_actions(rollout, sample)
-        return sample.actions.numpy()
-
-    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
-        """Sample actions for all the envs or one group of them. `state` is [envs, state width]."""
-        if not rollout.actions:  # The weights may have changed since the last rollout.
-            self._numpy_actor = NumpyActor.of(self.module, self.num_envs)
-        if self._numpy_actor is None:
-            return sample_actions(self.module, batch, state, self._rng)
-        return self._numpy_actor.sample(batch, self._rng)
-
-    def _record_actions(self, rollout: Rollout, sample: ActionSample) -> None:
-        """Append the actions for the current observation, and advance the recurrent state."""
-        rollout.distribution_inputs.append(sample.inputs)
-        rollout.value_features.append(sample.value_features)
-        rollout.actions.append(sample.actions)
-        if sample.next_state is not None:
-            assert self._state is not None
-            rollout.states.append(self._state)
-            self._state = sample.next_state
-            # An episode's last observation still needs the episode's state for its value, which resets a step later.
-            self._reset_state(~self._live)
-
-    def added_columns(self, columns: dict[str, Array], inputs: torch.Tensor, steps: Transitions) -> dict[str, Array]:
-        """Return a subclass's further columns. These and the distributions' `inputs` are [steps * envs, ...]."""
-        return {}
-
-    def _fragment(self, rollout: Rollout, rewards: Array, live: Array, wanted: int) -> Fragment:
-        """Compute advantages and value targets, and return the first `wanted` live rows, minus any that are not finite.
-
-        `rewards` is [steps, envs] and `live` is [steps + 1, envs].
-        """
-        spoilt = torch.from_numpy(np.array(rollout.nonfinite))
-        last_features = self._observation_batch.forward(self.module, self._state).value_features
-        values = self.module.values_in_parts(torch.cat([*rollout.value_features, last_features]))
-        values = values.view(live.shape).masked_fill(spoilt, torch.nan)
-        next_values = values[1:].clone()
-        for cut in rollout.truncations:
-            final_values = self.module.values_in_parts(cut.final.forward(self.module, cut.state).value_features)
-            next_values[cut.step, cut.envs] = final_values.masked_fill(torch.from_numpy(cut.final.nonfinite), torch.nan)
-        steps = Transitions(
-            rewards=torch.from_numpy(rewards),
-            live=torch.from_numpy(live[:-1]),
-            terminated=torch.from_numpy(np.array(rollout.terminated)),
-            ended=torch.from_numpy(np.array(rollout.ended)),
-            values=values[:-1],
-            next_values=next_values,
-        )
-        inputs, actions = torch.cat(rollout.distribution_inputs), torch.cat(rollout.actions)
-        targets = self._estimator.estimate(self.module, steps, inputs, actions)
-        columns = {Columns.OBS: np.concatenate(rollout.observations)}
-        columns |= {name: column.numpy() for name, column in targets.columns.items()}
-        if rollout.masks:
-            columns[MASK] = np.concatenate(rollout.masks)
-        columns |= self.added_columns(columns, inputs, steps)
-
-        used = steps.live & (steps.live.flatten().cumsum(dim=0) <= wanted).view_as(steps.live)
-        touched = torch.from_numpy(rollout.touches_nonfinite())
-        nonfinite.report_fates(self.metrics, used, targets.finite, steps.rewards, touched)
-        kept = used & targets.finite
-        if not rollout.states:
-            rows = np.flatnonzero(kept.numpy())
-            return Fragment({name: column[rows] for name, column in columns.items()}, targets.return_moments)
-        columns[STATE] = torch.cat(rollout.states).numpy()
-        order, starts = sequence_order(kept, steps.ended, self.module.model_config["max_seq_len"])
-        sequences = {name: column[order.numpy()] for name, column in columns.items()}
-        return Fragment(sequences | {STARTS: starts.numpy()}, targets.return_moments)
