@@ -1,7 +1,7 @@
 """An exported policy's format: a folder with the weights in safetensors and the rest in JSON. Nothing is pickled.
 
 Format 2 adds recurrent and squashed policies, more encoders and spaces, and an ONNX graph for a user's own network.
-Format 3 adds a CNN for stacked colour frames, and for grey ones with no channel axis.
+Format 3 adds a CNN for stacked colour frames, and for grey ones with no channel axis, and `critic_only`.
 Each format only adds to the one before, so one reader serves them all. Exports are always written in the latest.
 """
 
@@ -24,6 +24,8 @@ GRAPH_DIGEST = "graph_sha256"
 FOR_TRAINING_ONLY = (
     "value.",
     "value_memory.",
+    "value_encoder.",
+    "observation_moments.critic.",
     "return_moments.",
     "reward_moments.",
     "baseline.",

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from runsleuth.envs.adapter import SpaceAdapter, completed, describe_interface, first_difference
+from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.layout import between
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, choice_counts, has_legal_choices
@@ -83,7 +84,7 @@ class Policy:
     """Takes the greedy legal action. `description` is `describe_interface` plus the keys of `model`."""
 
     def __init__(self, description: Mapping[str, Any], weights: Mapping[str, Array]) -> None:
-        self._description = description
+        self._description = description = policy_interface(description)
         self._weights = weights
         self._adapter = SpaceAdapter(description)
         self.takes_action_mask: bool = description["masked"]

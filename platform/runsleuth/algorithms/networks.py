@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from runsleuth.envs.adapter import SpaceAdapter
+from runsleuth.envs.critic_only import CRITIC_ONLY, policy_space
 from runsleuth.envs.layout import images_in
 from runsleuth.envs.parts import blaming
 from runsleuth.errors import InputError
@@ -45,8 +46,12 @@ def model_config(experiment: Experiment, facts: EnvFacts) -> dict[str, Any]:
         config["max_seq_len"] = sequence_steps(experiment)
     config |= {"observation": facts.interface["observation"]}
     config |= {"separate_images": True, "stacked_images": True, "square_images": True}
+    critic_only = facts.interface.get(CRITIC_ONLY, [])
+    if critic_only:
+        config[CRITIC_ONLY] = critic_only
     if has_user_network(config):
-        config["env_observation_space"] = facts.observation_space
+        assert facts.observation_space is not None
+        config["env_observation_space"] = policy_space(facts.observation_space, critic_only)
     return config
 
 

@@ -66,7 +66,7 @@ WITH_ENV = (
     | _ENVS
     | _EVALUATION_EPISODES
     | names("num_env_runners gamma torch_ddp_kwargs")
-    | model_keys("activation encoder initialization observation env_observation_space")
+    | model_keys("activation encoder initialization observation critic_only env_observation_space")
     | model_keys("separate_images stacked_images square_images")
 )
 POLICY_MODULE = model_keys("module log_std_init")

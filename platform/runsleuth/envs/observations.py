@@ -105,9 +105,11 @@ class ObservationAdapter:
 
     The network reads `space`. A Box keeps its shape, in uint8 or else float32, and any other space becomes one
     vector. `mask_size` is the number of logits where observations come with a mask, and otherwise None.
+    With a `key`, an observation may also come under that key of a dict, whose other keys are ignored.
     """
 
-    def __init__(self, description: Description, mask_size: int | None) -> None:
+    def __init__(self, description: Description, mask_size: int | None, key: str | None = None) -> None:
+        self._key = key
         self._description = description
         self._mask_size = mask_size
         self._flattened = _Flattener(description)
@@ -122,7 +124,14 @@ class ObservationAdapter:
         if mask_size is not None:
             self.space = with_mask(self.space, mask_size)
 
+    def selected(self, value: Any) -> Any:
+        """Return the part of an observation, or of a batch, that the description covers. It must have no mask."""
+        if self._key and isinstance(value, Mapping) and value.keys() != set(self._description.get("keys", ())):
+            return value.get(self._key, value)
+        return value
+
     def _values(self, value: Any) -> NDArray[Any]:
+        value = self.selected(value)
         return _box(self._description, value, self._dtype) if self._is_box else self._flattened(value)
 
     def for_network(self, observation: Any) -> Any:
@@ -138,7 +147,7 @@ class ObservationAdapter:
 
     def for_network_batch(self, observations: Any) -> Any:
         """Map a vector env's observations into `space`, as arrays or tensors of [envs, ...]. A Box keeps its dtype."""
-        values = observations if self._mask_size is None else observations[OBSERVATIONS]
+        values = self.selected(observations if self._mask_size is None else observations[OBSERVATIONS])
         values = values if self._is_box else self._flattened.batch(values)
         if self._mask_size is None:
             return values

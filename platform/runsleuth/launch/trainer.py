@@ -14,6 +14,7 @@ from runsleuth.agents.live import live_module
 from runsleuth.algorithms import run_state
 from runsleuth.envs import watchdog
 from runsleuth.envs.adapter import OFFERED_MASK, completed
+from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.hangs import EnvHungError
 from runsleuth.envs.masks import MaskError
 from runsleuth.envs.rewards import NOTABLE_SHARE, SUMMANDS, UNATTRIBUTED
@@ -79,7 +80,7 @@ class Training:
             if OFFERED_MASK in facts.interface and not checkpoint.policy["masked"]:
                 self._say("This run began without the env's action mask, and goes on so. A new run would use it.")
             facts = facts_for_resume(facts, checkpoint.policy)
-        self._description = facts.interface | experiment.model.model_dump(exclude={"hidden"}) | experiment.model.implied
+        self._description = experiment.model.model_dump(exclude={"hidden"}) | experiment.model.implied | facts.interface
         warm = None if checkpoint else warm_start(experiment, facts)
         earlier = checkpoint or warm
         if earlier and experiment.env:
@@ -131,7 +132,8 @@ class Training:
         options["first_env_index"] = run_context.first_env_index
         options["actions"] = self._description.get("action")
         if earlier and self._experiment.env:
-            config.rl_module(model_config=stored_image_keys(facts.interface["observation"], earlier.weights))
+            observation = policy_interface(facts.interface)["observation"]
+            config.rl_module(model_config=stored_image_keys(observation, earlier.weights))
         if self.row["iteration"]:  # The run's own seed would replay its first episodes.
             config.debugging(seed=derived_seed(self._experiment.seed, self.row["iteration"]))
         return config.build_algo()

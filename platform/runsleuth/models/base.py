@@ -16,7 +16,9 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
 from runsleuth.cluster.ray_private import silence_notices
-from runsleuth.envs.spaces import MASK, OBSERVATIONS, is_masked, unmasked
+from runsleuth.envs.critic_only import CRITIC_ONLY, ObservationSplit
+from runsleuth.envs.observations import flat_width
+from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, describe, is_masked, unmasked
 from runsleuth.models.architecture import NORMALIZED_LIMIT, VARIANCE_FLOOR
 from runsleuth.models.recurrent import Sequences
 from runsleuth.models.statistics import Moments
@@ -62,6 +64,30 @@ class RunningMoments(nn.Module):
         return scaled.clamp(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
 
 
+def columns_of(values: Tensor, entries: list[slice]) -> Tensor:
+    """Join these slices of the last axis of `values`, [..., entries]. A single slice is not copied."""
+    return values[..., entries[0]] if len(entries) == 1 else torch.cat([values[..., part] for part in entries], dim=-1)
+
+
+class ObservationMoments(RunningMoments):
+    """Normalises the policy's entries. Those that only the critic sees have their own `critic`, which no export has."""
+
+    def __init__(self, split: ObservationSplit) -> None:
+        super().__init__(flat_width(split.policy))
+        self.critic = RunningMoments(flat_width(split.critic)) if split.critic else None
+        self._split = split
+
+    def update(self, new: Moments) -> None:
+        """Merge in the moments of whole observations, [entries]."""
+
+        def side(entries: list[slice]) -> Moments:
+            return Moments(new.count, columns_of(new.mean, entries), columns_of(new.variance, entries))
+
+        super().update(side(self._split.policy_entries))
+        if self.critic is not None:
+            self.critic.update(side(self._split.critic_entries))
+
+
 class PolicyOutput(NamedTuple):
     """The outputs of one forward pass."""
 
@@ -76,6 +102,7 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
     Attributes:
         masked: whether observations come with an action mask.
         entries: the size of a flattened observation.
+        split: which of those entries are the policy's, and which only the critic's.
         input_width: the number of inputs of the action distribution.
         counts: for MultiDiscrete actions, the number of values of each choice. Otherwise it is empty.
         initial_state: the recurrent state at an episode's start, [state width]. None if the module is not recurrent.
@@ -92,7 +119,8 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         self.masked = is_masked(self.observation_space)
         self.entries = math.prod(unmasked(self.observation_space).shape or ())
         self.has_critic: bool = config.get("critic", True)
-        self.observation_moments = RunningMoments(self.entries) if config.get("normalize_observations") else None
+        self.split = ObservationSplit.of(self.observation_description, config.get(CRITIC_ONLY, ()))
+        self.observation_moments = ObservationMoments(self.split) if config.get("normalize_observations") else None
         self.return_moments = RunningMoments() if config.get("normalize_rewards") else None
 
         # The catalog only picks the action distribution here, so any observation space will do for it.
@@ -107,6 +135,11 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         # A user's initial state may be random, and must then be stored with the weights.
         is_stored = initial_state is not None and bool(initial_state.any())
         self.register_buffer("initial_state", initial_state, persistent=is_stored)
+
+    @property
+    def observation_description(self) -> Description:
+        """Return the description of the env's own observations."""
+        return self.model_config.get("observation") or describe(unmasked(self.observation_space))
 
     def build_networks(self) -> Tensor | None:
         """Make the layers. Return the initial recurrent state, [state width], or None if there is none."""
@@ -135,11 +168,13 @@ class PolicyModule(TorchRLModule, ValueFunctionAPI):
         return torch.cat([self.values_from(part) for part in parts])
 
     def flat(self, observations: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Flatten [rows, ...] observations to [rows, entries].
+        """Flatten [rows, ...] observations to the policy's side of them, [rows, the policy's entries].
 
         Return them raw, and standardised if the run does that.
         """
         raw = observations.reshape(-1, self.entries)
+        if self.split.critic:
+            raw = columns_of(raw, self.split.policy_entries)
         return raw, None if self.observation_moments is None else self.observation_moments(raw.float())
 
     def set_state(self, state: dict[str, Any]) -> None:

@@ -136,7 +136,7 @@ class UserModule(PolicyModule):
             raw = grid.padded(raw)
             standardized = None if standardized is None else grid.padded(standardized)
             mask = None if mask is None else grid.padded(mask)
-        seen = structured(self.model_config["observation"], raw, standardized)
+        seen = structured(self.split.policy, raw, standardized)
         return {Columns.OBS: seen if mask is None else {MASK: mask.float(), OBSERVATIONS: seen}}
 
     def _values(self, batch: dict[str, Any], outputs: dict[str, Any], shape: tuple[int, ...]) -> Tensor:

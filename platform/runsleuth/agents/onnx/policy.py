@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from runsleuth.agents.onnx.ports import GRAPH_VERSION, NEXT_STATE, STATE, VERSION_KEY, Ports
 from runsleuth.envs.actions import nested
 from runsleuth.envs.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, choice_counts, has_legal_choices
 from runsleuth.errors import InputError, one_line, require_extra
@@ -61,7 +62,7 @@ class GraphPolicy:
     """Takes the greedy legal action, as `Policy` does. The graph includes all preprocessing of the observation."""
 
     def __init__(self, description: Mapping[str, Any], graph: bytes) -> None:
-        self._description = description
+        self._description = description = policy_interface(description)
         self._adapter = SpaceAdapter(description)
         self.takes_action_mask: bool = description["masked"]
         self._session = open_session(graph)

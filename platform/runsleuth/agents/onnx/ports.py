@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runsleuth.envs.adapter import SpaceAdapter
+from runsleuth.envs.critic_only import POLICY_KEY
 from runsleuth.envs.observations import KeyPath
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, flat_mask
 
@@ -66,9 +68,11 @@ class Ports:
         self.actions = [
             self._port(ACTIONS, (ACTIONS, *path), path, leaf) for path, leaf in _leaves(interface["action"])
         ]
+        prefix = (interface[POLICY_KEY],) if interface.get(POLICY_KEY) else ()
         self.observations = [
-            self._port(OBSERVATIONS, path, path, leaf) for path, leaf in _leaves(interface["observation"])
+            self._port(OBSERVATIONS, prefix + path, path, leaf) for path, leaf in _leaves(interface["observation"])
         ]
+        self._selected = SpaceAdapter(interface).observations.selected
 
     def _port(self, group: str, words: KeyPath, path: KeyPath, leaf: Description) -> Port:
         name = SEPARATOR.join(map(str, words)) or group
@@ -89,7 +93,7 @@ class Ports:
 
     def batch_of(self, observations: Sequence[Any]) -> dict[str, NDArray[Any]]:
         """Return the graph's inputs except the state, each [len(observations), *leaf shape]."""
-        values = [observation[OBSERVATIONS] for observation in observations] if self.masked else observations
+        values = [self._selected(each[OBSERVATIONS] if self.masked else each) for each in observations]
         batch = {port.name: np.stack([port.part_of(value) for value in values]) for port in self.observations}
         if self.masked:
             batch[MASK] = np.stack([flat_mask(observation[MASK]) for observation in observations]).astype(np.int8)

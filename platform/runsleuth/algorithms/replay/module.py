@@ -62,10 +62,7 @@ class ReplayModule(ActorCritic):
 
     def target_features(self, observations: Tensor) -> Tensor:
         """Encode [rows, entries] observations with the target's encoder, as [rows, features]."""
-        if self.encoder is None:
-            return observations.float()
-        features: Tensor = self.target["encoder"](observations, None)
-        return features
+        return self.encode(observations, None if self.encoder is None else self.target["encoder"])
 
     def target_updater(self) -> "TargetUpdater":
         """Return the object that updates the target from the online networks."""

@@ -87,12 +87,13 @@ class ReplayRunner(ArrayEnvRunner):
     def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
         """Return exploratory actions for all the envs or one group of them. There is no recurrent `state`."""
         if not rollout.actions:  # The weights may have been replaced since the last round.
-            is_small = self.module.encoder is None and self.num_envs <= MAX_NUMPY_ENVS
+            is_small = self.module.encoder is None and not self.module.split.critic and self.num_envs <= MAX_NUMPY_ENVS
             self._numpy_policy = NumpyDense(self.module.policy) if is_small else None
         if self._numpy_policy:
             outputs = self._numpy_policy(batch.observations.reshape(len(batch.observations), -1))
         else:
-            outputs = self.module.policy(self.module.encode(torch.from_numpy(batch.observations))).numpy()
+            features = self.module.encode(torch.from_numpy(batch.observations))
+            outputs = self.module.policy(self.module.for_policy(features)).numpy()
         actions = torch.from_numpy(self.module.explore(outputs, batch.mask, self._random_share, self._rng))
         return ActionSample(actions, inputs=NOTHING, value_features=NOTHING, next_state=None)
 

@@ -80,7 +80,7 @@ class _SACUpdate:
 
     def _sample(self, features: Tensor, noise: Tensor) -> loss.Sample:
         """Sample actions from the actor. `features` is [rows, features], and `noise` is [rows, actions]."""
-        [outputs] = self._actor.forward(features)
+        [outputs] = self._actor.forward(self._network.for_policy(features))
         return loss.squashed_sample(outputs, noise)
 
     def _targets(self, batch: Batch, temperature: Tensor) -> Tensor:

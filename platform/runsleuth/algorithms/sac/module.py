@@ -50,5 +50,5 @@ class SACModule(ReplayModule):
         return np.where(draws[:, :1] < random_share, 2 * uniform - 1, sampled).astype(np.float32)
 
     def _forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
-        features = self.encode(batch[Columns.OBS])
+        features = self.for_policy(self.encode(batch[Columns.OBS]))
         return {Columns.ACTIONS: loss.squashed_sample(self.policy(features), self.noise_for(len(features))).actions}
