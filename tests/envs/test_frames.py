@@ -12,13 +12,13 @@ from ecosystem_envs import Camera
 from runsleuth.agents.live import ModuleAgent
 from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.policy import Policy
+from runsleuth.agents.stored_module import stored_module
 from runsleuth.agents.trained import open_trained
 from runsleuth.algorithms.networks import new_module
 from runsleuth.envs.layout import images_in
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.launch.export import export, export_onnx
-from runsleuth.launch.stored_module import stored_module
 from runsleuth.models import architecture
 
 CAMERA = "ecosystem_envs:Camera"

@@ -185,8 +185,8 @@ def test_only_the_weights_are_shipped_and_a_node_finds_them(sources, tmp_path, m
         assert not list(Path(runtime_env["py_modules"][0]).rglob("*.safetensors"))  # The driver is this process.
 
     script = """import sys; sys.path.insert(0, sys.argv[1])
-from runsleuth.launch.warm_start import _opened
-print(_opened(sys.argv[2]).weights["value.2.bias"].item())"""
+from runsleuth.agents.trained import open_source
+print(open_source(sys.argv[2]).weights["value.2.bias"].item())"""
     with packed([experiment], JOB_LIMIT, lambda _: None) as runtime_env:
         package = Path(runtime_env["py_modules"][0])
         [tensors] = package.rglob("*.safetensors")

@@ -11,6 +11,7 @@ import numpy as np
 from runsleuth.envs.actions import ActionAdapter
 from runsleuth.envs.masks import CHOICE_SPACES
 from runsleuth.envs.offer import Agent, offer_of, offering_env, reset_agent
+from runsleuth.envs.parts import blaming, import_source
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, describe, flat_mask
 from runsleuth.errors import InputError, WorkError, one_line, suggest
@@ -52,7 +53,7 @@ class _ObservationRecorder(gymnasium.ObservationWrapper[Any, Any, Any]):
         return observation
 
 
-def _recorder_around(inner: Env, env: Env) -> _ObservationRecorder | None:
+def recorder_around(inner: Env, env: Env) -> _ObservationRecorder | None:
     """Return the recorder directly around `inner`, and insert one if needed. Return None if it has no wrappers."""
     while isinstance(env, gymnasium.Wrapper):
         if env.env is inner:
@@ -100,7 +101,7 @@ def baselines_of(env: Env, seed: int = 0) -> dict[str, Agent]:
     inner = offering_env(env)
     if inner.action_space == env.action_space:
         for name, agent in offer.baselines.items():
-            baselines[name] = _OfferedBaseline(name, agent, _recorder_around(inner, env))
+            baselines[name] = _OfferedBaseline(name, agent, recorder_around(inner, env))
     return baselines
 
 
@@ -110,3 +111,27 @@ def make_baseline(name: str, env: Env, seed: int = 0) -> Agent:
     if name not in baselines:
         raise InputError(f'this env has no baseline "{name}". {suggest(name, baselines)}')
     return baselines[name]
+
+
+def imported_agent(name: str) -> Agent:
+    """Return a new agent of the class that `my_module:MyAgent` names."""
+    source, _, attribute = name.rpartition(":")
+    module = import_source(source)
+    if not hasattr(module, attribute):
+        raise InputError(f'{source} has no "{attribute}"')
+    with blaming(f'cannot make the agent "{name}"'):
+        agent: Agent = getattr(module, attribute)()
+    if not callable(getattr(agent, "act", None)):
+        raise InputError(f'the agent "{name}" has no act(observation)')
+    return agent
+
+
+def untrained_agent(name: str, env: Env, seed: int = 0) -> Agent:
+    """Return one of the env's baselines, or an agent of the user's that is named as `my_module:MyAgent`."""
+    baselines = baselines_of(env, seed)
+    if name in baselines:
+        return baselines[name]
+    if name.rpartition(":")[0]:
+        return imported_agent(name)
+    hint = f"Name its class, as in {name}:MyAgent." if name.endswith(".py") else suggest(name, baselines)
+    raise InputError(f'"{name}" is not a run folder, an exported policy, a baseline or my_module:MyAgent. {hint}')

@@ -23,13 +23,18 @@ Played = tuple[list[float], dict[str, Any]]  # an episode's rewards, and its las
 Actor = Callable[[Any, Any], Any]  # From the observations, and which copies only reset next, [envs], to the actions.
 
 
+def copies_of(agent: Agent, count: int) -> list[Agent]:
+    """Return an agent for each copy of a vector env. One with no `reset` keeps no memory, and serves them all."""
+    with blaming("an agent that has reset() must allow copy.deepcopy, so that each copy of a vector env has its own"):
+        return [copy.deepcopy(agent) if hasattr(agent, "reset") else agent for _ in range(count)]
+
+
 def _actor(agent: Agent, envs: VectorEnv) -> Actor:
     """Return what acts for all the copies. An agent with no `act_batch` is asked once for each."""
     reset_agent(agent)
     if hasattr(agent, "act_batch"):
         return lambda observations, _: agent.act_batch(observations)
-    with blaming("an agent that has reset() must allow copy.deepcopy, so that each copy of a vector env has its own"):
-        agents = [copy.deepcopy(agent) if hasattr(agent, "reset") else agent for _ in range(envs.num_envs)]
+    agents = copies_of(agent, envs.num_envs)
     actions: list[Any] = [None] * envs.num_envs
 
     def act(observations: Any, resets_next: Any) -> Any:

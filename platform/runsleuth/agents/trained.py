@@ -4,16 +4,19 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.checkpoint_choice import BEST, LAST, choose_checkpoint
-from runsleuth.agents.exported import POLICY_FILE, read_graph, read_policy
+from runsleuth.agents.exported import GRAPH_FILE, POLICY_FILE, read_graph, read_policy
 from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.policy import Policy
+from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.resolver import Env
 from runsleuth.errors import InputError
 from runsleuth.files import user_path
 from runsleuth.models.architecture import has_user_network
+from runsleuth.runs.checkpoint import load_checkpoint
 from runsleuth.runs.folder import (
     CHECKPOINTS_FOLDER,
     DROPPED_FOLDER,
@@ -24,6 +27,8 @@ from runsleuth.runs.folder import (
 )
 from runsleuth.runs.relocation import moved_paths, relocated
 from runsleuth.runs.storage import S3, Location, mirrored
+
+SHIPPED_WEIGHTS = ".init_from"  # A cluster's node finds the shipped weights of a source at SOURCE/.init_from.
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,19 @@ def open_trained(name: str, choice: str | None = None) -> TrainedAgent:
     return TrainedAgent(
         checkpoint.policy, checkpoint.weights, source, fingerprints=fingerprints, note=None if chosen else note
     )
+
+
+def open_source(name: str) -> TrainedAgent:
+    """Open what `init_from` or `teacher` names, or on a cluster's node the part of it that was shipped."""
+    if not name.startswith(S3):
+        shipped = path_on_node(Path(name, SHIPPED_WEIGHTS))
+        if shipped.is_dir():
+            checkpoint = load_checkpoint(shipped)
+            graph = (shipped / GRAPH_FILE).read_bytes() if (shipped / GRAPH_FILE).exists() else None
+            return TrainedAgent(checkpoint.policy, checkpoint.weights, source={}, graph=graph)
+    if not is_stored(name):
+        raise InputError(f"{Location(name)} is not the folder of a run, of a checkpoint or of an exported policy")
+    return open_trained(name)
 
 
 def open_for_command(name: str, choice: str | None) -> TrainedAgent:

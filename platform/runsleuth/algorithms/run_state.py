@@ -22,6 +22,7 @@ from runsleuth.callbacks.user_callbacks import user_metrics
 from runsleuth.errors import InputError
 from runsleuth.learners.base import REPORT_KEY, BaseLearner
 from runsleuth.runners.nonfinite import NONFINITE_KEY
+from runsleuth.runners.teaching import TEACHER_KEY
 from runsleuth.runs.checkpoint import Checkpoint
 from runsleuth.runs.folder import flattened
 
@@ -147,6 +148,7 @@ def result_row(result: dict[str, Any]) -> dict[str, Any]:
         "env_steps": int(result[NUM_ENV_STEPS_SAMPLED_LIFETIME]),
         **{name: result[name] for name in COPIED_KEYS if name in result},
         **{name: value for name, value in all_modules.items() if name.startswith("action_adjoint_")},
+        TEACHER_KEY: result.get(ENV_RUNNER_RESULTS, {}).get(TEACHER_KEY, {}),
         "metrics": user_metrics(result),
         "learner": stock_losses | module.get(REPORT_KEY, {}),
     }

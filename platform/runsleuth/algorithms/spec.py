@@ -77,6 +77,7 @@ class AlgorithmSpec:
         auto_clip: gives the limit that `adjoint_clip: auto` stands for, or `auto` if its learner sets one as it trains.
         has_critic: whether its module also estimates values.
         serves_memory: whether it can train a module that carries a state from step to step.
+        serves_teacher: whether it can imitate a `teacher`.
         always_needs_ray: whether it uses a Ray cluster even with no remote worker.
     """
 
@@ -91,4 +92,5 @@ class AlgorithmSpec:
     auto_clip: Callable[[EnvFacts], float | str] = lambda facts: auto_limit(facts.action_space)
     has_critic: bool = True
     serves_memory: bool = False
+    serves_teacher: bool = False
     always_needs_ray: bool = False

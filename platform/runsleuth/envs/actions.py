@@ -53,6 +53,13 @@ class _DiscreteActionAdapter:
         [start] = self._start.like(chosen)
         return as_dtype(chosen.reshape(-1, *self._counts.shape) + start, self._dtype)
 
+    def for_network(self, actions: Array) -> Array:
+        """Invert `for_env`. A row with a value that is not in the space gets -1 in its place."""
+        [start] = self._start.like(actions)
+        chosen = actions.astype(np.float64).reshape(-1, *self._counts.shape) - start
+        is_in_space = (chosen >= 0) & (chosen < self._counts) & (chosen == chosen.round())
+        return np.where(is_in_space, chosen, -1).astype(np.int64).reshape(-1, *self.space.shape or ())
+
     def greedy(self, logits: Array) -> Array:
         """Return the likeliest values, [envs, choices], from logits, [envs, outputs]."""
         each_choice = np.split(logits, self._counts.cumsum()[:-1], axis=1)
@@ -115,6 +122,13 @@ class BoxActionAdapter:
             values = values.round()
         return as_dtype(values.clip(low, high), self._dtype_name).reshape(-1, *self._shape)
 
+    def for_network(self, actions: Array) -> Array:
+        """Invert `for_env`. A value beyond a bound counts as that bound."""
+        values = actions.astype(np.float64).reshape(-1, len(self.origin)).clip(self.low, self.high)
+        scaled = np.divide(values - self.origin, self.radius, out=np.ones_like(values), where=self.radius > 0)
+        chosen: Array = (scaled - self.shift).astype(np.float32)
+        return chosen
+
     def greedy(self, outputs: Array) -> Array:
         """Return the means, [envs, entries], from the distribution's inputs, [envs, 2 * entries]."""
         return outputs[:, : self.outputs // 2]
@@ -155,6 +169,11 @@ class ActionAdapter:
         batches = (part if is_tensor(part) else np.asarray(part) for part in parts)
         actions = (leaf.for_env(batch) for leaf, batch in zip(self._leaves, batches, strict=True))
         return nested(self._description, actions)
+
+    def for_network(self, actions: Array) -> Array:
+        """Map the env's actions, [rows, *the space's shape], to the network's, for a space that has no parts."""
+        [leaf] = self._leaves
+        return leaf.for_network(actions)
 
     def _greedy_leaves(self, outputs: Array) -> Iterator[Array]:
         start = 0

@@ -71,6 +71,7 @@ class CheckedVectorEnv(VectorEnv):
         self.render_mode = getattr(env, "render_mode", None)
         self.single_observation_space = self._own_space = env.single_observation_space
         self.single_action_space = env.single_action_space
+        self.own_observations: Any = None  # the latest, as the env gave them
         self.tensor_device: object = None  # of its observations. None means numpy, or that it has not been reset.
 
     @cached_property
@@ -123,6 +124,7 @@ class CheckedVectorEnv(VectorEnv):
         if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], Mapping)):
             raise WorkError("reset must return (observations, info)")
         map_leaves(self._note_device, self._own_space, started[0])
+        self.own_observations = started[0]
         return self._checked_observations(started[0], "reset"), dict(started[1])
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
@@ -133,6 +135,7 @@ class CheckedVectorEnv(VectorEnv):
                 "step must return (observations, rewards, terminated, truncated, info), with a dict as info"
             )
         observations, rewards, terminated, truncated, info = stepped
+        self.own_observations = observations
         shown = self._checked_observations(observations, "step")
         self._checked("the rewards", rewards)
         terminated = as_dtype(self._checked("terminated", terminated), "bool")

@@ -9,6 +9,7 @@ from gymnasium import RewardWrapper, spaces
 from gymnasium.vector import VectorRewardWrapper
 
 from runsleuth.agents.evaluation import COMMON_SCORES
+from runsleuth.algorithms.ppo.teacher import try_teacher, vector_form_problem
 from runsleuth.envs.adapter import OFFERED_MASK, SpaceAdapter, describe_interface, first_difference, with_offered_mask
 from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.hangs import watching_env
@@ -133,14 +134,18 @@ def _native_form(experiment: Experiment) -> VectorEnv | None:
     env_keys = experiment.env
     if env_keys.vectorization in ("sync", "async"):
         return None
+    reason = "env.wrappers go around single envs"
     if not env_keys.wrappers:
         with blaming(f'cannot make the vector form of env "{env_keys.id}"'):
             native = native_vector_env(env_keys.id, env_keys.config, count=1)
+        reason = f'env "{env_keys.id}" has no vector form that can stand in for it'
         if native:
-            return native
+            problem = vector_form_problem(experiment, native)
+            if not problem:
+                return native
+            native.close()
+            reason = problem
     if env_keys.vectorization == "native":
-        lack = f'env "{env_keys.id}" has no vector form that can stand in for it'
-        reason = "env.wrappers go around single envs" if env_keys.wrappers else lack
         raise InputError(f"env.vectorization cannot be native: {reason}. Use auto, sync or async.")
     return None
 
@@ -179,6 +184,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         wrapper_problem = unreachable_limit(env) or running_statistics_problem(layers)
         _check_weights(experiment, layers)
         info_keys = () if mask_problem else check_before_launch(experiment, env)
+        try_teacher(experiment, env, offers_mask)
     with make_evaluation_env(experiment, evaluation_base, env_index) as env:
         _check_offer(experiment, env)
         split = held_out_settings(env, experiment.evaluation.env).get(SPLIT)

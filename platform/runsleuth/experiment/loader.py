@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from runsleuth.agents.exported import POLICY_FILE
 from runsleuth.algorithms.registry import checked, keys_for
 from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.parts import find_part
@@ -22,7 +23,7 @@ from runsleuth.experiment.yaml_reader import Document, KeyPath, read_document
 from runsleuth.files import user_path
 from runsleuth.models.architecture import NATURE_CNN
 from runsleuth.redaction import secrets_in
-from runsleuth.runs.folder import flattened
+from runsleuth.runs.folder import RECORD_FILE, flattened
 from runsleuth.runs.relocation import with_moves_followed
 from runsleuth.runs.storage import Location
 from runsleuth.schema.experiment import ALGORITHM_SECTIONS, Experiment, Origin
@@ -48,6 +49,8 @@ class Draft:
         self._document = document
         self._folder = folder
         self._data = copy.deepcopy(document.data)
+        if isinstance(self._data.get("teacher"), str):  # so that `--set teacher.weight` has a block to go into
+            self._data["teacher"] = {"agent": self._data["teacher"]}
         self._overrides: dict[KeyPath, str] = {}
 
     def _place(self, key: str, source: str) -> tuple[Any, KeyPath]:
@@ -155,6 +158,14 @@ class Draft:
                 raise self._error(location, f"{str(error).rstrip('.')}. {remedy}") from error
             raise self._error(location, str(error)) from error
         return code_id
+
+    def _anchored_agent(self, location: KeyPath, name: str) -> str:
+        """Make any path in a teacher's name absolute. A bare word is a baseline, unless a run has that name."""
+        folder = self._anchored(location, name)
+        if "://" not in name and ":" in name and not os.path.isdir(folder):
+            return self._anchored_id(location, name, partial(find_part, "teacher"))
+        is_trained = "/" in name or any(os.path.exists(folder / file) for file in (RECORD_FILE, POLICY_FILE))
+        return self._anchored_location(location, name) if is_trained else name
 
     def _anchor_parts_at(self, parent: Any, location: KeyPath, kind: str) -> None:
         """Anchor the ids in one value: an id, a mapping with an id, or a list of either."""
@@ -266,6 +277,8 @@ class Draft:
         for key in experiment.PATH_KEYS:
             self._anchor_all(key, self._anchored)
         self._anchor_all("init_from", self._anchored_location)
+        for key in ("teacher", "teacher.agent"):
+            self._anchor_all(key, self._anchored_agent)
         if experiment.env:
             self._anchor_all("env.id", self._anchored_id)
             self._anchor_path_settings()
@@ -378,6 +391,8 @@ def code_ids(experiment: Experiment) -> set[str]:
     """Return the ids of the env and of all the parts that the experiment names."""
     values = flattened(experiment.model_dump(), ".")
     ids = {values.get("env.id")}
+    if experiment.teacher and not experiment.teacher.is_trained and ":" in experiment.teacher.agent:
+        ids.add(experiment.teacher.agent)
     for key in PART_KEYS:
         ids.add(values.get(f"{key}.id"))
         ids.update(part["id"] for part in values.get(key) or ())

@@ -47,6 +47,8 @@ def _write_times(experiment: Experiment) -> dict[str, int | None]:
 def preflight(experiment: Experiment, evaluation_base: EvaluationBase = None, env_index: int = 0) -> EnvFacts:
     """Return what launching needs to know, or raise `InputError` for an experiment that cannot run."""
     algorithm = algorithm_of(experiment)
+    if experiment.teacher and not algorithm.serves_teacher:
+        raise InputError(f"{experiment.algorithm} cannot learn from a teacher. Use algorithm: ppo.")
     before = _write_times(experiment)
     facts = source_of(experiment).survey(experiment, evaluation_base, env_index)
     outputs = tuple(key for key, time in _write_times(experiment).items() if time != before.get(key))

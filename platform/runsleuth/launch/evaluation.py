@@ -8,17 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from runsleuth.agents.baselines import baselines_of
+from runsleuth.agents.baselines import untrained_agent
 from runsleuth.agents.evaluation import evaluate
 from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import TrainedAgent, open_stored
 from runsleuth.algorithms.seq2slate.log_source import held_out_split, logs_path
 from runsleuth.envs.held_out import SPLIT, held_out_settings, hold_out
-from runsleuth.envs.offer import Agent, offer_of
-from runsleuth.envs.parts import blaming, import_source
+from runsleuth.envs.offer import offer_of
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.wrappers import blaming_layer
-from runsleuth.errors import InputError, suggest
+from runsleuth.errors import InputError
 from runsleuth.experiment.env_evaluator import make_evaluation_env
 from runsleuth.experiment.loader import revise
 from runsleuth.experiment.yaml_reader import Document
@@ -32,7 +31,7 @@ from runsleuth.schema.experiment import Experiment
 from runsleuth.slates.logs import Logs
 
 # An evaluation reads none of these keys, and checking them would import the code that they name.
-FOR_TRAINING_ONLY = ("model", "callbacks", "sweep", "trackers", "init_from")
+FOR_TRAINING_ONLY = ("model", "callbacks", "sweep", "trackers", "init_from", "teacher")
 WRAPPER_KEYS = ("env.wrappers", "evaluation.wrappers")
 SPLIT_KEYS = {SPLIT, f"env.config.{SPLIT}", f"evaluation.env.{SPLIT}"}
 
@@ -71,29 +70,6 @@ def refuse_two_splits(split: str | None, overrides: Sequence[str]) -> None:
         value.parse(text)
         if SPLIT_KEYS & flattened({key.strip(): value.data}, ".").keys():
             raise InputError(f"--split {split} and --set {key} both choose the split. Keep one.")
-
-
-def _imported_agent(name: str) -> Agent:
-    source, _, attribute = name.rpartition(":")
-    module = import_source(source)
-    if not hasattr(module, attribute):
-        raise InputError(f'{source} has no "{attribute}"')
-    with blaming(f'cannot make the agent "{name}"'):
-        agent: Agent = getattr(module, attribute)()
-    if not callable(getattr(agent, "act", None)):
-        raise InputError(f'the agent "{name}" has no act(observation)')
-    return agent
-
-
-def untrained_agent(name: str, env: Env, seed: int = 0) -> Agent:
-    """Return one of the env's baselines, or an agent of the user's that is named as `my_module:MyAgent`."""
-    baselines = baselines_of(env, seed)
-    if name in baselines:
-        return baselines[name]
-    if name.rpartition(":")[0]:
-        return _imported_agent(name)
-    hint = f"Name its class, as in {name}:MyAgent." if name.endswith(".py") else suggest(name, baselines)
-    raise InputError(f'"{name}" is not a run folder, an exported policy, a baseline or my_module:MyAgent. {hint}')
 
 
 def _changes_wrappers(assignment: str) -> bool:

@@ -6,12 +6,12 @@ from typing import Any
 from runsleuth.agents.exported import ranks_slates, write_policy
 from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.onnx.ports import Ports
+from runsleuth.agents.stored_module import network_name, stored_module
 from runsleuth.agents.trained import TrainedAgent, open_for_command
 from runsleuth.envs.parts import blaming
 from runsleuth.errors import InputError, require_extra
 from runsleuth.files import make_writable_folder
 from runsleuth.launch.new_file import new_file
-from runsleuth.launch.stored_module import network_name, stored_module
 from runsleuth.redaction import redacted
 from runsleuth.runs.relocation import relocation_entries
 from runsleuth.runs.storage import Location, mirrored

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
-from runsleuth.agents.baselines import baselines_of
+from runsleuth.agents.baselines import baselines_of, untrained_agent
 from runsleuth.agents.evaluation import AgentEpisodes, play_all
 from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import open_stored
@@ -18,7 +18,6 @@ from runsleuth.launch.evaluation import (
     episode_limit,
     evaluation_experiment,
     refuse_two_splits,
-    untrained_agent,
 )
 from runsleuth.launch.stored_module import AgentBuilder
 from runsleuth.runs.shared_wrappers import SHARED_POSITIONS, Stack, scored_positions, shared_positions

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runsleuth.agents.exported import ranks_slates
-from runsleuth.agents.trained import TrainedAgent, is_stored, open_trained
+from runsleuth.agents.exported import GRAPH_FILE, ranks_slates
+from runsleuth.agents.stored_module import network_name, weight_difference
+from runsleuth.agents.trained import SHIPPED_WEIGHTS, TrainedAgent, is_stored, open_source
 from runsleuth.algorithms.networks import new_module
 from runsleuth.algorithms.registry import algorithm_of
-from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.adapter import first_difference
 from runsleuth.envs.layout import images_in
 from runsleuth.errors import InputError
 from runsleuth.experiment.preflight import preflight
-from runsleuth.launch.stored_module import network_name, weight_difference
 from runsleuth.launch.sweep.plan import is_searched, plan, seeds_of, sweep_of, trial_experiment
 from runsleuth.models.architecture import NATURE_FEATURES, has_user_encoder, has_user_network, stored_images
-from runsleuth.runs.checkpoint import COUNTS, Checkpoint, Tensors, load_checkpoint, save_checkpoint
+from runsleuth.runs.checkpoint import COUNTS, Checkpoint, Tensors, save_checkpoint
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.relocation import SettingMatcher
 from runsleuth.runs.storage import S3, Location
@@ -30,7 +29,6 @@ from runsleuth.schema.model import Model
 TARGET = "target."  # before the names of a lagging copy
 OBSERVATION_MOMENTS = "observation_moments.mean"
 RETURN_MOMENTS = "return_moments.mean"
-SHIPPED_WEIGHTS = ".init_from"  # A cluster's node finds the shipped weights of a source at SOURCE/.init_from.
 
 
 def _checkpoint(policy: dict[str, Any], weights: Tensors) -> Checkpoint:
@@ -53,37 +51,28 @@ class WarmStart:
 
 
 @contextmanager
-def _errors_prefixed() -> Iterator[None]:
+def _errors_prefixed(key: str = "init_from") -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"init_from: {error}") from error
-
-
-def _opened(name: str) -> TrainedAgent:
-    """Open a source, or on a cluster's node the part of it that was shipped."""
-    if not name.startswith(S3):
-        shipped = path_on_node(Path(name, SHIPPED_WEIGHTS))
-        if shipped.is_dir():
-            checkpoint = load_checkpoint(shipped)
-            return TrainedAgent(checkpoint.policy, checkpoint.weights, source={})
-    if not is_stored(name):
-        raise InputError(f"{Location(name)} is not the folder of a run, of a checkpoint or of an exported policy")
-    return open_trained(name)
+        raise InputError(f"{key}: {error}") from error
 
 
 def weights_to_ship(experiments: Iterable[Experiment], scratch: Path) -> dict[str, Path]:
-    """Write the weights of each local `init_from` into a folder to ship. Return those, by the path that nodes look up.
+    """Write the weights of each local `init_from` and teacher into a folder to ship.
 
-    A source that is not on this machine is skipped: it may be on the nodes, or no longer be needed.
+    Return those, by the path that nodes look up. A source that is not on this machine is skipped: it may be on the
+    nodes, or no longer be needed.
     """
-    names = {experiment.init_from for experiment in experiments if experiment.init_from}
+    names = {name: key for experiment in experiments for key, name in experiment.trained_agents().items()}
     folders = {}
     for number, name in enumerate(sorted(name for name in names if not name.startswith(S3) and is_stored(name))):
-        with _errors_prefixed():
-            source = _opened(name)
+        with _errors_prefixed(names[name]):
+            source = open_source(name)
         weights = {key: value for key, value in source.weights.items() if not key.startswith(TARGET)}
         folder = save_checkpoint(scratch / str(number), _checkpoint(source.description, weights))
+        if source.graph:
+            (folder / GRAPH_FILE).write_bytes(source.graph)
         folders[str(Path(name, SHIPPED_WEIGHTS))] = folder
     return folders
 
@@ -177,7 +166,7 @@ def warm_start(experiment: Experiment, facts: EnvFacts) -> WarmStart | None:
     if not experiment.env:
         raise InputError(f"init_from does not apply to {experiment.algorithm}, which learns from logs")
     with _errors_prefixed():
-        source = _opened(experiment.init_from)
+        source = open_source(experiment.init_from)
     name = Location(experiment.init_from)
     difference = _difference(source, experiment, facts)
     if difference:

@@ -19,7 +19,9 @@ from pydantic import (
 
 from runsleuth.envs.rewards import UNATTRIBUTED, RewardKeys
 from runsleuth.redaction import without_secrets
+from runsleuth.runs.fingerprints import split_source
 from runsleuth.runs.scores import DEFAULT_METRIC, EVALUATION, is_episode_mean, mode_of
+from runsleuth.runs.storage import S3
 from runsleuth.schema.curriculum import CurriculumKeys
 from runsleuth.schema.env import Env
 from runsleuth.schema.fields import (
@@ -30,6 +32,7 @@ from runsleuth.schema.fields import (
     Mode,
     PartList,
     Positive,
+    Schedule,
     Section,
     Seed,
     Settings,
@@ -70,6 +73,23 @@ class Evaluation(Section):
     every_iterations: Count = 10
     metric: Annotated[str, Field(min_length=1), AfterValidator(_without_prefix)] | None = None
     mode: Mode = "max"
+
+
+class Teacher(Section):
+    """An agent to imitate, and the weight of that in the loss. A bare name stands for `{agent: ...}`."""
+
+    agent: Annotated[str, Field(min_length=1)]
+    weight: Schedule = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name_is_an_agent(cls, value: object) -> object:
+        return {"agent": value} if isinstance(value, str) else value
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is a run or an export, whose place the loader has made absolute."""
+        return self.agent.startswith(("/", S3)) and not split_source(self.agent)[1]
 
 
 class Checkpoints(Section):
@@ -152,6 +172,7 @@ class Experiment(Section):
     curriculum: CurriculumKeys | None = None
     callbacks: PartList = []
     init_from: Annotated[str, Field(min_length=1)] | None = None
+    teacher: Teacher | None = None
     evaluation: Evaluation = Evaluation()
     runtime_env: Settings = {}
     checkpoint: Checkpoints = Checkpoints()
@@ -204,6 +225,11 @@ class Experiment(Section):
             ("sweep.metric", self.sweep and self.sweep.metric),
         ]
         return [(key, column) for key, column in named if column]
+
+    def trained_agents(self) -> dict[str, str]:
+        """Return the runs and exports that it reads, by their keys."""
+        teacher = self.teacher.agent if self.teacher and self.teacher.is_trained else None
+        return {key: name for key, name in (("init_from", self.init_from), ("teacher", teacher)) if name}
 
     def merit(self, score: float) -> float:
         """Return a value of `metric`, negated if it is minimised, so that higher is always better."""

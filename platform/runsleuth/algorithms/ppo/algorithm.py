@@ -12,6 +12,7 @@ from typing import ClassVar
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.rllib.utils.typing import LearningRateOrSchedule
 
+from runsleuth.agents.teachers import TeacherConfig
 from runsleuth.algorithms import settings
 from runsleuth.algorithms.base import BaseAlgorithm
 from runsleuth.algorithms.config import CheckedConfig
@@ -63,6 +64,8 @@ class StockPPOConfig(CheckedConfig, PPOConfig):
 
 class ArrayPPOConfig(StockPPOConfig):
     """Holds the same settings, and refuses those that the array path does not read."""
+
+    teacher: TeacherConfig | None = None
 
     READS = (
         ON_BOTH_PATHS | settings.keys_of(PPOTraining) | settings.model_keys("normalize_observations normalize_rewards")
@@ -121,7 +124,7 @@ class StockPPO(BaseAlgorithm, PPO):
 class ArrayPPO(ArraySampling, StockPPO):
     """Runs PPO with runners that return arrays, in which the advantages are already computed."""
 
-    config: StockPPOConfig  # type: ignore[assignment]
+    config: ArrayPPOConfig  # type: ignore[assignment]
 
     @classmethod
     def get_default_config(cls) -> ArrayPPOConfig:
@@ -135,7 +138,8 @@ class ArrayPPO(ArraySampling, StockPPO):
 
     def training_step(self) -> None:
         """Sample a batch, and train on it."""
-        fragments: list[Fragment] = self.sample_batch(self.config.total_train_batch_size)
+        options = {"env_steps": self.env_steps} if self.config.teacher else {}
+        fragments: list[Fragment] = self.sample_batch(self.config.total_train_batch_size, **options)
         check_rows(self.metrics, self.config.env)
         return_moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
         moments = {"return_moments": functools.reduce(Moments.merged, return_moments)} if return_moments else {}
@@ -145,7 +149,16 @@ class ArrayPPO(ArraySampling, StockPPO):
 class TensorPPO(TensorSampling, StockPPO):
     """Runs PPO with learners that each step their own copies of a tensor env."""
 
+    config: TensorPPOConfig  # type: ignore[assignment]
+
     @classmethod
     def get_default_config(cls) -> TensorPPOConfig:
         """Return a new config for this algorithm."""
         return TensorPPOConfig(cls)
+
+    def training_step(self) -> None:
+        """Tell any teacher how far the run is, and then sample and train."""
+        env_steps = self.env_steps
+        if self.config.teacher:
+            self.ask_learners(lambda learner: learner.env_runner.reach(env_steps))
+        super().training_step()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runsleuth.models.distributions import log_barrier, log_probability_and_entropy
+from runsleuth.models.imitation import TEACHER_ACTIONS, TEACHER_WEIGHTS, imitation_loss
 
 PPO_LOSS_NAMES = ("total_loss", "policy_loss", "vf_loss", "entropy")
 
@@ -144,8 +145,11 @@ def ppo_losses(
     """
     terms = policy_terms(inputs, batch, coefficients, counts)
     means = mean_losses(*row_losses(terms, values, batch, coefficients), terms.entropy)
+    total = means[0]
+    if TEACHER_ACTIONS in batch:  # The runners report this term, so it is not among the means.
+        total = total + (batch[TEACHER_WEIGHTS] * imitation_loss(inputs, batch[TEACHER_ACTIONS], counts)).mean()
     log_ratios = terms.log_ratios.detach()
-    return PPOLosses(total=means[0], means=means.detach(), log_ratios=log_ratios, inputs=inputs.detach())
+    return PPOLosses(total=total, means=means.detach(), log_ratios=log_ratios, inputs=inputs.detach())
 
 
 def ratio_metrics(log_ratios: Tensor, clip: float, valid: Tensor | None = None) -> dict[str, Tensor]:

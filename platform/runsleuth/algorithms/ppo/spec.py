@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from runsleuth.algorithms import networks
 from runsleuth.algorithms.ppo.keys import ARRAY_PATH_KEYS, PPOExperiment
+from runsleuth.algorithms.ppo.teacher import teacher_config
 from runsleuth.algorithms.spec import AlgorithmSpec, BatchSpec, RLlibClasses, most_envs
 from runsleuth.errors import InputError
 from runsleuth.schema.data_source import EnvFacts
@@ -19,6 +20,7 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
     from runsleuth.algorithms.ppo.tensor_learner import TensorPPOLearner
     from runsleuth.runners.array_runner import ArrayEnvRunner
     from runsleuth.runners.stock_runner import StockEnvRunner
+    from runsleuth.runners.teaching import TaughtArrayRunner, TaughtTensorRunner
     from runsleuth.runners.tensor_runner import TensorEnvRunner
 
     classes = RLlibClasses(
@@ -31,7 +33,12 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
     if facts.stock_reason:
         return replace(classes, algorithm=StockPPO, runner=StockEnvRunner, learner=StockPPOLearner)
     if facts.returns_tensors:
-        return replace(classes, algorithm=TensorPPO, runner=TensorEnvRunner, learner=TensorPPOLearner)
+        classes = replace(classes, algorithm=TensorPPO, runner=TensorEnvRunner, learner=TensorPPOLearner)
+    if experiment.teacher:
+        runner = TaughtTensorRunner if facts.returns_tensors else TaughtArrayRunner
+        return replace(
+            classes, runner=runner, settings={"teacher": teacher_config(experiment, facts.observation_space)}
+        )
     return classes
 
 
@@ -66,6 +73,8 @@ def _check(experiment: Experiment, facts: EnvFacts) -> None:
     array_only = [f"training.{key}" for key in ARRAY_PATH_KEYS if key in changed]
     if isinstance(changed.get("clip_param"), list):
         array_only.append("a schedule for training.clip_param")
+    if experiment.teacher:
+        array_only.append("teacher")
     if facts.stock_reason and array_only:
         raise InputError(f"{array_only[0]} needs the array path, which is ruled out since {facts.stock_reason}")
     if experiment.overlaps and facts.returns_tensors:
@@ -82,5 +91,6 @@ SPEC = AlgorithmSpec(
     batch=_batch,
     check=_check,
     serves_memory=True,
+    serves_teacher=True,
     stock_reason=_stock_reason,
 )

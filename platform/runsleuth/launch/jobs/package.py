@@ -149,7 +149,7 @@ def _pack(
         for name, weights in weights_to_ship(trials or experiments, scratch / "init_from").items():
             manifest.links[name] = str(weights)
             selection.add(weights)
-            say(f"  for init_from, the weights of {Path(name).parent}")
+            say(f"  the weights of {Path(name).parent}")
         limit.check(selection)
     _write_package(scratch / PACKAGE, selection, texts, manifest)
     runsleuth_copy = scratch / RUNSLEUTH_FOLDER.name
