@@ -7,6 +7,7 @@ from gymnasium import Space
 
 from runsleuth.envs import spaces
 from runsleuth.envs.actions import ActionAdapter
+from runsleuth.envs.critic_only import CRITIC_ONLY, POLICY_KEY, policy_interface
 from runsleuth.envs.observations import ObservationAdapter
 from runsleuth.envs.resolver import Env
 
@@ -20,7 +21,7 @@ class SpaceAdapter:
     def __init__(self, interface: Mapping[str, Any]) -> None:
         counts = spaces.choice_counts(interface["action"])
         mask_size = sum(counts) if counts and interface["masked"] else None
-        self.observations = ObservationAdapter(interface["observation"], mask_size)
+        self.observations = ObservationAdapter(interface["observation"], mask_size, interface.get(POLICY_KEY))
         self.actions = ActionAdapter(interface["action"])
 
 
@@ -62,7 +63,15 @@ def completed(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> Interfa
 
 
 def first_difference(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> str | None:
-    """Describe the first way in which an env differs from the one trained on. None means that it fits."""
+    """Describe the first way in which an env differs from the one trained on. None means that it fits.
+
+    Keys that only the critic sees are not compared. They are those of training, unless `offered` lists its own.
+    """
+    offered = policy_interface({CRITIC_ONLY: trained.get(CRITIC_ONLY), **offered})
+    trained = policy_interface(trained)
+    del offered[CRITIC_ONLY]
+    if not (trained.get(POLICY_KEY) and offered.get(POLICY_KEY)):  # One side may give that key's value alone.
+        offered.pop(POLICY_KEY, None)
     # A mask outside the observation is found only by stepping the env, and the same weights work with or without it.
     offered = with_offered_mask(offered, False)
     trained = completed(with_offered_mask(trained, False), offered)
