@@ -37,16 +37,20 @@ class NumpyActor:
     def __init__(self, module: ActorCritic) -> None:
         self._policy = NumpyDense(module.policy)
         self._log_std = None if module.log_std is None else module.log_std.detach().numpy()
+        split = module.split
+        self._order = np.r_[*split.policy_entries, *split.critic_entries] if split.critic else None
+        self._policy_width = module.policy_width
         self._mean = None
         moments = module.observation_moments
         if moments is not None:
-            self._mean = moments.mean.float().numpy()
-            self._scale = (moments.variance + VARIANCE_FLOOR).rsqrt().float().numpy()
+            sides = [moments] if moments.critic is None else [moments, moments.critic]
+            self._mean = torch.cat([side.mean for side in sides]).float().numpy()
+            self._scale = torch.cat([side.variance + VARIANCE_FLOOR for side in sides]).rsqrt().float().numpy()
 
     @staticmethod
     def of(module: PolicyModule, envs: int) -> "NumpyActor | None":
         """Return the actor, or None if the module or the number of envs needs torch."""
-        if type(module) is not ActorCritic or module.encoder is not None or module.policy_memory is not None:
+        if type(module) is not ActorCritic or not module.is_dense:
             return None
         return NumpyActor(module) if envs <= MAX_NUMPY_ENVS and not module.counts else None
 
@@ -54,9 +58,11 @@ class NumpyActor:
         """Sample an action for each env."""
         rows = len(batch.observations)
         features = batch.observations.reshape(rows, -1).astype(np.float32, copy=False)
+        if self._order is not None:
+            features = features.take(self._order, axis=1)
         if self._mean is not None:
             features = ((features - self._mean) * self._scale).clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
-        inputs = self._policy(features)
+        inputs = self._policy(features[:, : self._policy_width])
 
         if self._log_std is not None:
             actions = inputs + np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)
