@@ -38,18 +38,18 @@ class CudaGraphs:
         A graph repeats the kernels of one call. So `step` must never wait for the device or read from the host, and
         whatever changes between calls must be an input, or a tensor that is changed in place.
         """
-        graphs: dict[int, _Graph] = {}
+        graphs: dict[tuple[int, int], _Graph] = {}
 
         def replay(inputs: Tensors) -> Tensors:
             if not self._is_warm:
                 return self._warm_up(step, inputs)
             columns = list(inputs.values())
-            rows = len(columns[0])
-            if rows not in graphs:
+            size = (len(columns[0]), len(columns))  # A teacher's columns end during a run.
+            if size not in graphs:
                 if len(graphs) * sum(column.nbytes for column in columns) > MAX_INPUT_BYTES:
                     graphs.clear()
-                graphs[rows] = self._capture(step, inputs)
-            captured = graphs[rows]
+                graphs[size] = self._capture(step, inputs)
+            captured = graphs[size]
             copy_each(captured.inputs, columns)
             captured.graph.replay()
             return {name: output.clone() for name, output in captured.outputs.items()}

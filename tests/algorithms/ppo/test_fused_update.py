@@ -17,6 +17,7 @@ from runsleuth.algorithms.ppo.fused_update import FusedPPO, StepSettings
 from runsleuth.algorithms.ppo.loss import PPOCoefficients, ppo_losses
 from runsleuth.models import distributions
 from runsleuth.models.dense import Dense
+from runsleuth.models.imitation import TEACHER_ACTIONS, TEACHER_WEIGHTS
 from runsleuth.models.statistics import standardized
 
 FEATURES = 5
@@ -100,6 +101,20 @@ def test_the_gradient_and_the_clips_statistics_are_autograds(kind, hidden, activ
     with mock.patch.object(stacked, "MAX_PADDED_OUTPUTS", most_padded):
         found, expected, _ = gradients_both_ways(networks, *networks.sample(rows), coefficients, limit)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("limit", [0.3, math.inf])
+def test_so_are_they_with_a_teacher(kind, limit):
+    torch.manual_seed(0)
+    networks = Networks(kind, [7], "tanh")
+    features, batch = networks.sample(33)
+    taught = {TEACHER_ACTIONS: networks.sample(33)[1]["actions"], TEACHER_WEIGHTS: torch.rand(33).round() * 2}
+    coefficients = PPOCoefficients(0.2, 1.5, 0.7, 0.1)
+    found, expected, _ = gradients_both_ways(networks, features, batch | taught, coefficients, limit)
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+    untaught, _, _ = gradients_both_ways(networks, features, batch, coefficients, limit)
+    assert not all(map(torch.allclose, found, untaught))
 
 
 @pytest.mark.parametrize("kind", KINDS)

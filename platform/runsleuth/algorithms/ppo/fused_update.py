@@ -20,6 +20,7 @@ from runsleuth.algorithms.ppo.stacked_networks import StackedNetworks
 from runsleuth.learners.cuda_graphs import CudaGraphs, Step
 from runsleuth.learners.flat_adamw import adam_state, clip_divisor
 from runsleuth.models.dense import Dense
+from runsleuth.models.imitation import TEACHER_ACTIONS, imitation_adjoint
 from runsleuth.models.statistics import standardized
 from runsleuth.torch_private import adamw_settings, adamw_steps, copy_each
 
@@ -163,12 +164,17 @@ class FusedPPO:
         coefficients = settings.coefficients
         networks = self.networks
         outputs, values = networks.forward(features)
+        imitation = (
+            imitation_adjoint(outputs, networks.log_std, batch, self.counts) if TEACHER_ACTIONS in batch else None
+        )
         if networks.log_std is not None:
             adjoint, terms = loss_gradients.gaussian_adjoint(outputs, networks.log_std, batch, coefficients)
         elif self.counts:
             adjoint, terms = loss_gradients.multi_categorical_adjoint(outputs, batch, coefficients, self.counts)
         else:
             adjoint, terms = loss_gradients.categorical_adjoint(outputs, batch, coefficients)
+        if imitation is not None:
+            adjoint = imitation.add_(adjoint)
         adjoint = clip_unpadded_rows(adjoint.T, settings.adjoint_limit, settings.adjoint_stats).T
         if networks.log_std is not None:
             adjoint, log_std_adjoint = adjoint.chunk(2)

@@ -15,6 +15,7 @@ from runsleuth.models import distributions
 from runsleuth.models.base import STATE, PolicyModule
 from runsleuth.runners import nonfinite
 from runsleuth.runners.fragments import STARTS, TargetEstimator, Transitions, sequence_order
+from runsleuth.runners.teaching import TaughtRunner
 from runsleuth.runners.tensor_runner import Observed, TensorRollout
 
 
@@ -79,6 +80,9 @@ class TensorPPOLearner(TensorEnvLearner, ArrayPPOLearner):
         columns[Columns.OBS] = rollout.observations.flatten(0, 1)
         if rollout.masks is not None:
             columns[MASK] = rollout.masks.flatten(0, 1)
+        if isinstance(self.env_runner, TaughtRunner):
+            inputs = torch.cat(policy.inputs)
+            columns |= self.env_runner.teacher_columns(columns[Columns.OBS], columns.get(MASK), inputs, transitions)
         kept_rows = nonfinite.report_fates(
             self.env_runner.metrics, rollout.live, finite, rollout.rewards, rollout.nonfinite | rollout.next_nonfinite
         )
