@@ -27,18 +27,18 @@ KINDS = ["categorical", "masked", "several", "several, masked", "gaussian"]
 
 
 class Networks(nn.Module):
-    def __init__(self, kind, hidden, activation):
+    def __init__(self, kind, hidden, activation, policy_features=FEATURES):
         super().__init__()
         self.kind = kind
         self.counts = COUNTS if "several" in kind else []
-        self.policy = Dense([FEATURES, *hidden, OUTPUTS], activation, last_gain=1)
+        self.policy = Dense([policy_features, *hidden, OUTPUTS], activation, last_gain=1)
         self.value = Dense([FEATURES, *hidden, 1], activation, last_gain=1)
         self.log_std = nn.Parameter(torch.zeros(OUTPUTS)) if kind == "gaussian" else None
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.3)
 
     def inputs(self, features, batch):
-        outputs = self.policy(features)
+        outputs = self.policy(features[:, : self.policy[0].in_features])
         if self.log_std is not None:
             return torch.cat([outputs, self.log_std.expand_as(outputs)], dim=1)
         return distributions.masked(outputs, batch["action_mask"]) if "action_mask" in batch else outputs
@@ -128,7 +128,7 @@ def test_a_minibatch_that_is_taken_in_uneven_blocks_trains_as_a_whole_one(kind, 
         features, batch = networks.sample(33)
         with fused.updating():
             record = fused.epoch(features, batch, 1, settings)
-        return set(fused.networks._buffers), (networks.state_dict(), record, settings.adjoint_stats.metrics())
+        return set(fused.networks._passes), (networks.state_dict(), record, settings.adjoint_stats.metrics())
 
     _, expected = trained()
     monkeypatch.setattr(fused_update, "CACHED_BYTES", 10 * 128)
@@ -152,10 +152,13 @@ def test_a_huge_row_is_clipped_and_one_that_overflows_is_dropped(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("grad_clip", [None, 0.3])
-def test_fused_epochs_and_torchs_optimizer_can_take_turns(kind, grad_clip):
+@pytest.mark.parametrize(
+    ("grad_clip", "hidden", "policy_features"),
+    [(None, [8, 6], FEATURES), (0.3, [8, 6], FEATURES), (0.3, [8, 8, 8], 2), (0.3, [], 2)],
+)
+def test_fused_epochs_and_torchs_optimizer_can_take_turns(kind, grad_clip, hidden, policy_features):
     torch.manual_seed(0)
-    ours = Networks(kind, [8, 6], "tanh")
+    ours = Networks(kind, hidden, "tanh", policy_features)
     plain = copy.deepcopy(ours)
     features, batch = ours.sample(50)
     options = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.3, "fused": True}

@@ -180,4 +180,4 @@ class FusedPPO:
             adjoint, log_std_adjoint = adjoint.chunk(2)
             torch.mean(log_std_adjoint, dim=1, keepdim=True, out=networks.log_std_gradient)
         networks.backward(adjoint, loss_gradients.value_adjoint(values, batch, coefficients))
-        return terms, values
+        return terms, values.clone()

@@ -99,7 +99,7 @@ class ArrayPPOLearner(StockPPOLearner):
     def _new_fused_update(self) -> FusedPPO | None:
         """Return the fused update, or None unless the networks, the loss and the optimizer are the built-in ones."""
         network = self.network
-        if type(network) is not ActorCritic or not network.is_dense or network.split.critic:
+        if type(network) is not ActorCritic or not network.is_dense:
             return None
         if any(getattr(type(self), name) is not getattr(ArrayPPOLearner, name) for name in METHODS_BYPASSED_BY_FUSION):
             return None

@@ -5,7 +5,8 @@ The two have the same hidden widths, so each hidden layer of both is one batched
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,19 +30,25 @@ class Layer(NamedTuple):
     bias_gradient: Tensor
 
 
-class _Buffers(NamedTuple):
-    """Preallocated tensors for one batch size. Allocating them on each pass would cause page faults."""
+class _Passes(NamedTuple):
+    """The operations for one number of rows, bound to preallocated tensors.
 
-    outputs: list[Tensor]  # of each hidden layer
-    adjoints: list[Tensor]  # of those outputs
-    head_adjoints: list[Tensor]
+    Allocating those on each pass would cause page faults, and making their views would take as long as a small product.
+    """
+
+    features: Tensor  # [rows, features], which `forward` reads
+    forward: list[Callable[[], object]]
+    outputs: tuple[Tensor, Tensor]  # the policy's, [outputs, rows], and the values, [rows]
+    adjoints: tuple[Tensor, Tensor]  # of those, which `backward` reads
+    backward: list[Callable[[], object]]
 
 
 class StackedNetworks:
     """Holds a flat working copy of both networks' weights, with a flat gradient. The modules are never changed.
 
     `parameters` lists the modules' own tensors, and `split` cuts a flat tensor into views that match them.
-    `log_std` is [dimensions] for Gaussian actions, and otherwise None.
+    `log_std` is [dimensions] for Gaussian actions, and otherwise None. The policy may read only the leading features,
+    and its weights for the others are then held at zero.
     """
 
     def __init__(self, policy: Dense, value: Dense, log_std: Tensor | None) -> None:
@@ -50,12 +57,12 @@ class StackedNetworks:
         self._shapes: list[tuple[int, ...]] = []
         for policy_layer, value_layer in zip(policy.linears[:-1], value.linears[:-1], strict=True):
             self.parameters += [policy_layer.weight, value_layer.weight, policy_layer.bias, value_layer.bias]
-            outputs, inputs = policy_layer.weight.shape
+            outputs, inputs = value_layer.weight.shape
             self._shapes += [(NETWORKS, inputs, outputs), (NETWORKS, 1, outputs)]
 
         policy_layer, value_layer = policy.linears[-1], value.linears[-1]
         self.parameters += [policy_layer.weight, policy_layer.bias, value_layer.weight, value_layer.bias]
-        outputs, inputs = policy_layer.weight.shape
+        outputs, inputs = policy_layer.out_features, value_layer.in_features
         head_sizes = [(NETWORKS, outputs)] if outputs <= MAX_PADDED_OUTPUTS else [(1, outputs), (1, 1)]
         for networks, size in head_sizes:
             self._shapes += [(networks, size, inputs), (networks, size, 1)]
@@ -74,9 +81,11 @@ class StackedNetworks:
         self.hidden = layers[:depth]
         self.heads = layers[depth:]  # one for both networks, or one for each
         hidden_units = NETWORKS * sum(layer.bias.shape[-1] for layer in self.hidden)
-        self.bytes_per_row = 2 * hidden_units * self.weights.itemsize  # of the outputs and their adjoints
-        self._buffers: dict[int, _Buffers] = {}  # by the number of rows
-        self._layer_inputs: list[Tensor] = []  # of the latest forward pass
+        self.bytes_per_row = 2 * hidden_units * self.weights.itemsize  # at most, of the outputs and their adjoints
+        self._features = value.linears[0].in_features
+        first_gradient = layers[0].weight_gradient[0]
+        self._unread_gradient = (first_gradient if self.hidden else first_gradient.T)[policy.linears[0].in_features :]
+        self._passes: dict[int, _Passes] = {}  # by the number of rows
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return views of a flat tensor, [all weights], in the order and the shapes of `parameters`."""
@@ -88,25 +97,26 @@ class StackedNetworks:
         parts += [view[0] for view in heads[:2]]  # the policy's weight and bias
         parts += [view[-1, :1] for view in heads[-2:]]  # the value's
         parts += views[after_heads:]
+        parts[0] = parts[0][:, : self.parameters[0].shape[1]]
         return [part.view_as(parameter) for part, parameter in zip(parts, self.parameters, strict=True)]
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the policy's outputs as [outputs, rows], and the values as [rows]. `features` is [rows, features]."""
-        inputs = features.expand(NETWORKS, -1, -1)
-        self._layer_inputs = [inputs]
+        """Return the policy's outputs as [outputs, rows], and the values as [rows]. `features` is [rows, features].
+
+        The next pass overwrites both.
+        """
+        rows = len(features)
         if features.is_cuda:  # Allocation is cheap there, and a CUDA graph must own all the memory that it writes.
-            self._buffers.clear()
-        for layer, outputs in zip(self.hidden, self._buffers_for(features.shape[0]).outputs, strict=True):
-            if self.activation == "tanh":
-                inputs = tanh_of_half_(torch.baddbmm(layer.bias, inputs, layer.weight, beta=2, alpha=2, out=outputs))
-            else:
-                inputs = torch.baddbmm(layer.bias, inputs, layer.weight, out=outputs).relu_()
-            self._layer_inputs.append(inputs)
-        head_outputs = [
-            torch.baddbmm(head.bias, head.weight, head_inputs)
-            for head, head_inputs in zip(self.heads, self._for_each_head(inputs.mT), strict=True)
-        ]
-        return head_outputs[0][0], head_outputs[-1][-1, 0]
+            self._passes.clear()
+        if rows not in self._passes:
+            # The minibatches of one update differ by a row at most.
+            self._passes = {size: kept for size, kept in self._passes.items() if abs(size - rows) == 1}
+            self._passes[rows] = self._new_passes(rows)
+        passes = self._passes[rows]
+        passes.features.copy_(features)
+        for operation in passes.forward:
+            operation()
+        return passes.outputs
 
     def backward(self, policy_adjoint: Tensor, value_adjoint: Tensor) -> None:
         """Write the gradient of the mean loss, from the per-sample adjoints of the latest `forward`'s outputs.
@@ -115,41 +125,55 @@ class StackedNetworks:
             policy_adjoint: [outputs, rows].
             value_adjoint: [rows].
         """
-        rows = value_adjoint.shape[0]
-        buffers = self._buffers_for(rows)
-        torch.div(policy_adjoint, rows, out=buffers.head_adjoints[0][0])
-        torch.div(value_adjoint, rows, out=buffers.head_adjoints[-1][-1, 0])
-        head_inputs = self._for_each_head(self._layer_inputs[-1])
-        for index, (head, adjoint) in enumerate(zip(self.heads, buffers.head_adjoints, strict=True)):
-            torch.bmm(adjoint, head_inputs[index], out=head.weight_gradient)
-            torch.sum(adjoint, dim=2, keepdim=True, out=head.bias_gradient)
-            if self.hidden:
-                torch.bmm(adjoint.mT, head.weight, out=self._for_each_head(buffers.adjoints[-1])[index])
+        rows = len(value_adjoint)
+        passes = self._passes[rows]
+        torch.div(policy_adjoint, rows, out=passes.adjoints[0])
+        torch.div(value_adjoint, rows, out=passes.adjoints[1])
+        for operation in passes.backward:
+            operation()
 
-        for depth in reversed(range(len(self.hidden))):
-            layer = self.hidden[depth]
-            adjoint = buffers.adjoints[depth]
-            activation_adjoint(adjoint, buffers.outputs[depth], self.activation)
-            torch.bmm(self._layer_inputs[depth].mT, adjoint, out=layer.weight_gradient)
-            torch.sum(adjoint, dim=1, keepdim=True, out=layer.bias_gradient)
-            if depth > 0:
-                torch.bmm(adjoint, layer.weight.mT, out=buffers.adjoints[depth - 1])
-
-    def _for_each_head(self, stacked: Tensor) -> Sequence[Tensor]:
-        """Split a [networks, ...] tensor into the part that each head reads."""
-        return [stacked] if len(self.heads) == 1 else stacked.chunk(NETWORKS)
-
-    def _buffers_for(self, rows: int) -> _Buffers:
-        if rows not in self._buffers:
-            # The minibatches of one update differ by a row at most.
-            self._buffers = {size: kept for size, kept in self._buffers.items() if abs(size - rows) == 1}
-            shapes = [(NETWORKS, rows, layer.weight.shape[2]) for layer in self.hidden]
-            self._buffers[rows] = _Buffers(
-                outputs=[self.weights.new_empty(shape) for shape in shapes],
-                adjoints=[self.weights.new_empty(shape) for shape in shapes],
-                head_adjoints=[self.weights.new_zeros((*head.weight.shape[:2], rows)) for head in self.heads],
+    def _new_passes(self, rows: int) -> _Passes:
+        features = self.weights.new_empty(rows, self._features)
+        activations = [features.expand(NETWORKS, -1, -1)]  # the inputs of each layer
+        forward: list[Callable[[], object]] = []
+        scale, activate = (2, tanh_of_half_) if self.activation == "tanh" else (1, torch.relu_)
+        for layer in self.hidden:
+            inputs, outputs = activations[-1], features.new_empty(NETWORKS, rows, layer.bias.shape[2])
+            forward.append(
+                partial(torch.baddbmm, layer.bias, inputs, layer.weight, beta=scale, alpha=scale, out=outputs)
             )
-        return self._buffers[rows]
+            forward.append(partial(activate, outputs))
+            activations.append(outputs)
+
+        backward: list[Callable[[], object]] = []
+        head_outputs = [features.new_empty(*head.bias.shape[:2], rows) for head in self.heads]
+        head_adjoints = [torch.zeros_like(outputs) for outputs in head_outputs]
+        adjoint = torch.empty_like(activations[-1])
+        for index, head in enumerate(self.heads):
+            inputs, input_adjoint = (each.chunk(len(self.heads))[index] for each in (activations[-1], adjoint))
+            forward.append(partial(torch.baddbmm, head.bias, head.weight, inputs.mT, out=head_outputs[index]))
+            backward.append(partial(torch.bmm, head_adjoints[index], inputs, out=head.weight_gradient))
+            backward.append(partial(torch.sum, head_adjoints[index], dim=2, keepdim=True, out=head.bias_gradient))
+            if self.hidden:
+                backward.append(partial(torch.bmm, head_adjoints[index].mT, head.weight, out=input_adjoint))
+
+        for depth, layer in reversed(list(enumerate(self.hidden))):
+            inputs, outputs = activations[depth : depth + 2]
+            backward.append(partial(activation_adjoint, adjoint, outputs, self.activation))
+            backward.append(partial(torch.bmm, inputs.mT, adjoint, out=layer.weight_gradient))
+            backward.append(partial(torch.sum, adjoint, dim=1, keepdim=True, out=layer.bias_gradient))
+            if depth > 0:  # The outputs are no longer needed, and are in the cache.
+                input_adjoint = outputs if outputs.shape == inputs.shape else torch.empty_like(inputs)
+                backward.append(partial(torch.bmm, adjoint, layer.weight.mT, out=input_adjoint))
+                adjoint = input_adjoint
+        if self._unread_gradient.numel():
+            backward.append(self._unread_gradient.zero_)
+        return _Passes(features, forward, _policy_and_value(head_outputs), _policy_and_value(head_adjoints), backward)
+
+
+def _policy_and_value(heads: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Return views of [outputs, rows] and [rows], from each head's [networks, outputs, rows]."""
+    return heads[0][0], heads[-1][-1, 0]
 
 
 def _views(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
