@@ -85,7 +85,7 @@ class RslRlClock:
         self.shown = torch.zeros(num_envs, 1)
 
     def get_observations(self):
-        return {"policy": self.shown.copy_(self.episode_length_buf[:, None]), "critic": torch.ones(self.num_envs, 5)}
+        return {"policy": self.shown.copy_(self.episode_length_buf[:, None]), "other": torch.ones(self.num_envs, 5)}
 
     def step(self, actions):
         self.episode_length_buf += 1

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from runsleuth.agents.exported import FOR_TRAINING_ONLY
 from runsleuth.agents.trained import TrainedAgent
 from runsleuth.envs.adapter import SpaceAdapter, describe_interface, first_difference
+from runsleuth.envs.critic_only import CRITIC_ONLY, policy_interface, policy_space
 from runsleuth.envs.resolver import make_env
 from runsleuth.errors import InputError
 from runsleuth.models.architecture import has_user_encoder, has_user_network, stored_image_keys
@@ -47,23 +48,26 @@ def _users_network(trained: TrainedAgent) -> dict[str, Any]:
         if difference:
             raise InputError(f'env "{stored_env["id"]}" has changed since training: {difference}')
         parts = {key: experiment["model"][key] for key in ("encoder", "module")}
-        return parts | {"env_observation_space": env.observation_space}
+        critic_only = trained.description.get(CRITIC_ONLY, ())
+        return parts | {"env_observation_space": policy_space(env.observation_space, critic_only)}
 
 
 def stored_module(trained: TrainedAgent) -> "PolicyModule":
-    """Return the agent's module in evaluation mode, without its critic. Only a user's network needs the env."""
+    """Return the agent's module for `policy_interface`, in evaluation mode. Only a user's network needs the env."""
     from runsleuth.models.actor_critic import ActorCritic  # Imported late, since torch and Ray load slowly.
     from runsleuth.models.user_module import UserModule
 
-    config = trained.description | {
+    interface = policy_interface(trained.description)
+    config = interface | {
+        CRITIC_ONLY: [],
         "hidden": trained.hidden,
         "critic": False,
         "normalize_observations": "observation_moments.mean" in trained.weights,
-        **stored_image_keys(trained.description["observation"], trained.weights),
+        **stored_image_keys(interface["observation"], trained.weights),
     }
     if has_user_network(config) and "env_observation_space" not in config:
         config |= _users_network(trained)
-    adapter = SpaceAdapter(trained.description)
+    adapter = SpaceAdapter(interface)
     module_class = UserModule if config.get("module") else ActorCritic
     module = module_class(
         observation_space=adapter.observations.space, action_space=adapter.actions.space, model_config=config

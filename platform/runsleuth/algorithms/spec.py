@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from runsleuth.algorithms.memory import Sizes, weight_sizes
 from runsleuth.learners.clip_limits import auto_limit
@@ -76,6 +76,7 @@ class AlgorithmSpec:
         stock_reason: says why it must leave the array path for RLlib's own runner, or gives None.
         auto_clip: gives the limit that `adjoint_clip: auto` stands for, or `auto` if its learner sets one as it trains.
         has_critic: whether its module also estimates values.
+        critic_only: what `model.critic_only` may name: nothing, vectors, or also images, whose CNN it must train.
         serves_memory: whether it can train a module that carries a state from step to step.
         serves_teacher: whether it can imitate a `teacher`.
         always_needs_ray: whether it uses a Ray cluster even with no remote worker.
@@ -91,6 +92,7 @@ class AlgorithmSpec:
     stock_reason: Callable[[Experiment, EnvFacts], str | None] = lambda experiment, facts: None
     auto_clip: Callable[[EnvFacts], float | str] = lambda facts: auto_limit(facts.action_space)
     has_critic: bool = True
+    critic_only: Literal["nothing", "vectors", "images"] = "vectors"
     serves_memory: bool = False
     serves_teacher: bool = False
     always_needs_ray: bool = False

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from runsleuth.algorithms import networks
 from runsleuth.algorithms.registry import algorithm_of
+from runsleuth.envs.critic_only import CRITIC_ONLY, ObservationSplit
+from runsleuth.envs.layout import images_in
 from runsleuth.errors import InputError
 from runsleuth.experiment.env_survey import ENV
 from runsleuth.models.architecture import has_user_network
@@ -15,6 +17,18 @@ from runsleuth.schema.experiment import Experiment
 def source_of(experiment: Experiment) -> Source:
     """Return the kind of data that the experiment learns from."""
     return algorithm_of(experiment).source or ENV
+
+
+def _with_critic_only(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
+    """Put in the interface the keys that only the critic sees: the experiment's, and any that the env names."""
+    algorithm = algorithm_of(experiment)
+    if experiment.model.critic_only and algorithm.critic_only == "nothing":
+        raise InputError(f"model.critic_only needs a critic beside the policy, and {experiment.algorithm} has none")
+    keys = sorted({*experiment.model.critic_only, *facts.native_metadata.get(CRITIC_ONLY, ())})
+    critic = ObservationSplit.of(facts.interface["observation"], keys).critic
+    if critic and images_in(critic) and algorithm.has_critic and algorithm.critic_only != "images":
+        raise InputError(f"model.critic_only has an image, and {experiment.algorithm} trains no CNN for it. Use ppo.")
+    return replace(facts, interface=facts.interface | {CRITIC_ONLY: keys})
 
 
 def _with_network_checked(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
@@ -59,7 +73,7 @@ def preflight(experiment: Experiment, evaluation_base: EvaluationBase = None, en
             f'and env "{facts.subject}" has {facts.action_space} ones'
         )
     if experiment.env:
-        facts = _with_network_checked(experiment, facts)
+        facts = _with_network_checked(experiment, _with_critic_only(experiment, facts))
     facts = replace(facts, stock_reason=algorithm.stock_reason(experiment, facts))
     if experiment.callbacks:
         _check_callbacks(experiment, facts)

@@ -8,6 +8,7 @@ from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.onnx.ports import Ports
 from runsleuth.agents.stored_module import network_name, stored_module
 from runsleuth.agents.trained import TrainedAgent, open_for_command
+from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.parts import blaming
 from runsleuth.errors import InputError, require_extra
 from runsleuth.files import make_writable_folder
@@ -28,7 +29,7 @@ def _onnx_graph_of(trained: TrainedAgent, purpose: str) -> bytes:
 
     module = stored_module(trained)
     with blaming(f"{network_name(trained.description)} cannot be exported to ONNX"):
-        return onnx_graph(module, trained.description)
+        return onnx_graph(module, policy_interface(trained.description))
 
 
 def _redacted_description(description: Mapping[str, Any]) -> dict[str, Any]:

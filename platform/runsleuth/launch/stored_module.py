@@ -4,6 +4,7 @@ from runsleuth.agents.stored_module import network_name, stored_module, weight_d
 from runsleuth.agents.trained import TrainedAgent
 from runsleuth.algorithms.networks import new_module
 from runsleuth.envs.adapter import describe_interface, first_difference
+from runsleuth.envs.critic_only import CRITIC_ONLY, policy_interface
 from runsleuth.envs.offer import Agent
 from runsleuth.envs.resolver import Env
 from runsleuth.errors import InputError
@@ -32,7 +33,8 @@ def check_same_interface(facts: EnvFacts, checkpoint: Checkpoint) -> None:
         )
         difference = None if before == now else f"the numbers of features were {before} in training and are {now} here"
     else:
-        difference = first_difference(checkpoint.policy, facts.interface)
+        whole: dict[str, Any] = {CRITIC_ONLY: []}  # The critic's keys must fit as well.
+        difference = first_difference(checkpoint.policy | whole, facts.interface | whole)
     if difference:
         raise InputError(f"cannot resume, since the stored weights no longer fit {facts.subject}: {difference}")
 
@@ -56,4 +58,4 @@ class AgentBuilder:
         difference = first_difference(self._trained.description, describe_interface(env))
         if difference:
             raise InputError(f"the agent does not fit this env: {difference}")
-        return ModuleAgent(self._module, self._trained.description)
+        return ModuleAgent(self._module, policy_interface(self._trained.description))

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from runsleuth.agents.exported import GRAPH_FILE, ranks_slates
+from runsleuth.agents.exported import FOR_TRAINING_ONLY, GRAPH_FILE, ranks_slates
 from runsleuth.agents.stored_module import network_name, weight_difference
 from runsleuth.agents.trained import SHIPPED_WEIGHTS, TrainedAgent, is_stored, open_source
 from runsleuth.algorithms.networks import new_module
 from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.envs.adapter import first_difference
+from runsleuth.envs.critic_only import CRITIC_ONLY, policy_interface
 from runsleuth.envs.layout import images_in
 from runsleuth.errors import InputError
 from runsleuth.experiment.preflight import preflight
@@ -144,6 +145,9 @@ def _difference(source: TrainedAgent, experiment: Experiment, facts: EnvFacts) -
     if source.description.get("squashed") != experiment.model.implied.get("squashed"):
         return "only sac squashes its actions, so its weights and those of another algorithm mean different things"
     difference = first_difference(source.description, facts.interface) or _setting_difference(source, experiment)
+    before, now = source.description.get(CRITIC_ONLY, []), facts.interface[CRITIC_ONLY]
+    if difference and before != now and source.description["observation"] == facts.interface["observation"]:
+        return f"model.critic_only was {before} in training and is {now} here"
     model = experiment.model.model_dump()
     if difference or not has_user_network(model):
         return difference
@@ -151,11 +155,13 @@ def _difference(source: TrainedAgent, experiment: Experiment, facts: EnvFacts) -
     return difference and f"{network_name(model)} has other layers: {difference}"
 
 
-def _note(name: Location, source: TrainedAgent, experiment: Experiment) -> str:
+def _note(name: Location, source: TrainedAgent, experiment: Experiment, has_other_inputs: bool) -> str:
     note = f"Starting from the weights of {name}."
     needs_built_in_critic = algorithm_of(experiment).has_critic and not experiment.model.module
     if needs_built_in_critic and not _has_critic(source):
-        return f"{note} It has no value network, so that starts afresh."
+        return (
+            f"{note} It has no value network{' for these inputs' if has_other_inputs else ''}, so that starts afresh."
+        )
     return note
 
 
@@ -168,17 +174,23 @@ def warm_start(experiment: Experiment, facts: EnvFacts) -> WarmStart | None:
     with _errors_prefixed():
         source = open_source(experiment.init_from)
     name = Location(experiment.init_from)
+    has_other_inputs = any(
+        source.description.get(key, []) != facts.interface[key] for key in ("observation", CRITIC_ONLY)
+    )
+    if has_other_inputs:  # The policy may fit all the same, and the critic cannot.
+        policy = {key: value for key, value in source.weights.items() if not key.startswith(FOR_TRAINING_ONLY)}
+        source = replace(source, weights=policy)
     difference = _difference(source, experiment, facts)
     if difference:
         raise InputError(f"init_from {name} does not fit this experiment: {difference}")
-    note = _note(name, source, experiment)
+    note = _note(name, source, experiment, has_other_inputs)
     if _reads_images_as_vectors(source, experiment, facts):
         note += " Like it, this run reads images in its observations as vectors."
     return WarmStart(source.description, source.weights, note)
 
 
 def _reads_images_as_vectors(source: TrainedAgent, experiment: Experiment, facts: EnvFacts) -> bool:
-    observation = facts.interface["observation"]
+    observation = policy_interface(facts.interface)["observation"]
     is_built_in = not has_user_network(experiment.model.model_dump())
     return is_built_in and len(stored_images(observation, source.weights)) < len(images_in(observation))
 

@@ -21,6 +21,7 @@ ADDED_KEYS: dict[str, Any] = {
     "model.memory": None,
     "model.memory_size": 128,
     "model.module": None,
+    "model.critic_only": [],
     "model.log_std_init": 0.0,
     "model.initialization": "orthogonal",
     "training.target_kl": None,

@@ -31,6 +31,7 @@ class Model(Section):
     memory: Literal["lstm", "gru"] | None = None
     memory_size: Count = 128
     module: Part | None = None
+    critic_only: list[str] = []
 
     @property
     def implied(self) -> dict[str, Any]:

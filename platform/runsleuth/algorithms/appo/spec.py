@@ -41,4 +41,4 @@ def _batch(experiment: Experiment, facts: EnvFacts) -> BatchSpec:
 
 
 # APPO passes even local samples through Ray's object store.
-SPEC = AlgorithmSpec(keys=APPOExperiment, parts=_classes, batch=_batch, always_needs_ray=True)
+SPEC = AlgorithmSpec(keys=APPOExperiment, parts=_classes, batch=_batch, critic_only="images", always_needs_ray=True)

@@ -29,4 +29,5 @@ SPEC = AlgorithmSpec(
     sizes=replay.sizes,
     action_spaces=("Discrete",),
     has_critic=False,
+    critic_only="nothing",
 )

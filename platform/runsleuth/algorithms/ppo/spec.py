@@ -90,6 +90,7 @@ SPEC = AlgorithmSpec(
     parts=_classes,
     batch=_batch,
     check=_check,
+    critic_only="images",
     serves_memory=True,
     serves_teacher=True,
     stock_reason=_stock_reason,

@@ -52,5 +52,6 @@ SPEC = AlgorithmSpec(
     batch=_batch,
     action_spaces=("Discrete", "Box"),
     has_critic=False,
+    critic_only="nothing",
     check=_check,
 )
