@@ -33,7 +33,7 @@ def check_same_interface(facts: EnvFacts, checkpoint: Checkpoint) -> None:
         )
         difference = None if before == now else f"the numbers of features were {before} in training and are {now} here"
     else:
-        whole: dict[str, Any] = {CRITIC_ONLY: []}  # The critic's keys must fit as well.
+        whole: dict[str, list[str]] = {CRITIC_ONLY: []}  # The critic's keys must fit as well.
         difference = first_difference(checkpoint.policy | whole, facts.interface | whole)
     if difference:
         raise InputError(f"cannot resume, since the stored weights no longer fit {facts.subject}: {difference}")
