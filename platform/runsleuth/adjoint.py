@@ -180,23 +180,24 @@ def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sam
         return None
     rows = gradient.flatten(1)
     limit = max_norm / per_sample if max_norm else math.inf
-    norms = (rows * rows).sum(dim=1).sqrt_()  # `vector_norm` takes ten times as long on a transposed matrix.
-    largest = norms.max().item()
+    squares = (rows * rows).sum(dim=1)  # `vector_norm` takes ten times as long on a transposed matrix.
+    largest = math.sqrt(squares.max().item())
     # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
     if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
         return None
 
-    clipped = int((norms > limit).count_nonzero()) if largest > limit else 0
+    clipped = int((squares > limit**2).count_nonzero()) if largest > limit else 0
+    inverse_norms = squares.rsqrt_()  # `sqrt` would wake all torch's threads.
     totals = AdjointTotals(
-        rows=len(norms),
+        rows=len(rows),
         clipped=clipped,
-        norm_sum=norms.sum().item() * per_sample,
+        norm_sum=inverse_norms.reciprocal().sum().item() * per_sample,
         norm_max=largest * per_sample,
     )
     stats.record_totals(totals)
     if not clipped:
         return gradient
-    scales: Tensor = (limit / norms).clamp_(max=1)
+    scales = inverse_norms.mul_(limit).clamp_(max=1)
     return (rows * scales[:, None]).view(gradient.shape)
 
 

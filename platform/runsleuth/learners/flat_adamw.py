@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from runsleuth.small_ops import scalar
 from runsleuth.torch_private import adamw_settings, adamw_steps
 
 NORM_FLOOR = 1e-6  # what `torch.nn.utils.clip_grad_norm_` adds to the norm
@@ -20,7 +21,7 @@ def adam_state(optimizer: torch.optim.AdamW, weight: Tensor) -> dict[str, Tensor
 
 def clip_divisor(norm: Tensor, limit: float) -> Tensor:
     """Return the scalar, at least 1, by which to divide a gradient with this scalar `norm` to clip it to `limit`."""
-    return (norm + NORM_FLOOR).div_(limit).clamp_(min=1)
+    return (norm + scalar(NORM_FLOOR)).div_(scalar(limit)).clamp_(min=1)
 
 
 class FlatAdamW:

@@ -28,7 +28,7 @@ silence_notices()
 
 STATE = "memory"  # the one entry of RLlib's state, and the column that holds each row's state
 SEQUENCES = "sequences"  # the key of a flat batch's `Sequences`, for a recurrent module
-CACHED_ROWS = 512  # A CPU estimates values for this many rows at a time, so that the layers' outputs stay in its cache.
+CACHED_ROWS = 1024  # A CPU estimates values for this many rows at a time, so that the activations stay in its cache.
 
 
 class RunningMoments(nn.Module):

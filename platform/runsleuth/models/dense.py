@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from runsleuth.small_ops import scalar
+
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 HIDDEN_GAIN = math.sqrt(2)
-_MINUS_ONE = torch.tensor(-1.0)  # A tensor with no dimensions goes with those of any device.
 
 
 def initialized(layer: nn.Linear | nn.Conv2d, gain: float, *, orthogonal: bool = True) -> nn.Module:
@@ -32,7 +33,7 @@ def tanh_of_half_(doubled: Tensor) -> Tensor:
 
     On AMD's processors, torch's tanh takes over three times as long as its sigmoid. On Intel's, the two are level.
     """
-    return torch.add(_MINUS_ONE, doubled.sigmoid_(), alpha=2, out=doubled)
+    return torch.add(scalar(-1), doubled.sigmoid_(), alpha=2, out=doubled)
 
 
 class Dense(nn.Sequential):

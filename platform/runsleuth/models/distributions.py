@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from runsleuth.small_ops import exp
+
 ILLEGAL_LOGIT = -1e9  # It is finite, so that an illegal action's p * log p is 0 and not NaN.
 
 
@@ -72,7 +74,7 @@ def sample_gaussian(inputs: Tensor, noise: Tensor) -> Tensor:
         noise: [rows, dimensions], standard normal.
     """
     mean, log_std = inputs.chunk(2, dim=1)
-    return mean + log_std.exp() * noise
+    return mean.addcmul(exp(log_std), noise)
 
 
 def mean_deviation(inputs: Tensor) -> Tensor:

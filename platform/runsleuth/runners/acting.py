@@ -1,6 +1,6 @@
 """Turns a batch of observations into sampled actions. Every array here has one row for each env."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 from runsleuth.envs.spaces import MASK, OBSERVATIONS
 from runsleuth.models import distributions
 from runsleuth.models.base import PolicyModule, PolicyOutput
+from runsleuth.small_ops import scalar
 
 Array = NDArray[Any]
 
@@ -50,7 +51,7 @@ class ActionSample(NamedTuple):
 
     @staticmethod
     def joined(samples: Sequence["ActionSample"]) -> "ActionSample":
-        """Concatenate the samples of several groups of envs."""
+        """Concatenate the samples of several groups of envs, or of several steps."""
         states = [sample.next_state for sample in samples if sample.next_state is not None]
         return ActionSample(
             actions=torch.cat([sample.actions for sample in samples]),
@@ -67,12 +68,16 @@ def sample_actions(
 
     Sampling for several groups of envs in turn gives the same actions as sampling for all of them at once.
     """
-    inputs, value_features, next_state = batch.forward(module, state)
+    draw = rng.standard_normal if module.is_gaussian else rng.random
+    return sample_from(module, batch.forward(module, state), lambda shape: torch.from_numpy(draw(shape, np.float32)))
+
+
+def sample_from(module: PolicyModule, output: PolicyOutput, draw: Callable[[tuple[int, int]], Tensor]) -> ActionSample:
+    """Sample from the module's `output`. `draw` gives standard normal noise for Box actions, or else uniform."""
+    inputs = output.inputs
     if module.is_gaussian:
-        noise = rng.standard_normal((len(inputs), inputs.shape[1] // 2), np.float32)
-        actions = distributions.sample_gaussian(inputs, torch.from_numpy(noise))
+        actions = distributions.sample_gaussian(inputs, draw((len(inputs), inputs.shape[1] // 2)))
     else:
         logits = distributions.logits_per_choice(inputs, module.counts) if module.counts else inputs
-        uniform = 1 - rng.random((len(logits), 1), np.float32)
-        actions = distributions.sample_categorical(logits, torch.from_numpy(uniform))
-    return ActionSample(actions.view(len(inputs), -1) if module.counts else actions, inputs, value_features, next_state)
+        actions = distributions.sample_categorical(logits, scalar(1) - draw((len(logits), 1)))
+    return ActionSample(actions.view(len(inputs), -1) if module.counts else actions, *output)

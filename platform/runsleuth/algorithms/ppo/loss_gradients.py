@@ -14,6 +14,7 @@ from torch import Tensor
 
 from runsleuth.algorithms.ppo.loss import PolicyTerms, PPOCoefficients, policy_terms, row_losses, value_loss
 from runsleuth.models.distributions import ILLEGAL_LOGIT, masked
+from runsleuth.small_ops import exp, scalar
 
 Batch = Mapping[str, Tensor]
 
@@ -23,7 +24,7 @@ def _surrogate_weights(log_ratios: Tensor, advantages: Tensor, clip: float) -> T
 
     That is ratio * advantage, or 0 where the ratio is clipped. All the tensors are [rows].
     """
-    ratio = log_ratios.exp()
+    ratio = exp(log_ratios)
     unclipped = ratio * advantages
     clipped = ratio.clamp_(1 - clip, 1 + clip).mul_(advantages)
     return unclipped.mul_(unclipped <= clipped)
@@ -40,9 +41,9 @@ def categorical_adjoint(logits: Tensor, batch: Batch, coefficients: PPOCoefficie
     legal = None
     if "action_mask" in batch:
         legal = batch["action_mask"].T.to(logits.dtype, memory_format=torch.contiguous_format)
-        logits.add_(1 - legal, alpha=ILLEGAL_LOGIT)
+        logits.add_(scalar(1) - legal, alpha=ILLEGAL_LOGIT)
     log_probabilities = logits.log_softmax(dim=0)
-    probabilities = logits.softmax(dim=0)
+    probabilities = exp(log_probabilities)
     entropy = (probabilities * log_probabilities).sum(dim=0).neg_()
     actions = batch["actions"][None]
     log_ratios = log_probabilities.gather(0, actions)[0].sub_(batch["action_logp"])
@@ -71,16 +72,16 @@ def gaussian_adjoint(
     `means` is [dimensions, rows], and is overwritten. `log_std` is [dimensions, 1], and the adjoint is
     [2 * dimensions, rows].
     """
-    precision = log_std.neg().exp_()
+    precision = exp(log_std).reciprocal_()
     distances = means.sub_(batch["actions"].T).mul_(precision)
     squares = distances * distances
-    log_normaliser = log_std.sum() + len(means) * math.log(2 * math.pi) / 2
-    log_ratios = squares.sum(dim=0).mul_(-0.5).sub_(log_normaliser).sub_(batch["action_logp"])
+    log_normaliser = log_std.sum() + scalar(len(means) * math.log(2 * math.pi) / 2)
+    log_ratios = log_normaliser.neg().sub(squares.sum(dim=0), alpha=0.5).sub_(batch["action_logp"])
     weight = _surrogate_weights(log_ratios, batch["advantages"], coefficients.ratio_clip)
 
     mean_adjoint = distances.mul_(precision).mul_(weight)
-    log_std_adjoint = torch.addcmul(weight - coefficients.entropy, squares, weight, value=-1)
-    entropy = (log_normaliser + len(means) / 2).expand_as(log_ratios)
+    log_std_adjoint = torch.addcmul(weight - scalar(coefficients.entropy), squares, weight, value=-1)
+    entropy = (log_normaliser + scalar(len(means) / 2)).expand_as(log_ratios)
     return torch.cat([mean_adjoint, log_std_adjoint]), PolicyTerms(log_ratios, entropy, barrier=None)
 
 
@@ -107,10 +108,10 @@ def value_adjoint(values: Tensor, batch: Batch, coefficients: PPOCoefficients) -
     """Return the adjoint of `values`, [rows]: 2 * c_value * error, or 0 where either value clip is active."""
     targets = batch["value_targets"]
     errors = values - targets
-    is_clipped = errors.abs() > math.sqrt(coefficients.value_clip)
+    is_clipped = errors.abs() > scalar(math.sqrt(coefficients.value_clip))
     if coefficients.value_range is not None:
         changes = values - batch["vf_preds"]
         clipped_values = batch["vf_preds"] + changes.clamp(-coefficients.value_range, coefficients.value_range)
         clipped_is_worse = value_loss(clipped_values, targets, coefficients.value_clip) > errors.square()
         is_clipped |= clipped_is_worse & (changes.abs() > coefficients.value_range)
-    return errors.masked_fill_(is_clipped, 0).mul_(2 * coefficients.value)
+    return errors.masked_fill_(is_clipped, 0).mul_(scalar(2 * coefficients.value))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from runsleuth.models.dense import Dense, tanh_of_half_
+from runsleuth.small_ops import scalar
 from runsleuth.torch_private import activation_adjoint
 
 NETWORKS = 2  # the policy, and then the value
@@ -127,8 +128,8 @@ class StackedNetworks:
         """
         rows = len(value_adjoint)
         passes = self._passes[rows]
-        torch.div(policy_adjoint, rows, out=passes.adjoints[0])
-        torch.div(value_adjoint, rows, out=passes.adjoints[1])
+        torch.div(policy_adjoint, scalar(rows), out=passes.adjoints[0])
+        torch.div(value_adjoint, scalar(rows), out=passes.adjoints[1])
         for operation in passes.backward:
             operation()
 

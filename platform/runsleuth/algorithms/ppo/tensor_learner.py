@@ -1,6 +1,7 @@
 """PPO's learner for a tensor env. It samples its own batch, which never leaves its device."""
 
 import math
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,9 +12,9 @@ from runsleuth.algorithms.ppo.learner import ArrayPPOLearner
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import Batch
 from runsleuth.learners.tensor_env import TensorEnvLearner
-from runsleuth.models import distributions
 from runsleuth.models.base import STATE, PolicyModule
 from runsleuth.runners import nonfinite
+from runsleuth.runners.acting import ActionSample, sample_from
 from runsleuth.runners.fragments import STARTS, TargetEstimator, Transitions, sequence_order
 from runsleuth.runners.teaching import TaughtRunner
 from runsleuth.runners.tensor_runner import Observed, TensorRollout
@@ -25,11 +26,8 @@ class _SamplingPolicy:
     def __init__(self, module: PolicyModule, state: Tensor | None) -> None:
         self._module = module
         self.state = state  # [envs, state width], after the latest step
-        self.inputs: list[Tensor] = []
-        self.actions: list[Tensor] = []
-        self.value_features: list[Tensor] = []
+        self.samples: list[ActionSample] = []
         self.states: list[Tensor] = []  # before each step, if the module is recurrent
-        self.next_states: list[Tensor] = []
 
     def __call__(self, observed: Observed) -> Tensor:
         module = self._module
@@ -37,19 +35,11 @@ class _SamplingPolicy:
             assert module.initial_state is not None
             self.state = self.state.where(~observed.is_first[:, None], module.initial_state)
             self.states.append(self.state)
-        inputs, value_features, self.state = module.run(observed.observations, observed.mask, self.state)
-        if self.state is not None:
-            self.next_states.append(self.state)
-        if module.is_gaussian:
-            noise = torch.randn(len(inputs), inputs.shape[1] // 2, device=inputs.device)
-            actions = distributions.sample_gaussian(inputs, noise)
-        else:
-            logits = distributions.logits_per_choice(inputs, module.counts) if module.counts else inputs
-            actions = distributions.sample_categorical(logits, 1 - torch.rand(len(logits), 1, device=inputs.device))
-        self.inputs.append(inputs)
-        self.value_features.append(value_features)
-        self.actions.append(actions.view(len(inputs), -1) if module.counts else actions)
-        return self.actions[-1]
+        draw = partial(torch.randn if module.is_gaussian else torch.rand, device=observed.observations.device)
+        sample = sample_from(module, module.run(observed.observations, observed.mask, self.state), draw)
+        self.samples.append(sample)
+        self.state = sample.next_state
+        return sample.actions
 
 
 class TensorPPOLearner(TensorEnvLearner, ArrayPPOLearner):
@@ -72,17 +62,17 @@ class TensorPPOLearner(TensorEnvLearner, ArrayPPOLearner):
         rollout = self.env_runner.collect(policy, steps)
         self._state = policy.state
 
-        transitions = _transitions(module, policy, rollout)
-        columns, finite, return_moments = self._estimator.estimate(
-            module, transitions, torch.cat(policy.inputs), torch.cat(policy.actions)
-        )
+        sampled = ActionSample.joined(policy.samples)
+        transitions = _transitions(module, sampled, rollout)
+        columns, finite, return_moments = self._estimator.estimate(module, transitions, sampled.inputs, sampled.actions)
         module.train()
         columns[Columns.OBS] = rollout.observations.flatten(0, 1)
         if rollout.masks is not None:
             columns[MASK] = rollout.masks.flatten(0, 1)
         if isinstance(self.env_runner, TaughtRunner):
-            inputs = torch.cat(policy.inputs)
-            columns |= self.env_runner.teacher_columns(columns[Columns.OBS], columns.get(MASK), inputs, transitions)
+            columns |= self.env_runner.teacher_columns(
+                columns[Columns.OBS], columns.get(MASK), sampled.inputs, transitions
+            )
         kept_rows = nonfinite.report_fates(
             self.env_runner.metrics, rollout.live, finite, rollout.rewards, rollout.nonfinite | rollout.next_nonfinite
         )
@@ -101,14 +91,14 @@ class TensorPPOLearner(TensorEnvLearner, ArrayPPOLearner):
         return self.train_on(self._batch, timesteps, moments)
 
 
-def _transitions(module: PolicyModule, policy: _SamplingPolicy, rollout: TensorRollout) -> Transitions:
-    """Add the value of each observation to a rollout, and the value of what each step led to."""
-    values = module.values_in_parts(torch.cat(policy.value_features)).view_as(rollout.live)
+def _transitions(module: PolicyModule, sampled: ActionSample, rollout: TensorRollout) -> Transitions:
+    """Add the value of each step's observation, and of what it led to. `sampled` is [steps * envs, ...]."""
+    values = module.values_in_parts(sampled.value_features).view_as(rollout.live)
     leads_elsewhere = rollout.ended & ~rollout.terminated  # than to the observation of the next row
     leads_elsewhere[-1] = True
     rows = leads_elsewhere.nonzero(as_tuple=True)
     masks = None if rollout.masks is None else rollout.masks[rows]  # No value depends on its mask.
-    states = torch.stack(policy.next_states)[rows] if policy.next_states else None
+    states = None if sampled.next_state is None else sampled.next_state.unflatten(0, values.shape)[rows]
     next_values = values.roll(-1, dims=0)
     next_values[rows] = module.values_from(module.run(rollout.next_observations[rows], masks, states).value_features)
     return Transitions(
