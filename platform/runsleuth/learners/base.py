@@ -12,6 +12,7 @@ from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_TRAINED_LIFETIME
+from ray.rllib.utils.metrics.stats import MeanStats
 from ray.rllib.utils.typing import LearningRateOrSchedule
 from torch import Tensor, nn
 
@@ -39,12 +40,27 @@ def module_inputs(batch: Batch) -> dict[str, Any]:
     return {Columns.OBS: batch[Columns.OBS]}
 
 
+class _QuickMean(MeanStats):
+    """Takes one number as its own mean. RLlib would call `np.nanmean`, which takes 40 µs for each metric."""
+
+    def window_reduce(self, values: Any = None) -> list[Any]:
+        """Return the mean of `values`, or of those that were logged, in a list."""
+        values = self.values if values is None else values
+        is_one_number = len(values) == 1 and isinstance(values[0], int | float)
+        return [float(values[0])] if is_one_number else super().window_reduce(values)
+
+
 class BaseLearner(AdjointClipMixin):
     """Adds what all our learners share. List it before the RLlib learner that it extends.
 
     A learner that is sent plain arrays overrides `update`, which starts with `begin_arrays` and finishes with
     `end_arrays`. The others use RLlib's `update`.
     """
+
+    def build(self) -> None:
+        """Build the learner. The driver's means take their class from the learner's."""
+        self.metrics.stats_cls_lookup = {**self.metrics.stats_cls_lookup, "mean": _QuickMean}
+        super().build()
 
     @property
     def network(self) -> nn.Module:
