@@ -116,6 +116,7 @@ def test_sampling_and_the_update_see_the_same_policy_and_each_key_has_its_own_mo
         algorithm.ask_learners(lambda learner: learner.get_optimizer().param_groups[0].update(lr=0.0))
         row = result_row(algorithm.train())
         [moments] = algorithm.ask_learners(lambda learner: learner.network.observation_moments)
+        assert algorithm.ask_learners(lambda learner: learner.is_fused) == [True]
     assert row["learner/approx_kl"] == pytest.approx(0, abs=1e-6)
     assert moments.mean.tolist() == pytest.approx([0] * 5, abs=0.2)
     assert moments.critic.mean.tolist() == pytest.approx([5, 0.5, 0.5], abs=0.2)
@@ -144,6 +145,15 @@ def test_an_agent_plays_an_env_that_lacks_the_critics_keys_but_not_the_policys(t
         assert scores["episode_return"] > 0.7
     with pytest.raises(InputError, match="does not fit this env: observation was"):
         runsleuth.evaluate(trained / "run", overrides={"env.config.keys": ["bonus", "noise"]})
+
+
+@pytest.mark.parametrize("keys", [["bonus", "cue"], ["cue"]])
+def test_a_teacher_reads_only_its_policys_keys(trained, tmp_path, keys):
+    teacher = {"agent": str(trained / "run"), "weight": 10}
+    training = TRAINING | {"lr": 0.05, "num_epochs": 10, "clip_param": 1e-3}
+    path = write_experiment(tmp_path, privileged(), {"keys": keys}, teacher=teacher, training=training, **BRIEF)
+    train(path, tmp_path / "run")
+    assert runsleuth.evaluate(tmp_path / "run", episodes=100)["episode_return"] > 0.75
 
 
 def test_a_run_resumes_only_with_the_critics_keys(tmp_path):

@@ -18,12 +18,13 @@ from runsleuth.agents.stored_module import stored_module
 from runsleuth.agents.teachers import TaughtEnv, TaughtVectorEnv, TeacherConfig
 from runsleuth.agents.trained import TrainedAgent
 from runsleuth.envs.actions import ActionAdapter
+from runsleuth.envs.critic_only import CRITIC_ONLY, ObservationSplit
 from runsleuth.envs.layers import vector_layers_of
-from runsleuth.envs.spaces import MASK, describe
+from runsleuth.envs.spaces import MASK, Description, describe
 from runsleuth.envs.subprocess_vector import SubprocessVectorEnv
 from runsleuth.envs.vector import AdaptedVectorEnv, LoopedEnvs, VectorEnv
 from runsleuth.errors import WorkError
-from runsleuth.models.base import CACHED_ROWS, PolicyModule
+from runsleuth.models.base import CACHED_ROWS, PolicyModule, columns_of
 from runsleuth.models.imitation import TEACHER_ACTIONS, TEACHER_WEIGHTS, are_legal, imitation_loss
 from runsleuth.runners.array_runner import ArrayEnvRunner
 from runsleuth.runners.base import BaseRunner, runner_options
@@ -37,9 +38,11 @@ TEACHER_KEY = "teacher"  # in a runner's metrics, and before the names of its co
 class _TeacherNetwork:
     """A trained network, with its own normaliser and its own memory of each env's episode."""
 
-    def __init__(self, teacher: TeacherConfig, envs: int, device: torch.device) -> None:
+    def __init__(self, teacher: TeacherConfig, observation: Description, envs: int, device: torch.device) -> None:
         with torch.random.fork_rng(devices=[]):  # Its initial weights must not shift the student's random draws.
             self._module = stored_module(TrainedAgent(teacher["description"], teacher["weights"], {})).to(device)
+        hidden = {*teacher["description"].get(CRITIC_ONLY, ())} & {*observation.get("keys", ())}
+        self._entries = ObservationSplit.of(observation, hidden).policy_entries
         self._adapter = ActionAdapter(teacher["description"]["action"])
         initial_state = self._module.initial_state
         self._state = None if initial_state is None else initial_state.expand(envs, -1)
@@ -47,6 +50,7 @@ class _TeacherNetwork:
     def actions(self, observations: Tensor, masks: Tensor | None, steps: Transitions) -> Array:
         """Return its greedy actions in the env's space. All but `steps` are [steps * envs, ...]."""
         module = self._module
+        observations = columns_of(observations.flatten(1), self._entries)
         size = CACHED_ROWS if self._state is None else len(self._state)
         outputs = []
         for step, first in enumerate(range(0, len(observations), size)):
@@ -100,7 +104,8 @@ class TaughtRunner(BaseRunner):
         Any earlier answers are those of a rollout that was interrupted.
         """
         if not self._asks_code:
-            self._network = self._network or _TeacherNetwork(self._teacher, self.num_envs, observations.device)
+            space = self.module.observation_description
+            self._network = self._network or _TeacherNetwork(self._teacher, space, self.num_envs, observations.device)
             return self._network.actions(observations, masks, steps)[live.ravel()]
         for layer in vector_layers_of(self.env):
             if isinstance(layer, TaughtVectorEnv):

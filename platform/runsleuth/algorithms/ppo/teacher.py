@@ -11,6 +11,7 @@ from runsleuth.agents.teachers import TaughtEnv, TeacherConfig, vector_teacher
 from runsleuth.agents.trained import TrainedAgent, open_source
 from runsleuth.envs.adapter import describe_interface, first_difference
 from runsleuth.envs.copies import NetworkView
+from runsleuth.envs.critic_only import CRITIC_ONLY, policy_space
 from runsleuth.envs.hangs import watching_env
 from runsleuth.envs.numpy_views import SingleView
 from runsleuth.envs.parts import blaming
@@ -37,7 +38,9 @@ def teacher_config(experiment: Experiment, observation_space: Space[Any] | None)
         if trained.needs_users_code:
             model = trained.source["experiment"]["model"] if trained.source else {}  # It follows a moved project.
             teacher["description"] |= {key: model[key] for key in ("encoder", "module") if key in model}
-            teacher["description"]["env_observation_space"] = observation_space
+            assert observation_space is not None
+            critic_only = trained.description.get(CRITIC_ONLY, ())
+            teacher["description"]["env_observation_space"] = policy_space(observation_space, critic_only)
     return teacher
 
 
