@@ -36,6 +36,7 @@ SMALL_BATCHES = {
     "dqn": SMALL_ROUNDS,
     "reinforce": {},
     "shac": {"horizon": 8, "windows_per_iteration": 1},
+    "bc": {"batch_size": 64, "updates_per_iteration": 4},
     "seq2slate": {"batch_size": 64},
 }
 

@@ -17,6 +17,7 @@ DECAY = [[0, 0.01], [256, 0]]
 
 def experiment_of(lr, algorithm="ppo", **stop):
     source = {"logs": "logs.parquet"} if algorithm == "seq2slate" else {"env": {"id": "CartPole-v1"}}
+    source |= {"logs": "steps.parquet"} if algorithm == "bc" else {}
     return checked({"name": "decay", "algorithm": algorithm, "training": {"lr": lr}, "stop": stop} | source)
 
 

@@ -15,6 +15,7 @@ NAMES = [  # Each is a folder here, with a `spec.py`.
     "reinforce",
     "seq2slate",
     "shac",
+    "bc",
 ]
 ALGORITHMS: dict[str, AlgorithmSpec] = {name: import_module(f"runsleuth.algorithms.{name}.spec").SPEC for name in NAMES}
 

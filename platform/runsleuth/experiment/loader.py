@@ -13,6 +13,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from runsleuth.agents.exported import POLICY_FILE
+from runsleuth.algorithms.bc.keys import MINARI_ID
 from runsleuth.algorithms.registry import checked, keys_for
 from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.parts import find_part
@@ -130,6 +131,13 @@ class Draft:
     def _anchored_setting(self, location: KeyPath, path: str) -> Path | str:
         """An env's path that begins with a variable is known only when the env is made."""
         return path if path.startswith("${") else self._anchored(location, path)
+
+    def _anchored_logs(self, location: KeyPath, name: str) -> Path:
+        """Return the path of some logs. A Minari dataset's id stands for its folder among the local datasets."""
+        path = self._anchored(location, name)
+        if MINARI_ID.search(name) and not name.startswith((".", "~")) and not path_on_node(path).exists():
+            return user_path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")) / name
+        return path
 
     def _anchored_location(self, location: KeyPath, place: str) -> str:
         """Return a folder's absolute path, or an S3 address as it is."""
@@ -275,7 +283,7 @@ class Draft:
         experiment = self._validated()
         self._anchor_runtime_env()
         for key in experiment.PATH_KEYS:
-            self._anchor_all(key, self._anchored)
+            self._anchor_all(key, self._anchored_logs)
         self._anchor_all("init_from", self._anchored_location)
         for key in ("teacher", "teacher.agent"):
             self._anchor_all(key, self._anchored_agent)

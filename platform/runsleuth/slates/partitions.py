@@ -11,7 +11,9 @@ from runsleuth.errors import InputError
 Partition = dict[str, str | None]  # by column. None is a null.
 NUMBER_COLUMNS = ("probability", "reward")
 # Read as text, so that a case called "007" is not taken for case 7.
-_HIVE = pyarrow.dataset.HivePartitioning(pa.schema(dict.fromkeys(("split", "case", *NUMBER_COLUMNS), pa.string())))
+_HIVE = pyarrow.dataset.HivePartitioning(
+    pa.schema(dict.fromkeys(("split", "case", "episode", *NUMBER_COLUMNS), pa.string()))
+)
 
 
 def _is_partition(name: str) -> bool:

@@ -107,12 +107,12 @@ def joined(parts: Sequence[Slates]) -> Slates:
     return Slates(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in vars(parts[0])})
 
 
-def _holds_numbers(column_type: pa.DataType, depth: int) -> bool:
+def holds_numbers(column_type: pa.DataType, depth: int) -> bool:
     """Say whether the type is numbers inside exactly `depth` levels of lists."""
     if depth == 0:
         return any(is_kind(column_type) for is_kind in NUMBER_TYPES)
     is_list = any(is_kind(column_type) for is_kind in LIST_TYPES)
-    return is_list and _holds_numbers(column_type.value_type, depth - 1)
+    return is_list and holds_numbers(column_type.value_type, depth - 1)
 
 
 def check_types(schema: pa.Schema) -> None:
@@ -125,12 +125,12 @@ def check_types(schema: pa.Schema) -> None:
         if schema.names.count(name) > 1:
             raise InputError(f'the column "{name}" is there twice')
         column_type = schema.field(name).type
-        if not _holds_numbers(column_type, depth):
+        if not holds_numbers(column_type, depth):
             raise InputError(f'the column "{name}" must hold {CONTENT_BY_DEPTH[depth]}, not {column_type}')
 
 
 @dataclass(frozen=True)
-class _Entries:
+class Entries:
     """Holds a column's entries at some depth of its lists, and knows each one's row, so that errors can name it."""
 
     column: str
@@ -148,11 +148,11 @@ class _Entries:
             message += f", not {found[first]:g}"
         raise InputError(message)
 
-    def unpacked(self) -> tuple["_Entries", Array]:
+    def unpacked(self) -> tuple["Entries", Array]:
         """Flatten one level of lists. Return the inner entries, and each list's length."""
         self.refuse(self.array.is_null().to_numpy(zero_copy_only=False), "a list is missing")
         lengths = pc.list_value_length(self.array).to_numpy().astype(np.int64)
-        inner = _Entries(
+        inner = Entries(
             column=self.column, array=self.array.flatten(), rows=self.rows.repeat(lengths), start=self.start
         )
         return inner, lengths
@@ -173,7 +173,7 @@ class _Entries:
         return inner.numbers().reshape(len(lengths), width).astype(np.float32)
 
 
-def _decode_candidates(column: _Entries, width: int | None) -> tuple[Array, Array]:
+def _decode_candidates(column: Entries, width: int | None) -> tuple[Array, Array]:
     """Return the candidates' features, and how many candidates each row has."""
     entries, counts = column.unpacked()
     column.refuse(counts == 0, "there must be at least one")
@@ -183,7 +183,7 @@ def _decode_candidates(column: _Entries, width: int | None) -> tuple[Array, Arra
     return features, counts
 
 
-def _decode_order(column: _Entries, counts: Array) -> Array:
+def _decode_order(column: Entries, counts: Array) -> Array:
     """Return the concatenated orders, each padded with `PADDING` to its row's number in `counts`, [slates]."""
     entries, lengths = column.unpacked()
     shown = entries.numbers()
@@ -206,7 +206,7 @@ def decode(batch: pa.RecordBatch, start: int, group: Array, widths: Widths | Non
     of earlier batches, if any.
     """
     rows = np.arange(len(batch))
-    columns = {name: _Entries(column=name, array=batch[name], rows=rows, start=start) for name in COLUMNS}
+    columns = {name: Entries(column=name, array=batch[name], rows=rows, start=start) for name in COLUMNS}
     state = columns["state"].vectors(widths.state if widths else None)
     candidates, counts = _decode_candidates(columns["candidates"], widths.candidate if widths else None)
     order = _decode_order(columns["order"], counts)

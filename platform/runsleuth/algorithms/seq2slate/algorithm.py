@@ -29,7 +29,8 @@ from runsleuth.algorithms.config import CheckedConfig
 from runsleuth.algorithms.sampling import ArraySampling
 from runsleuth.algorithms.seq2slate.keys import SlateTraining
 from runsleuth.algorithms.seq2slate.learner import SlateLearner, SlateModule
-from runsleuth.slates.logs import HELD_OUT, TRAIN, Logs
+from runsleuth.slates.logs import Logs
+from runsleuth.slates.parquet import HELD_OUT, TRAIN
 from runsleuth.slates.policy import SlatePolicy
 from runsleuth.slates.rows import Slates
 

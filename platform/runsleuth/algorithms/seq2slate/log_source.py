@@ -10,7 +10,8 @@ from runsleuth.schema.data_source import AGENT, EnvFacts, EvaluationBase, Source
 from runsleuth.schema.experiment import Experiment, LogExperiment
 from runsleuth.schema.fields import AUTO
 from runsleuth.schema.metric_names import check_metric
-from runsleuth.slates.logs import HELD_OUT, Logs
+from runsleuth.slates.logs import Logs
+from runsleuth.slates.parquet import HELD_OUT
 
 SCORE_NAMES = ("episode_return", "ips", "snips")
 

@@ -6,7 +6,8 @@ from runsleuth.algorithms.seq2slate.log_source import LOGS, logs_path
 from runsleuth.algorithms.spec import AlgorithmSpec, BatchSpec, RLlibClasses
 from runsleuth.schema.data_source import EnvFacts
 from runsleuth.schema.experiment import Experiment
-from runsleuth.slates.logs import TRAIN, Logs
+from runsleuth.slates.logs import Logs
+from runsleuth.slates.parquet import TRAIN
 
 
 def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:

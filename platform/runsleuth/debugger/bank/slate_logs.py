@@ -15,7 +15,7 @@ from runsleuth.debugger.bank.banks import Bank
 from runsleuth.debugger.catalog import HEALTHY
 from runsleuth.errors import InputError
 from runsleuth.files import atomic_writer, make_writable_folder
-from runsleuth.slates.logs import CASE, FORMAT_VERSION, SPLIT, VERSION_KEY
+from runsleuth.slates.parquet import CASE, FORMAT_VERSION, SPLIT, VERSION_KEY
 from runsleuth.slates.rows import Array
 
 SLATE_SIZE = 4  # fixes in a slate

@@ -1,0 +1,95 @@
+"""Behaviour cloning, which fits a policy to logged actions by supervised learning."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+
+from runsleuth.algorithms import settings
+from runsleuth.algorithms.base import BaseAlgorithm
+from runsleuth.algorithms.bc.columns import RowDecoder
+from runsleuth.algorithms.bc.keys import CloningTraining
+from runsleuth.algorithms.bc.learner import CloningLearner
+from runsleuth.algorithms.bc.logs import RecordFile, read_steps
+from runsleuth.algorithms.config import CheckedConfig
+from runsleuth.algorithms.sampling import ArraySampling
+from runsleuth.models.base import PolicyModule
+from runsleuth.runners.base import runner_options
+from runsleuth.slates.parquet import HELD_OUT, TRAIN
+
+HELD_OUT_ROWS = 2048  # the most that are scored after each iteration
+
+
+class CloningConfig(CheckedConfig):
+    """Holds the path of the logs, the env's interface, and the keys of an experiment's `training` as attributes."""
+
+    batch_size: int
+    updates_per_iteration: int
+    held_out: float
+
+    TRAINING = CloningTraining
+    READS = (
+        settings.WITH_ENV - {"num_env_runners", "gamma"}
+        | settings.POLICY_MODULE
+        | settings.keys_of(TRAINING)
+        | settings.names("logs logs_seed interface")
+        | settings.model_keys("critic normalize_observations")
+    )
+    TITLE = "behaviour cloning"
+    REQUIRED_PARTS: ClassVar = {"learner_class": CloningLearner, "rl_module_spec": PolicyModule}
+
+    def __init__(self, algo_class: type | None = None) -> None:
+        super().__init__(algo_class or Cloning)
+        self.logs = ""
+        self.logs_seed = 0
+        self.interface: dict[str, Any] = {}
+
+
+class Cloning(ArraySampling, BaseAlgorithm, Algorithm):
+    """Draws each batch uniformly from all the training rows, however the logs are ordered. A row is an env step."""
+
+    config: CloningConfig
+
+    @classmethod
+    def get_default_config(cls) -> CloningConfig:
+        """Return a new config for this algorithm."""
+        return CloningConfig(cls)
+
+    def setup(self, config: AlgorithmConfig) -> None:  # type: ignore[override]
+        """Build the learners, and unpack the logs. The runner's env has served once RLlib knows its spaces."""
+        super().setup(config)
+        self.env_runner.stop()
+        interface = self.config.interface
+        decoder = RowDecoder(interface | {"action": runner_options(config)["actions"] or interface["action"]})
+        self._rows, held_out = RecordFile(decoder.dtype), RecordFile(decoder.dtype)
+        for records, splits in read_steps(self.config.logs, decoder, self.config.held_out):
+            self._rows.append(records[splits == TRAIN])
+            held_out.append(records[splits == HELD_OUT])
+        evenly = np.linspace(0, held_out.count - 1, min(held_out.count, HELD_OUT_ROWS)).astype(int)
+        self._held_out = held_out.read(evenly) if held_out.count else None
+        held_out.close()
+
+    def training_step(self) -> None:
+        """Draw the iteration's rows, and train on them. A resumed run draws the rows that an unbroken one would."""
+        count = self.config.batch_size * self.config.updates_per_iteration * max(self.config.num_learners, 1)
+        rng = np.random.default_rng([self.config.logs_seed, self.env_steps])
+        counted = MetricsLogger()
+        counted.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, count, reduce="lifetime_sum")
+        self.metrics.aggregate([counted.reduce()], key=ENV_RUNNER_RESULTS)
+        self.learn_from(self._rows.read(rng.integers(self._rows.count, size=count)), held_out=self._held_out)
+
+    def closing_warning(self) -> str | None:
+        """Say so if no episode was held out."""
+        if self._held_out is None and self.config.held_out:
+            return (
+                "None of the logs' rows is held out, as with under five episodes, so the results have no held_out_loss."
+            )
+        return None
+
+    def cleanup(self) -> None:
+        """Also delete the unpacked logs."""
+        self._rows.close()
+        super().cleanup()

@@ -1,0 +1,182 @@
+"""Reads logged steps from Parquet or from a Minari dataset, and holds some episodes out."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from runsleuth.algorithms.bc.columns import Columns, RowDecoder, as_lists, plain_name
+from runsleuth.algorithms.bc.keys import MINARI_ID, CloningTraining
+from runsleuth.cluster.shipped import path_on_node
+from runsleuth.envs.parts import blaming
+from runsleuth.errors import InputError, WorkError, require_extra
+from runsleuth.slates.parquet import (
+    HELD_OUT,
+    SPLIT,
+    TRAIN,
+    ParquetLogs,
+    named_splits,
+    naming_file_in_errors,
+    numbered,
+    versions_of,
+)
+from runsleuth.slates.rows import Array
+
+EPISODE_NAMES = ("episode", "episode_id", "episode_index", "eps_id")
+END_NAMES = ("done", "dones", "terminated", "terminations", "terminals", "truncated", "truncations", "timeouts")
+END_FLAG = {"kind": "box", "shape": [], "dtype": "bool"}
+BLOCK_ROWS = 200  # stand for an episode, in logs that mark none
+GOLDEN_RATIO = (1 + 5**0.5) / 2
+MINARI_METADATA = "metadata.json"
+
+Part = tuple[Array, Array]  # some records, and the split of each
+
+
+def _splits(episodes: Array, held_out: float) -> Array:
+    """Return each row's split, from its episode's number. Any run of numbers has close to its share held out."""
+    return np.where((episodes % 2**32 + 1) * GOLDEN_RATIO % 1 < held_out, HELD_OUT, TRAIN)
+
+
+class _ParquetSteps(ParquetLogs):
+    def __init__(self, location: str, decoder: RowDecoder) -> None:
+        super().__init__(location)
+        self._decoder = decoder
+        self._names: list[str] = []
+        self._episodes_ended = 0
+
+    def columns_to_read(self, schema: pa.Schema) -> list[str]:
+        self._names = schema.names
+        beginnings = (*self._decoder.columns_read(), *EPISODE_NAMES, *END_NAMES, SPLIT)
+        return [name for name in schema.names if plain_name(name).startswith(beginnings)] or schema.names
+
+    def _episodes(self, columns: Columns, rows: Array) -> Array:
+        """Return each row's episode, from its id, from the flags that end episodes, or else from the row's number."""
+        if named := columns.find(EPISODE_NAMES):
+            ids = named[0].array
+            named[0].refuse(ids.is_null(nan_is_null=True).to_numpy(zero_copy_only=False), "the episode is missing")
+            try:
+                return np.asarray(ids.cast(pa.int64()))
+            except pa.ArrowException:  # They are not whole numbers.
+                return numbered(ids)
+        flags = [columns.values([name], END_FLAG)[0] != 0 for name in END_NAMES if columns.find([name])]
+        ends = np.any(flags, axis=0) if flags else (rows + 1) % BLOCK_ROWS == 0
+        episodes: Array = self._episodes_ended + ends.cumsum() - ends
+        self._episodes_ended += int(ends.sum())
+        return episodes
+
+    def parts(self, held_out: float) -> Iterator[Part]:
+        for row_group in self.row_groups():
+            if row_group.has_split and held_out != CloningTraining().held_out:
+                raise InputError(f'training.held_out does not apply, since {row_group.path} has a "{SPLIT}"')
+            start = row_group.start
+            self._episodes_ended += start == 0 and row_group.file_number > 0  # An episode ends with its file.
+            with naming_file_in_errors(row_group.path):
+                for batch in row_group.batches(self._decoder.rows_at_once):
+                    columns = Columns(batch, start, self._names)
+                    records = self._decoder.records(columns)
+                    if row_group.has_split:
+                        yield records, named_splits(batch, start)
+                    else:
+                        yield records, _splits(self._episodes(columns, start + np.arange(len(batch))), held_out)
+                    start += len(batch)
+
+
+def _minari_folder(location: str) -> Path | None:
+    """Return the folder of a Minari dataset's files, or None for other logs."""
+    path = path_on_node(Path(location))
+    for folder in (path / "data", path):
+        if (folder / MINARI_METADATA).is_file() and b'"minari_version"' in (folder / MINARI_METADATA).read_bytes():
+            return folder
+    return None
+
+
+def _as_columns(name: str, values: Any, steps: int) -> dict[str, pa.Array]:
+    """Return an episode's arrays, in any dicts and tuples, as columns. The last observation has no action."""
+    if not isinstance(values, dict | tuple):
+        return {name: as_lists(np.asarray(values)[:steps])}
+    parts = values.items() if isinstance(values, dict) else enumerate(values)
+    return {key: column for part in parts for key, column in _as_columns(f"{name}.{part[0]}", part[1], steps).items()}
+
+
+def _minari_parts(folder: Path, decoder: RowDecoder, held_out: float) -> Iterator[Part]:
+    require_extra("minari", "a Minari dataset", "minari")
+    from minari import MinariDataset
+
+    with blaming(str(folder)):
+        if not {"observation_space", "action_space"} <= json.loads((folder / MINARI_METADATA).read_bytes()).keys():
+            raise InputError("it does not state its spaces, so Minari would run the code that it names to find them")
+        for episode in filter(len, MinariDataset(folder).iterate_episodes()):
+            arrays = {"observation": episode.observations, "action": episode.actions}
+            if "action_mask" in (episode.infos or {}):
+                arrays["action_mask"] = episode.infos["action_mask"]
+            named = (_as_columns(name, values, len(episode)).items() for name, values in arrays.items())
+            batch = pa.record_batch(dict(column for columns in named for column in columns))
+            for start in range(0, len(batch), decoder.rows_at_once):
+                with blaming(f"episode {episode.id}"):
+                    columns = Columns(batch.slice(start, decoder.rows_at_once), start, batch.schema.names)
+                    records = decoder.records(columns)
+                yield records, _splits(np.full(len(records), episode.id), held_out)
+
+
+def read_steps(location: str, decoder: RowDecoder, held_out: float) -> Iterator[Part]:
+    """Yield all the logged steps, a few at a time. Raise `InputError`, with the row, for one that does not fit."""
+    if folder := _minari_folder(location):
+        return _minari_parts(folder, decoder, held_out)
+    if MINARI_ID.search(location) and not path_on_node(Path(location)).exists():
+        raise InputError(
+            f'there is no Minari dataset at {location}. None is downloaded, so run "minari download" first.'
+        )
+    return _ParquetSteps(location, decoder).parts(held_out)
+
+
+def check_logs(location: str, interface: Mapping[str, Any], held_out: float) -> None:
+    """Read and check every row, unless this process has done so since the files last changed."""
+    path = path_on_node(Path(location))
+    files = filter(Path.is_file, (path, *sorted(path.rglob("*"))))
+    _check_logs(location, json.dumps(interface), held_out, versions_of(files))
+
+
+@lru_cache(maxsize=8)
+def _check_logs(location: str, interface: str, held_out: float, _versions: object) -> None:
+    parts = read_steps(location, RowDecoder(json.loads(interface)), held_out)
+    splits = {split for _, names in parts for split in np.unique(names)}
+    if TRAIN not in splits:
+        remedy = ". All its episodes are held out, so lower training.held_out" if splits == {HELD_OUT} else ""
+        raise InputError(f"{location} has no rows to train on{remedy}")
+
+
+class RecordFile:
+    """Keeps records in a temporary file that has no name, from which any can be drawn at the same cost."""
+
+    def __init__(self, dtype: np.dtype[Any]) -> None:
+        self._dtype = dtype
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # `close` closes it.
+        self.count = 0
+
+    def append(self, records: Array) -> None:
+        """Add records, [rows]."""
+        try:
+            self._file.write(records.tobytes())
+            self._file.flush()
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise WorkError(f"cannot unpack the logs into {folder}: {error.strerror}. TMPDIR moves them.") from error
+        self.count += len(records)
+
+    def read(self, rows: Array) -> dict[str, Array]:
+        """Return these rows as columns. A memory map would count the whole file as this process's memory."""
+        size, descriptor = self._dtype.itemsize, self._file.fileno()
+        records = np.frombuffer(
+            b"".join([os.pread(descriptor, size, row * size) for row in rows.tolist()]), self._dtype
+        )
+        return {name: records[name].copy() for name in self._dtype.names or ()}
+
+    def close(self) -> None:
+        """Delete the file."""
+        self._file.close()
