@@ -8,9 +8,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from runsleuth.agents.team import Team
 from runsleuth.envs.actions import ActionAdapter
 from runsleuth.envs.masks import CHOICE_SPACES
 from runsleuth.envs.offer import Agent, offer_of, offering_env, reset_agent
+from runsleuth.envs.parallel_view import AgentSpaces
 from runsleuth.envs.parts import blaming, import_source
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, describe, flat_mask
@@ -37,6 +39,14 @@ class RandomAgent:
         # The argmax of uniform draws, with illegal values at -1, is uniform over the legal values.
         draws = np.where(mask, self._actions.np_random.random(len(mask)), -1)
         return ActionAdapter(describe(self._actions, actions=True)).greedy(draws)
+
+
+def random_agent(actions: gymnasium.Space[Any], seed: int) -> RandomAgent | Team:
+    """Return a `RandomAgent`, or for a PettingZoo env a team of them."""
+    if not isinstance(actions, AgentSpaces):
+        return RandomAgent(actions, seed)
+    seeds = np.random.SeedSequence(seed).generate_state(len(actions)).tolist()
+    return Team({agent: RandomAgent(actions[agent], own) for agent, own in zip(actions, seeds, strict=True)})
 
 
 class BaselineError(WorkError):
@@ -97,7 +107,7 @@ def baselines_of(env: Env, seed: int = 0) -> dict[str, Agent]:
     offer = offer_of(env)
     # An env with no fixed cases samples its episodes from `seed`. The same seed would leak them to this agent.
     random_seed = seed + 1 if offer.cases is None else seed
-    baselines: dict[str, Agent] = {RANDOM: RandomAgent(env.action_space, random_seed)}
+    baselines: dict[str, Agent] = {RANDOM: random_agent(env.action_space, random_seed)}
     inner = offering_env(env)
     if inner.action_space == env.action_space:
         for name, agent in offer.baselines.items():

@@ -14,7 +14,7 @@ from runsleuth.envs.offer import Agent, EvaluationOffer, checked_action, offer_o
 from runsleuth.envs.random_state import seed_global_streams
 from runsleuth.envs.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.envs.rewards import with_unattributed
-from runsleuth.envs.steps import PlainSteps
+from runsleuth.envs.steps import PlainSteps, metric_column
 from runsleuth.runs.scores import COMPONENTS
 from runsleuth.runs.shared_wrappers import score_inside
 
@@ -83,7 +83,7 @@ def ended_episode(
     """Score the episode that has just ended, whose last step gave `info`. `components` are summed over its steps."""
     common = {"episode_return": sum(rewards), "episode_length": len(rewards), "success_rate": info.get(SUCCESS_KEY)}
     offered = {name: score() for name, score in offer.scores.items()}
-    metrics = {f"{METRICS_KEY}/{name}": value for name, value in info.get(METRICS_KEY, {}).items()}
+    metrics = {metric_column(name): value for name, value in info.get(METRICS_KEY, {}).items()}
     return Episode(common | metrics | offered, offer.facts(), offer.replay(rewards), components or {})
 
 

@@ -3,15 +3,20 @@
 import re
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from runsleuth.agents.batch_evaluation import copies_of
 from runsleuth.agents.checkpoint_choice import BEST, LAST, choose_checkpoint
 from runsleuth.agents.exported import GRAPH_FILE, POLICY_FILE, read_graph, read_policy
 from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.policy import Policy
+from runsleuth.agents.team import Team
 from runsleuth.cluster.shipped import path_on_node
+from runsleuth.envs.adapter import POLICIES
+from runsleuth.envs.parallel_view import is_multi_agent
+from runsleuth.envs.parts import blaming
 from runsleuth.envs.resolver import Env
 from runsleuth.errors import InputError
 from runsleuth.files import user_path
@@ -55,13 +60,60 @@ class TrainedAgent:
         in_order = sorted(biases, key=lambda name: int(name.split(".")[1]))
         return [len(biases[name]) for name in in_order[:-1]]
 
-    def agent(self, env: Env) -> Policy | GraphPolicy:
+    @property
+    def policies(self) -> dict[str, "TrainedAgent"]:
+        """Each of its policies by name, as an agent of its own. It is empty unless there are several."""
+        shared = {key: value for key, value in self.description.items() if key != POLICIES}
+        policies = {}
+        for index, (name, interface) in enumerate(self.description.get(POLICIES, {}).items()):
+            prefix = f"{POLICIES}.{index}."
+            weights = {key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)}
+            policies[name] = replace(self, description=shared | interface, weights=weights)
+        return policies
+
+    def agent(self, env: Env) -> Policy | GraphPolicy | Team:
         """Return its policy. Raise `InputError` if the env's spaces differ from those it was trained on."""
+        if is_multi_agent(env):
+            return self._team(env)
         if self.needs_users_code:
             raise InputError('this run has its own network. Give the policy that "runsleuth export" makes of it.')
         policy = GraphPolicy(self.description, self.graph) if self.graph else Policy(self.description, self.weights)
         policy.check_fits(env)
         return policy
+
+    def _team(self, env: Env) -> Team:
+        """Return a copy of its policy for each agent of a PettingZoo env. A single policy plays them all."""
+        groups, policies = env.get_wrapper_attr("groups"), self.policies
+        if policies and policies.keys() != groups.keys():
+            raise InputError(f"the agent has the policies {list(policies)}, and this env needs {list(groups)}")
+        members = {}
+        for name, agents in groups.items():
+            with blaming(f'for "{agents[0]}"'):
+                policy = policies.get(name, self).agent(env.get_wrapper_attr("spaces_of")(agents[0]))
+            members |= zip(agents, copies_of(policy, len(agents)), strict=True)
+        return Team(members)
+
+
+def exports_inside(folder: Path) -> list[Path]:
+    """Return the export of each policy, if the folder is an export of several."""
+    inside = sorted(file.parent for file in folder.glob(f"*/{POLICY_FILE}"))
+    return inside if len(inside) > 1 and not RunFolder(folder).exists() and not (folder / SWEEP_FILE).exists() else []
+
+
+def _open_export(folder: Path) -> TrainedAgent:
+    if (folder / POLICY_FILE).exists():
+        header, weights = read_policy(folder)
+        source = relocated(header["source"], folder)
+        return TrainedAgent(header["policy"], weights, source, read_graph(folder, header), is_export=True)
+    policies = {inside.name: _open_export(inside) for inside in exports_inside(folder)}
+    first = next(iter(policies.values()))
+    description = first.description | {POLICIES: {name: policy.description for name, policy in policies.items()}}
+    weights = {
+        f"{POLICIES}.{index}.{name}": value
+        for index, policy in enumerate(policies.values())
+        for name, value in policy.weights.items()
+    }
+    return replace(first, description=description, weights=weights)
 
 
 def _is_needed(file: str) -> bool:
@@ -79,13 +131,11 @@ def open_trained(name: str, choice: str | None = None) -> TrainedAgent:
     run, inside, iteration = location.text.rpartition(f"/{CHECKPOINTS_FOLDER}/")
     chosen = iteration if inside and iteration.isdigit() else None
     with mirrored(Location(run) if chosen else location, _is_needed) as mirror:
-        is_export = (mirror.path / POLICY_FILE).exists()
+        is_export = (mirror.path / POLICY_FILE).exists() or exports_inside(mirror.path)
         if choice and (chosen or is_export):
             raise InputError(f"--checkpoint chooses among a run's checkpoints, and {name} is one policy")
         if is_export:
-            header, weights = read_policy(mirror.path)
-            source = relocated(header["source"], mirror.path)
-            return TrainedAgent(header["policy"], weights, source, read_graph(mirror.path, header), is_export=True)
+            return _open_export(mirror.path)
         if (mirror.path / SWEEP_FILE).exists():
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
         record = relocated(RunFolder(mirror.path).record(), mirror.path)

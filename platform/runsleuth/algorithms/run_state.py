@@ -39,6 +39,7 @@ COPIED_KEYS = (
     "phase",
     "curriculum",
     "reward_components",
+    "policies",
     "best_worker",
     NONFINITE_KEY,
     TRACKING_KEY,

@@ -10,6 +10,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 from ray.rllib.core import COMPONENT_RL_MODULE, DEFAULT_MODULE_ID
+from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
@@ -130,11 +131,12 @@ class ArraySampling(FaultTolerantAlgorithm):
         """
         if sum(map(row_count, parts)) < max(self.config.num_learners, 1) ** 2:
             return  # With so few rows, RLlib's sharding might leave a learner with none.
-        results = self.learner_group.update(
-            training_data=as_training_data(parts),
-            timesteps={NUM_ENV_STEPS_SAMPLED_LIFETIME: self.env_steps},
-            **extras,
-        )
+        self.update_learners(as_training_data(parts), **extras)
+
+    def update_learners(self, training_data: TrainingData, **extras: Any) -> None:
+        """Do as `learn_from` does, with a batch that is packed already."""
+        timesteps = {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.env_steps}
+        results = self.learner_group.update(training_data=training_data, timesteps=timesteps, **extras)
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
         self._sync_weights()
 

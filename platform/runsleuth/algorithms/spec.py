@@ -79,6 +79,7 @@ class AlgorithmSpec:
         critic_only: what `model.critic_only` may name: nothing, vectors, or also images, whose CNN it must train.
         serves_memory: whether it can train a module that carries a state from step to step.
         serves_teacher: whether it can imitate a `teacher`.
+        serves_several_agents: whether it can train on a PettingZoo env.
         always_needs_ray: whether it uses a Ray cluster even with no remote worker.
     """
 
@@ -95,4 +96,5 @@ class AlgorithmSpec:
     critic_only: Literal["nothing", "vectors", "images"] = "vectors"
     serves_memory: bool = False
     serves_teacher: bool = False
+    serves_several_agents: bool = False
     always_needs_ray: bool = False

@@ -19,6 +19,7 @@ class RewardComponentCallback(TallyCallback):
     - `reward_components` has each component's mean for one episode. What the env left unexplained is `unattributed`.
     - `success_rate` is the share of successes, among the episodes that said whether they succeeded.
     - `metrics` has the mean of each entry of `info["metrics"]`, among the episodes whose last step had it.
+    - `policies` has each policy's `<name>/episode_return`, on a PettingZoo env.
     - `best_worker` has the `index` of the runner that earned most for each step, and its `reward_per_step`.
     """
 
@@ -32,7 +33,7 @@ class RewardComponentCallback(TallyCallback):
         result[METRICS_KEY] = {}
         for column, mean in pooled.means().items():
             group, _, name = column.partition("/")
-            (result[group] if name else result)[name or column] = mean
+            (result.setdefault(group, {}) if name else result)[name or column] = mean
         result[COMPONENTS_KEY] = {name: total / pooled.episodes for name, total in pooled.attributed().items()}
         result["best_worker"] = _best_worker(by_worker)
 

@@ -11,7 +11,7 @@ import torch
 
 from runsleuth.callbacks.totals import LENGTH, NO_LABEL, RETURN, SUCCESS, EpisodeTotals
 from runsleuth.envs.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY
-from runsleuth.envs.steps import read_metrics
+from runsleuth.envs.steps import metric_column, read_metrics
 from runsleuth.envs.tasks import TASK_KEY
 
 Array = Any  # a numpy array or a tensor
@@ -113,7 +113,7 @@ class ArrayTally:
         for name in _names(reported):
             try:
                 values = self._stacked(reported, name)
-                outcomes[f"{METRICS_KEY}/{name}"] = self._masked(values, infos, METRICS_KEY)
+                outcomes[metric_column(name)] = self._masked(values, infos, METRICS_KEY)
             except (RuntimeError, TypeError, ValueError):
                 warnings.warn(f'info["{METRICS_KEY}"]["{name}"] is not one number, so it is not logged', stacklevel=1)
         return outcomes

@@ -9,10 +9,12 @@ from runsleuth.envs import spaces
 from runsleuth.envs.actions import ActionAdapter
 from runsleuth.envs.critic_only import CRITIC_ONLY, POLICY_KEY, policy_interface
 from runsleuth.envs.observations import ObservationAdapter
+from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.resolver import Env
 
 Interface = dict[str, Any]  # all that a policy assumes of its env, as JSON values
 OFFERED_MASK = "offered_mask"  # True in an interface whose mask the env gives beside its observation, and not in it
+POLICIES = "policies"  # where there are several: each one's interface by name. The other keys are the first one's.
 
 
 class SpaceAdapter:
@@ -38,6 +40,8 @@ def describe_spaces(observation_space: Space[Any], action_space: Space[Any]) -> 
 
 def describe_interface(env: Env) -> Interface:
     """Return all that a policy assumes of its env."""
+    if is_multi_agent(env):
+        return dict(env.get_wrapper_attr("interface")())
     return describe_spaces(env.observation_space, env.action_space) | {
         "feature_names": _names(env, "feature_names"),
         "action_names": _names(env, "action_names"),
@@ -67,6 +71,12 @@ def first_difference(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> 
 
     Keys that only the critic sees are not compared. They are those of training, unless `offered` lists its own.
     """
+    if POLICIES in trained or POLICIES in offered:
+        before, now = (list(side.get(POLICIES, ())) or "one" for side in (trained, offered))
+        if before != now:
+            return f"the policies were {before} in training and are {now} here"
+        differences = {name: first_difference(trained[POLICIES][name], offered[POLICIES][name]) for name in now}
+        return next((f'for "{name}", {found}' for name, found in differences.items() if found), None)
     offered = policy_interface({CRITIC_ONLY: trained.get(CRITIC_ONLY), **offered})
     trained = policy_interface(trained)
     del offered[CRITIC_ONLY]

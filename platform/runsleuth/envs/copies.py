@@ -5,10 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
 from runsleuth.envs.adapter import SpaceAdapter, describe_spaces
 from runsleuth.envs.parts import NamedPart
+from runsleuth.envs.policy_groups import Patterns, PolicyGroups, with_one_reward, with_state
 from runsleuth.envs.resolver import Env, make_env
-from runsleuth.envs.rewards import RewardKeys, set_reward_weights, weighted
+from runsleuth.envs.rewards import RewardKeys, set_reward_weights
+from runsleuth.envs.spaces import OBSERVATIONS, is_masked
 from runsleuth.envs.steps import PlainSteps
 from runsleuth.envs.tasks import TASK_KEY, TaskDrawer, TaskMix
 from runsleuth.errors import InputError
@@ -17,6 +23,8 @@ SHARING_ADVICE = (
     "If two copies cannot be open at once, as with a port, let its constructor take env_index, "
     "or set workers.envs_per_runner to 1"
 )
+OUTCOMES = "outcomes"  # in a policy's rows: [agents, 3], whose columns are these:
+ACTS, REWARD, TERMINATED = range(3)
 
 
 class NetworkView(PlainSteps):
@@ -51,6 +59,52 @@ class NetworkView(PlainSteps):
         return self._observations.for_network(observation)
 
 
+class AgentRows(NetworkView):
+    """The view of a PettingZoo env. Its observation has, for each policy, arrays with a row for each possible agent.
+
+    They are the network's observations, any masks, and the `OUTCOMES`: whether the agent acts next, its latest reward,
+    and whether it has nothing to bootstrap from.
+    """
+
+    env: PolicyGroups
+
+    def __init__(self, env: PolicyGroups) -> None:
+        super().__init__(env)
+        self._adapters = {name: SpaceAdapter(each).observations for name, each in env.policy_interfaces().items()}
+        self._spaces: dict[str, dict[str, Any]] = {}
+        for name, adapter in self._adapters.items():
+            row: Any = adapter.space if is_masked(adapter.space) else {OBSERVATIONS: adapter.space}
+            row = {**row, OUTCOMES: spaces.Box(-np.inf, np.inf, (3,), np.float64)}
+            self._spaces[name] = {key: batch_space(part, len(env.groups[name])) for key, part in row.items()}
+        self.observation_space = spaces.Dict({name: spaces.Dict(parts) for name, parts in self._spaces.items()})
+
+    def shown(self, observation: Any) -> Any:
+        """Return each policy's rows. Those of an agent that is absent are zeros."""
+        view = self.env.view
+        present = view.final_observations | observation
+        state = view.state() if present and view.state_space is not None else None
+        shown = {}
+        for name, agents in self.env.groups.items():
+            rows = shown[name] = {key: np.zeros(part.shape, part.dtype) for key, part in self._spaces[name].items()}
+            for row, agent in enumerate(agents):
+                rows[OUTCOMES][row] = agent in observation, self.env.rewards.get(agent, 0), agent not in present
+                if agent in present:
+                    own = (
+                        present[agent]
+                        if state is None
+                        else with_state(present[agent], state, view.observation_space[agent])
+                    )
+                    seen = self._adapters[name].for_network(own)
+                    for key, values in seen.items() if isinstance(seen, dict) else [(OBSERVATIONS, seen)]:
+                        rows[key][row] = values
+        return shown
+
+
+def network_view(env: Env, adds_mask: bool = False) -> NetworkView:
+    """Return the view of an env that `with_one_reward` has returned."""
+    return AgentRows(env) if isinstance(env, PolicyGroups) else NetworkView(env, adds_mask)
+
+
 @dataclass(frozen=True)
 class EnvFactory:
     """Says how to make each copy of an env, in this process or in another."""
@@ -62,6 +116,7 @@ class EnvFactory:
     wrap: Callable[[Env], Env] | None = None
     adds_mask: bool = False  # whether the network takes the mask that the env offers beside its observation
     reward: RewardKeys | None = None
+    policies: Patterns | None = None
 
     def make(self, env_index: int, earlier_copies: int = 0) -> Env:
         """Make one copy. `earlier_copies` are already open, which an error mentions as a likely cause."""
@@ -72,7 +127,7 @@ class EnvFactory:
                 if not earlier_copies:
                     raise
                 raise InputError(f"{error}. That was its copy number {earlier_copies + 1}. {SHARING_ADVICE}") from error
-            view = NetworkView(weighted(env, self.reward), self.adds_mask)
+            view = network_view(with_one_reward(env, self.policies, self.reward), self.adds_mask)
             outermost = self.wrap(view) if self.wrap else view
             close_on_failure.pop_all()
         return outermost

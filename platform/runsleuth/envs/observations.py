@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from runsleuth.envs.arrays import as_dtype, library_of
-from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, flat_mask, with_mask
+from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, beside_mask, flat_mask, with_mask
 from runsleuth.errors import InputError
 
 KeyPath = tuple[str | int, ...]  # leads from an observation to one of its parts
@@ -138,12 +138,12 @@ class ObservationAdapter:
         """Map one of the env's observations into `space`."""
         if self._mask_size is None:
             return self._values(observation)
-        if not (isinstance(observation, Mapping) and MASK in observation and OBSERVATIONS in observation):
+        if not (isinstance(observation, Mapping) and MASK in observation and len(observation) > 1):
             raise InputError(f'this policy needs a dict of "{OBSERVATIONS}" and "{MASK}"')
         mask = flat_mask(observation[MASK])
         if mask.shape != (self._mask_size,):
             raise InputError(f'"{MASK}" needs {self._mask_size} entries, at least one of them legal')
-        return {MASK: mask.view(np.int8), OBSERVATIONS: self._values(observation[OBSERVATIONS])}
+        return {MASK: mask.view(np.int8), OBSERVATIONS: self._values(beside_mask(observation))}
 
     def for_network_batch(self, observations: Any) -> Any:
         """Map a vector env's observations into `space`, as arrays or tensors of [envs, ...]. A Box keeps its dtype."""

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.layers import Env as Env
 from runsleuth.envs.numpy_views import SingleView
+from runsleuth.envs.parallel_view import as_gymnasium_env, is_multi_agent
 from runsleuth.envs.parts import MAIN_MODULE, NamedPart, blaming, import_source, remedy_for_main
 from runsleuth.envs.rsl_rl import RslRlAdapter, is_rsl_rl_env
 from runsleuth.envs.time_limits import LIMIT_SETTING, mark_default_limit
@@ -53,6 +54,8 @@ def find_spec(env_id: str) -> EnvSpec:
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
     creator = getattr(module, name, None)
+    if inspect.ismodule(creator):  # PettingZoo's envs are modules, as in `from mpe2 import simple_tag_v4`.
+        creator = getattr(creator, "parallel_env", None) or getattr(creator, "env", None)
     if callable(creator):
         return EnvSpec(f"runsleuth/{name}", entry_point=creator)
     if name in gymnasium.registry:
@@ -157,7 +160,9 @@ def _bare_env(env_id: str, settings: Mapping[str, Any], env_index: int) -> Env:
         spec = find_spec(env_id)
         creator = env_class(env_id)
         if not is_vector_only(env_id):
-            if isinstance(getattr(creator, "metadata", None), property):
+            if not (inspect.isclass(creator) and issubclass(creator, gymnasium.Env)):
+                spec = replace(spec, entry_point=partial(as_gymnasium_env, creator))
+            elif isinstance(getattr(creator, "metadata", None), property):
                 # A Wrapper's metadata is a property of its instances, and Gymnasium expects a dict on the class.
                 spec = replace(spec, entry_point=partial(creator))
             arguments = _arguments(env_id, settings, env_index)
@@ -176,6 +181,11 @@ def make_env(env_id: str, settings: Mapping[str, Any], env_index: int = 0, wrapp
         env: Env = close_on_failure.enter_context(_bare_env(env_id, settings, env_index))
         if settings.get(LIMIT_SETTING) is None:
             mark_default_limit(env)
+        if wrappers and is_multi_agent(env):
+            raise InputError(
+                f'wrappers go around single envs, and env "{env_id}" is PettingZoo\'s. '
+                "Wrap it in the function that makes it."
+            )
         for wrapper in wrappers:
             env = wrapped(env, wrapper)
         close_on_failure.pop_all()

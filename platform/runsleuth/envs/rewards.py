@@ -73,8 +73,8 @@ def weigh(reward: Any, components: Mapping[str, Any], weights: Mapping[str, Any]
     return reward, weighted
 
 
-class _Weighing:
-    """What the wrappers of single and vector envs share."""
+class Weighing:
+    """What the wrappers of single, vector and PettingZoo envs share."""
 
     def __init__(self, env: Any, keys: RewardKeys) -> None:
         super().__init__(env)  # type: ignore[call-arg]
@@ -86,7 +86,7 @@ class _Weighing:
         self._weights = {**self._default_weights, **weights}
 
 
-class WeightedEnv(_Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
+class WeightedEnv(Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
     """Gives the weighted reward, with its weighted components in `info["reward_components"]`."""
 
     def step(self, action: Any) -> Any:
@@ -99,7 +99,7 @@ class WeightedEnv(_Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, {**info, COMPONENTS_KEY: components}
 
 
-class WeightedVectorEnv(_Weighing, VectorWrapper):
+class WeightedVectorEnv(Weighing, VectorWrapper):
     """Does for a vector env, in numpy or in tensors, what `WeightedEnv` does for a single one."""
 
     def __getattr__(self, name: str) -> Any:
@@ -133,9 +133,9 @@ def weighted_vector(envs: VectorEnv[Any, Any, Any], keys: RewardKeys | None) -> 
 
 def set_reward_weights(env: Any, weights: Mapping[str, Any]) -> None:
     """Give a phase's or a task's weights to a weighted env, single or vector, or to each copy in a vector of them."""
-    while isinstance(env, VectorWrapper | gymnasium.Wrapper) and not isinstance(env, _Weighing):
+    while isinstance(env, VectorWrapper | gymnasium.Wrapper) and not isinstance(env, Weighing):
         env = env.env
-    if isinstance(env, _Weighing):
+    if isinstance(env, Weighing):
         env.set_reward_weights(weights)
     else:
         env.call("set_reward_weights", weights)

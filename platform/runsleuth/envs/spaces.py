@@ -1,6 +1,6 @@
 """Gymnasium spaces as JSON, which is how checkpoints and exported policies store them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -29,6 +29,12 @@ def is_masked(space: Space[Any]) -> bool:
 def unmasked(space: Space[Any]) -> Space[Any]:
     """Return the part of an observation space that a network reads."""
     return space[OBSERVATIONS] if isinstance(space, spaces.Dict) and is_masked(space) else space
+
+
+def beside_mask(parts: Mapping[str, Any]) -> Any:
+    """Return what a dict holds beside its mask. PettingZoo's key for that is `observation`, and there may be others."""
+    rest = {key: part for key, part in parts.items() if key != MASK}
+    return next(iter(rest.values())) if rest.keys() in ({OBSERVATIONS}, {"observation"}) else rest
 
 
 def with_mask(space: Space[Any], size: int) -> spaces.Dict:

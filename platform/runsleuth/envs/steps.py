@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 import gymnasium
@@ -37,6 +38,16 @@ def plain_number(value: Any, kind: str, name: object = None) -> float:
         pass
     subject = kind if name is None else f'{kind}["{name}"]'
     raise WorkError(f"the env's {subject} must be one number, not {value!r:.100}")
+
+
+def policy_return_column(policy: str) -> str:
+    """Return the column of a policy's mean return, which is also its name among a PettingZoo episode's metrics."""
+    return f"policies/{policy}/episode_return"
+
+
+def metric_column(name: str) -> str:
+    """Return the column of an entry of `info["metrics"]`."""
+    return name if fnmatchcase(str(name), policy_return_column("*")) else f"{METRICS_KEY}/{name}"
 
 
 def read_metrics(metrics: object) -> dict[str, float]:

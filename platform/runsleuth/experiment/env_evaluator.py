@@ -9,14 +9,18 @@ from typing import Any
 
 from runsleuth.agents.baselines import baselines_of, make_baseline
 from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play, scores_inside_wrappers
+from runsleuth.agents.trained import TrainedAgent
 from runsleuth.envs.adapter import Interface
 from runsleuth.envs.hangs import CLOSING_SECONDS, try_to_close, watching_env
 from runsleuth.envs.held_out import make_held_out_env
 from runsleuth.envs.metering import metered
+from runsleuth.envs.offer import Agent
+from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.parts import NamedPart
+from runsleuth.envs.policy_groups import with_one_reward
 from runsleuth.envs.random_state import keeping_random_state
 from runsleuth.envs.resolver import Env
-from runsleuth.envs.rewards import RewardKeys, WeightedEnv
+from runsleuth.envs.rewards import RewardKeys
 from runsleuth.runs.episodes import Played, write_episodes
 from runsleuth.runs.shared_wrappers import SHARED_POSITIONS, scored_positions
 from runsleuth.schema.data_source import AGENT, EvaluationBase
@@ -39,7 +43,7 @@ def make_evaluation_env(experiment: Experiment, base: EvaluationBase = None, env
     wrappers = metered([stack[index] for index in positions], unscored)
     env = make_held_out_env(experiment.env.id, settings, experiment.evaluation.env, env_index, wrappers)
     keys = experiment.env.reward_components
-    return WeightedEnv(env, RewardKeys(components=keys, weights={})) if keys else env
+    return with_one_reward(env, experiment.policies, RewardKeys(components=keys, weights={}) if keys else None)
 
 
 def _stored(episode: Episode) -> Played:
@@ -84,7 +88,12 @@ class EnvEvaluator:
         from runsleuth.agents.live import ModuleAgent  # Checking a file must not wait for torch.
 
         with self._using_env() as env:
-            played = list(play(ModuleAgent(module, interface), env, self._experiment.evaluation.episodes))
+            agent: Agent
+            if is_multi_agent(env):
+                agent = TrainedAgent(interface, module.get_state(), source={}).agent(env)
+            else:
+                agent = ModuleAgent(module, interface)
+            played = list(play(agent, env, self._experiment.evaluation.episodes))
             self._record_scores(AGENT, played, env)
         self.close()
 

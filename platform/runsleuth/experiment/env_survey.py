@@ -18,6 +18,7 @@ from runsleuth.envs.layers import layers_of
 from runsleuth.envs.mask_order import mask_order_problem
 from runsleuth.envs.masks import MaskedVectorEnv, MaskError
 from runsleuth.envs.offer import offer_of
+from runsleuth.envs.parallel_view import AgentSpaces, is_multi_agent
 from runsleuth.envs.parts import blaming
 from runsleuth.envs.resolver import Env, is_vector_only
 from runsleuth.envs.rewards import UNATTRIBUTED
@@ -27,6 +28,7 @@ from runsleuth.envs.time_limits import unreachable_limit
 from runsleuth.envs.vector import VectorEnv, native_vector_env
 from runsleuth.envs.wrappers import blaming_layer, running_statistics_problem
 from runsleuth.errors import InputError
+from runsleuth.experiment.agents_survey import with_policies
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
 from runsleuth.experiment.first_steps import finding_faulty_layer, try_steps
 from runsleuth.experiment.reported_names import check_before_launch
@@ -36,6 +38,8 @@ from runsleuth.schema.experiment import Experiment
 from runsleuth.schema.fields import AUTO
 from runsleuth.schema.metric_names import check_metric
 from runsleuth.variables import with_variables
+
+ACTION_KINDS = ("Discrete", "MultiBinary", "MultiDiscrete", "Box", "Tuple", "Dict")
 
 
 def _check_mask(env_id: str, env: Env) -> None:
@@ -112,7 +116,12 @@ def _try_a_process(experiment: Experiment, env_index: int) -> int | None:
 
 
 def _kind_of(space: spaces.Space[Any]) -> str:
-    """Return the name of Gymnasium's own class for a space, which may be of a subclass."""
+    """Return the name of Gymnasium's own class for a space, which may be of a subclass.
+
+    Among the spaces of several agents, it is the kind that rules out most.
+    """
+    if isinstance(space, AgentSpaces):
+        return max(map(_kind_of, space.values()), key=ACTION_KINDS.index)
     return next(kind.__name__ for kind in type(space).__mro__ if kind.__module__.startswith("gymnasium.spaces"))
 
 
@@ -170,12 +179,13 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
     """Check the training env and the evaluation env. Only one of them is open at a time."""
     env_id = experiment.env.id
     vector_facts, vector_layers = survey_vector_env(experiment, env_index) if is_vector_only(env_id) else ({}, [])
-    with finding_faulty_layer(experiment, env_index), experiment.env.make(env_index) as env:
+    with finding_faulty_layer(experiment, env_index), experiment.env.make(env_index) as made:
+        env = with_policies(experiment, made)
         _check_mask(env_id, env)
         with blaming(f'env "{env_id}" cannot be trained on'):
             interface = describe_interface(env)
             SpaceAdapter(interface)
-        observation_space = env.observation_space
+        observation_space, has_agents = env.observation_space, is_multi_agent(env)
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
@@ -201,6 +211,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         split=split,
         observation_space=observation_space,
         action_space=action_space,
+        is_multi_agent=has_agents,
         ineffective_setting=mask_problem or wrapper_problem,
         info_keys=info_keys,
     )

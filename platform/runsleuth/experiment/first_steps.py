@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from runsleuth.agents.baselines import RandomAgent
+from runsleuth.agents.baselines import random_agent
 from runsleuth.envs.adapter import SpaceAdapter, describe_interface
 from runsleuth.envs.batches import AutoresetEnv
 from runsleuth.envs.copies import NetworkView
 from runsleuth.envs.hangs import EnvHungError, watching_env
 from runsleuth.envs.mask_order import mask_order_problem
 from runsleuth.envs.masks import MaskError
+from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.parts import blaming
 from runsleuth.envs.resolver import Env, make_env
 from runsleuth.envs.spaces import is_masked
+from runsleuth.envs.steps import PlainSteps
 from runsleuth.envs.timing import StepTime, time_slow_step
 from runsleuth.envs.wrappers import blaming_layer
 from runsleuth.errors import InputError
@@ -42,9 +44,9 @@ class _StepsFailedError(Exception):
 class _RandomPlayer:
     """Resets and steps an env as a runner would."""
 
-    def __init__(self, view: NetworkView, seed: int) -> None:
+    def __init__(self, view: PlainSteps, seed: int) -> None:
         self._env = AutoresetEnv(view)
-        self._agent = RandomAgent(view.action_space, seed)
+        self._agent = random_agent(view.action_space, seed)
         self._observation, *_ = self._env.reset(seed, options=None)
 
     def timed_step(self) -> StepTime:
@@ -64,7 +66,7 @@ def try_steps(experiment: Experiment, env: Env) -> FirstSteps:
     slow_step = None
     try:
         with watching_env(env_keys.id, experiment.workers.hang_seconds):
-            view = NetworkView(env, adds_mask=True)
+            view = PlainSteps(env) if is_multi_agent(env) else NetworkView(env, adds_mask=True)
             player = _RandomPlayer(view, experiment.seed)
             if env_keys.vectorization in (AUTO, "async") and experiment.workers.envs_per_runner != 1:
                 slow_step = time_slow_step(player.timed_step)

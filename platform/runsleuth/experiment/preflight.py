@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from runsleuth.algorithms import networks
 from runsleuth.algorithms.registry import algorithm_of
+from runsleuth.envs.adapter import POLICIES
 from runsleuth.envs.critic_only import CRITIC_ONLY, ObservationSplit
 from runsleuth.envs.layout import images_in
 from runsleuth.errors import InputError
@@ -24,11 +25,16 @@ def _with_critic_only(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
     algorithm = algorithm_of(experiment)
     if experiment.model.critic_only and algorithm.critic_only == "nothing":
         raise InputError(f"model.critic_only needs a critic beside the policy, and {experiment.algorithm} has none")
-    keys = sorted({*experiment.model.critic_only, *facts.native_metadata.get(CRITIC_ONLY, ())})
+    named_by_env = facts.native_metadata.get(CRITIC_ONLY) or facts.interface.get(CRITIC_ONLY, ())
+    keys = sorted({*experiment.model.critic_only, *named_by_env})
     critic = ObservationSplit.of(facts.interface["observation"], keys).critic
     if critic and images_in(critic) and algorithm.has_critic and algorithm.critic_only != "images":
         raise InputError(f"model.critic_only has an image, and {experiment.algorithm} trains no CNN for it. Use ppo.")
-    return replace(facts, interface=facts.interface | {CRITIC_ONLY: keys})
+    interface = facts.interface | {CRITIC_ONLY: keys}
+    if POLICIES in interface:
+        each = {name: replace(facts, interface=own) for name, own in interface[POLICIES].items()}
+        interface[POLICIES] = {name: _with_critic_only(experiment, own).interface for name, own in each.items()}
+    return replace(facts, interface=interface)
 
 
 def _with_network_checked(experiment: Experiment, facts: EnvFacts) -> EnvFacts:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from runsleuth.agents.baselines import RandomAgent
+from runsleuth.agents.baselines import random_agent
 from runsleuth.envs.hangs import watching_env
 from runsleuth.envs.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.envs.rewards import NOTABLE_SHARE, SUMMANDS, UNATTRIBUTED, components_in
-from runsleuth.envs.steps import PlainSteps, plain_number
+from runsleuth.envs.steps import PlainSteps, metric_column, plain_number
 from runsleuth.envs.wrappers import blaming_layer
 from runsleuth.errors import InputError
 from runsleuth.runs.scores import COMPONENTS, EVALUATION, is_episode_mean, is_evaluated
@@ -168,7 +168,7 @@ class ReportedNames:
 def _play_until_given(experiment: Experiment, env: Env, needed: Mapping[str, str]) -> tuple[ReportedNames, Rewards]:
     """Play at random for a moment, or until nothing is missing. Also return what each step paid."""
     seen = ReportedNames(experiment, columns={COMPONENTS + UNATTRIBUTED})
-    agent = RandomAgent(env.action_space, experiment.seed)
+    agent = random_agent(env.action_space, experiment.seed)
     steps = PlainSteps(env, adds_mask=agent.takes_action_mask)
     deadline = time.monotonic() + MAX_SECONDS
     steps_taken = []
@@ -181,7 +181,7 @@ def _play_until_given(experiment: Experiment, env: Env, needed: Mapping[str, str
         terms = {f"{COMPONENTS}{name}": plain_number(term, COMPONENTS_KEY, name) for name, term in components.items()}
         seen.columns.update(terms)
         steps_taken.append((reward, sum(terms.values())))
-        seen.columns.update(METRICS + name for name in info.get(METRICS_KEY, ()))
+        seen.columns.update(map(metric_column, info.get(METRICS_KEY, ())))
         seen.columns.update([SUCCESS] if SUCCESS_KEY in info else [])
         if not any(seen.missing(needed)) or time.monotonic() > deadline:
             break

@@ -11,7 +11,7 @@ from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.callbacks.curriculum import CurriculumCallback
 from runsleuth.callbacks.reward_components import RewardComponentCallback
 from runsleuth.callbacks.user_callbacks import NamedCallback
-from runsleuth.envs.adapter import OFFERED_MASK
+from runsleuth.envs.adapter import OFFERED_MASK, SpaceAdapter
 from runsleuth.experiment.env_survey import check_new_run
 from runsleuth.experiment.workers import Resources, cpus_per_worker
 from runsleuth.learners.adjoint_clip import LIMIT_KEY
@@ -28,6 +28,9 @@ def _with_parts(experiment: Experiment, facts: EnvFacts) -> AlgorithmConfig:
     config.env_runners(env_runner_cls=parts.runner)
     config.learners(learner_class=parts.learner)
     module_spec = RLModuleSpec(parts.module, model_config=parts.model_config)
+    if facts.is_multi_agent:  # The runner's envs have the spaces of all the agents.
+        adapter = SpaceAdapter(facts.interface)
+        module_spec.observation_space, module_spec.action_space = adapter.observations.space, adapter.actions.space
     config.rl_module(rl_module_spec=module_spec, model_config=parts.model_config)
     settings = experiment.training.model_dump(exclude=MODULE_KEYS) | parts.settings
     for key, value in settings.items():
@@ -41,6 +44,7 @@ def _add_env(config: AlgorithmConfig, experiment: Experiment, facts: EnvFacts) -
     runner_options(config)["wrappers"] = experiment.env.named_wrappers
     runner_options(config)["vectorization"] = experiment.env.vectorization
     runner_options(config)["adds_mask"] = OFFERED_MASK in facts.interface
+    runner_options(config)["policies"] = experiment.policies
     runner_options(config)["reward"] = experiment.reward_keys()
     config.evaluation(evaluation_config={"env_runner_cls": StockEnvRunner})  # RLlib's evaluation needs episodes.
 

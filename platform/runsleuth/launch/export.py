@@ -1,6 +1,8 @@
 """Exports a trained agent, as a policy's folder or as one ONNX file."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.exported import ranks_slates, write_policy
@@ -41,19 +43,22 @@ def _summary(trained: TrainedAgent, location: Location) -> dict[str, Any]:
     return {"policy": location.text, "env_steps": trained.source["env_steps"]}
 
 
+def _write_export(trained: TrainedAgent, folder: Path) -> None:
+    graph = _onnx_graph_of(trained, "exporting your own network") if trained.needs_users_code else trained.graph
+    make_writable_folder(folder)
+    source = redacted(trained.source)
+    source |= relocation_entries(source.get("experiment", {}), folder)
+    write_policy(folder, _redacted_description(trained.description), trained.weights, source, graph)
+
+
 def export(run: str, out: str, checkpoint: str | None = None) -> dict[str, Any]:
     """Write a run's policy into a new folder, and return where it is and how long it had trained."""
     trained = open_for_command(run, checkpoint)
     with mirrored(Location.of(out)) as mirror:
         if mirror.path.is_dir() and any(mirror.path.iterdir()):
             raise InputError(f"{mirror.path} is not empty, and is never overwritten. Choose another --out.")
-        graph = trained.graph
-        if trained.needs_users_code:
-            graph = _onnx_graph_of(trained, "exporting your own network")
-        make_writable_folder(mirror.path)
-        source = redacted(trained.source)
-        source |= relocation_entries(source.get("experiment", {}), mirror.path)
-        write_policy(mirror.path, _redacted_description(trained.description), trained.weights, source, graph)
+        for name, policy in (trained.policies or {"": trained}).items():
+            _write_export(policy, mirror.path / name)
         mirror.push()
     return _summary(trained, mirror.location)
 
@@ -73,8 +78,10 @@ def export_onnx(run: str, out: str, checkpoint: str | None = None) -> dict[str, 
     trained = open_for_command(run, checkpoint)
     if ranks_slates(trained.description):
         raise InputError("a seq2slate policy cannot be exported to ONNX. Leave out --format, for safetensors.")
-    with new_file(location, "--out") as path:
-        path.write_bytes(_onnx_graph_of(trained, "--format onnx"))
+    files = {Location(f"{location.text}/{name}.onnx"): policy for name, policy in trained.policies.items()}
+    with ExitStack() as written:  # Several policies make a folder, with all its files or none.
+        for file, policy in (files or {location: trained}).items():
+            written.enter_context(new_file(file, "--out")).write_bytes(_onnx_graph_of(policy, "--format onnx"))
     if _may_lack_bounds(trained.description):
         warning = "this run stored no bounds for its Box actions, so the graph does not clip them to any."
         return _summary(trained, location) | {"warning": warning}

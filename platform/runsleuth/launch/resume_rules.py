@@ -25,10 +25,12 @@ FIXED_KEYS = {
     "algorithm": "the checkpoint is another algorithm's",
     "seed": "the run has already begun from its seed",
     "training.baseline": "the checkpoint has the old networks",
+    "training.held_out": "the run has trained on all the other episodes",
     "logs": "the results and the best checkpoint were judged on the old logs",
 }
 FIXED_PREFIXES = {
     "model.": "the stored weights belong to the old network",
+    "policies": "the stored weights belong to the old policies",
     "training.normalize_": "the stored weights were learned on the old scale",
     "env.": "the results and the best checkpoint were judged on the old env",
     "evaluation.env": "the best checkpoint was judged the old way",

@@ -4,6 +4,8 @@ Under next-step autoreset, the step after an episode's end only resets its env. 
 on or counted. Under same-step autoreset every step is live, and truncated episodes leave their last observations apart.
 """
 
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -50,6 +52,12 @@ class Fragment:
 
     columns: Table | TableRefs  # the finite rows, flat over steps and envs
     return_moments: Moments | None  # of the discounted returns, if rewards are normalised
+
+
+def merged_moments(fragments: Sequence[Fragment]) -> dict[str, Moments]:
+    """Return what the runners have measured, by the name of the normaliser that is to take it."""
+    moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
+    return {"return_moments": functools.reduce(Moments.merged, moments)} if moments else {}
 
 
 class Truncations(NamedTuple):

@@ -20,6 +20,7 @@ from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.hangs import EnvCrashedError, EnvHungError, try_to_close, watching_env
 from runsleuth.envs.numpy_views import NumpyView
 from runsleuth.envs.parts import NamedPart
+from runsleuth.envs.policy_groups import Patterns
 from runsleuth.envs.resolver import Env, is_vector_only
 from runsleuth.envs.rewards import RewardKeys, weighted_vector
 from runsleuth.envs.spaces import Description
@@ -58,6 +59,7 @@ class RunnerOptions(TypedDict):
     wrappers: list[NamedPart]  # around each env, innermost first
     adds_mask: NotRequired[bool]  # as in `EnvFactory`. Older checkpoints lack it.
     reward: NotRequired[RewardKeys | None]  # likewise
+    policies: NotRequired[Patterns | None]  # likewise
     vectorization: str  # Under auto, a runner takes the env's own vector form if it can, and else steps envs in turn.
 
 
@@ -151,7 +153,8 @@ class BaseRunner(SingleAgentEnvRunner):
         options = runner_options(self.config)
         adds_mask = options.get("adds_mask", False)
         settings = dict(self.config.env_config)
-        factory = EnvFactory(self.config.env, settings, options["wrappers"], wrap, adds_mask, options.get("reward"))
+        reward, policies = options.get("reward"), options.get("policies")
+        factory = EnvFactory(self.config.env, settings, options["wrappers"], wrap, adds_mask, reward, policies)
         if options["vectorization"] == "async":
             return SubprocessVectorEnv(factory, self.env_indices(), self._env_seed(), list_infos)
         return LoopedEnvs(factory, self.env_indices(), list_infos)

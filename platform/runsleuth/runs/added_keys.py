@@ -13,6 +13,7 @@ ADDED_KEYS: dict[str, Any] = {
     "evaluation.mode": "max",
     "callbacks": [],
     "init_from": None,
+    "policies": None,
     "teacher": None,
     "curriculum.metric": "episode_return",
     "curriculum.mode": "max",

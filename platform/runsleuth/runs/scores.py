@@ -18,9 +18,10 @@ Floats = NDArray[np.float64]
 DEFAULT_METRIC = "eval/episode_return"
 EVALUATION = "eval/"
 COMPONENTS = "reward_components/"
+POLICY_RETURNS = "policies/"
 TOTALS = ("seconds", "iteration")
 # The columns that start in these ways are means over the training episodes that ended in an iteration.
-EPISODE_MEANS = ("episode_return", "episode_length", "success_rate", "metrics/", COMPONENTS)
+EPISODE_MEANS = ("episode_return", "episode_length", "success_rate", "metrics/", COMPONENTS, POLICY_RETURNS)
 WINDOW_SHARE = 0.2
 SMALL_SCORE = 0.01
 

@@ -30,6 +30,7 @@ class EnvFacts:
     has_native_vector_env: bool = False  # whether it has a native vector env that `env.vectorization` allows
     native_metadata: Mapping[str, Any] = field(default_factory=dict)  # of that vector env
     is_vector_only: bool = False  # whether that is its only form
+    is_multi_agent: bool = False  # whether it is a PettingZoo env
     returns_tensors: bool = False
     is_differentiable: bool = False  # whether it returns tensors and has `detach_state`
     slow_step: StepTime | None = None  # None for a fast env, or where there is nothing to choose

@@ -1,6 +1,7 @@
 """The experiment file's keys, types and defaults. docs/experiments.md describes each."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
@@ -141,6 +142,21 @@ def _without_mixed_targets(stop: Stop, info: ValidationInfo) -> Stop:
     return stop
 
 
+def _checked_policies(value: object) -> dict[str, list[str]] | None:
+    if not value and isinstance(value, dict | None):
+        return None
+    given = value.items() if isinstance(value, dict) else [("", value)]
+    policies = {name: globs if isinstance(globs, list) else [globs] for name, globs in given}
+    for name, globs in policies.items():
+        is_name = isinstance(name, str) and re.fullmatch(r"[\w-]{1,100}", name)
+        if not (is_name and globs and all(type(glob) in (str, int) for glob in globs)):
+            raise ValueError(
+                "must give each policy a name of letters, digits, _ and -, and a pattern or a list of its agents, "
+                f'as in {{hunters: "adversary_*"}}, not {value!r:.60}'
+            )
+    return {name: list(map(str, globs)) for name, globs in policies.items()}
+
+
 def _known_algorithm(name: object, info: ValidationInfo) -> object:
     known = (info.context or {}).get(KNOWN_ALGORITHMS, [name])
     if name not in known:
@@ -166,6 +182,7 @@ class Experiment(Section):
     env: Env
     algorithm: Annotated[str, BeforeValidator(_known_algorithm)] = DEFAULT_ALGORITHM
     model: Model = Model()
+    policies: Annotated[Any, PlainValidator(_checked_policies)] = None
     training: Any
     adjoint_clip: LimitOrAuto = AUTO
     workers: Workers = Workers()
@@ -282,3 +299,4 @@ class LogExperiment(Experiment):
     logs: Annotated[str, Field(min_length=1)]
     env: Annotated[Any, PlainValidator(_no_env)] = None
     curriculum: Annotated[Any, PlainValidator(_no_env)] = None
+    policies: Annotated[Any, PlainValidator(_no_env)] = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runsleuth.errors import InputError, suggest
-from runsleuth.runs.scores import COMPONENTS, DEFAULT_METRIC, EVALUATION, TOTALS, is_episode_mean
+from runsleuth.runs.scores import COMPONENTS, DEFAULT_METRIC, EVALUATION, POLICY_RETURNS, TOTALS, is_episode_mean
 
 NAMED_COLUMNS = (
     *TOTALS,
@@ -18,7 +18,17 @@ NAMED_COLUMNS = (
     "action_adjoint_nonfinite_fraction",
 )
 # The env or the algorithm chooses the names under these.
-FAMILIES = (EVALUATION, "metrics/", COMPONENTS, "learner/", "best_worker/", "tracking/", "curriculum/")
+FAMILIES = (
+    EVALUATION,
+    "metrics/",
+    COMPONENTS,
+    POLICY_RETURNS,
+    "learner/",
+    "best_worker/",
+    "tracking/",
+    "curriculum/",
+    "teacher/",
+)
 EVALUATED_FAMILIES = ("eval/metrics/", EVALUATION + COMPONENTS)  # known only once an episode has ended
 
 
@@ -64,7 +74,7 @@ def check_metric(key: str, metric: str, scores: Sequence[str], *, has_episodes: 
         return
     hint = ""
     if has_episodes:
-        if metric.startswith(EVALUATED_FAMILIES):
+        if metric.startswith((*EVALUATED_FAMILIES, EVALUATION + POLICY_RETURNS)):
             return
         offered += [f"{family}<name>" for family in EVALUATED_FAMILIES]
         name = metric.rpartition("/")[2]

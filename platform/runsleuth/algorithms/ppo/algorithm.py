@@ -5,7 +5,6 @@ Under `TensorPPO`, the learner steps the env itself.
 See Schulman et al. (2017), "Proximal Policy Optimization Algorithms".
 """
 
-import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -23,8 +22,7 @@ from runsleuth.algorithms.sampling import ArraySampling
 from runsleuth.algorithms.tensor_sampling import TensorSampling
 from runsleuth.callbacks.state import announce_phase
 from runsleuth.models.base import PolicyModule
-from runsleuth.models.statistics import Moments
-from runsleuth.runners.array_runner import ArrayEnvRunner, Fragment
+from runsleuth.runners.array_runner import ArrayEnvRunner, Fragment, merged_moments
 from runsleuth.runners.nonfinite import check_rows
 from runsleuth.runners.tensor_runner import TensorEnvRunner
 
@@ -141,9 +139,7 @@ class ArrayPPO(ArraySampling, StockPPO):
         options = {"env_steps": self.env_steps} if self.config.teacher else {}
         fragments: list[Fragment] = self.sample_batch(self.config.total_train_batch_size, **options)
         check_rows(self.metrics, self.config.env)
-        return_moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
-        moments = {"return_moments": functools.reduce(Moments.merged, return_moments)} if return_moments else {}
-        self.learn_from(*(fragment.columns for fragment in fragments), moments=moments)
+        self.learn_from(*(fragment.columns for fragment in fragments), moments=merged_moments(fragments))
 
 
 class TensorPPO(TensorSampling, StockPPO):

@@ -6,6 +6,7 @@ from runsleuth.algorithms import networks
 from runsleuth.algorithms.ppo.keys import ARRAY_PATH_KEYS, PPOExperiment
 from runsleuth.algorithms.ppo.teacher import teacher_config
 from runsleuth.algorithms.spec import AlgorithmSpec, BatchSpec, RLlibClasses, most_envs
+from runsleuth.envs.adapter import POLICIES
 from runsleuth.errors import InputError
 from runsleuth.schema.data_source import EnvFacts
 from runsleuth.schema.experiment import Experiment
@@ -17,8 +18,10 @@ MIN_STEPS_PER_ENV = 32  # so that advantages look some way ahead
 def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
     from runsleuth.algorithms.ppo.algorithm import ArrayPPO, StockPPO, TensorPPO
     from runsleuth.algorithms.ppo.learner import ArrayPPOLearner, StockPPOLearner
+    from runsleuth.algorithms.ppo.several_policies import SeveralPolicies, SeveralPoliciesLearner, SeveralPoliciesPPO
     from runsleuth.algorithms.ppo.tensor_learner import TensorPPOLearner
     from runsleuth.runners.array_runner import ArrayEnvRunner
+    from runsleuth.runners.multi_agent_runner import MultiAgentRunner
     from runsleuth.runners.stock_runner import StockEnvRunner
     from runsleuth.runners.teaching import TaughtArrayRunner, TaughtTensorRunner
     from runsleuth.runners.tensor_runner import TensorEnvRunner
@@ -32,6 +35,12 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
     )
     if facts.stock_reason:
         return replace(classes, algorithm=StockPPO, runner=StockEnvRunner, learner=StockPPOLearner)
+    if facts.is_multi_agent:
+        classes = replace(classes, runner=MultiAgentRunner)
+    if POLICIES in facts.interface:
+        config = classes.model_config | {POLICIES: facts.interface[POLICIES]}
+        several = {"algorithm": SeveralPoliciesPPO, "learner": SeveralPoliciesLearner, "module": SeveralPolicies}
+        return replace(classes, **several, model_config=config)
     if facts.returns_tensors:
         classes = replace(classes, algorithm=TensorPPO, runner=TensorEnvRunner, learner=TensorPPOLearner)
     if experiment.teacher:
@@ -75,6 +84,8 @@ def _check(experiment: Experiment, facts: EnvFacts) -> None:
         array_only.append("a schedule for training.clip_param")
     if experiment.teacher:
         array_only.append("teacher")
+    if facts.is_multi_agent:
+        array_only.append("a PettingZoo env")
     if facts.stock_reason and array_only:
         raise InputError(f"{array_only[0]} needs the array path, which is ruled out since {facts.stock_reason}")
     if experiment.overlaps and facts.returns_tensors:
@@ -93,5 +104,6 @@ SPEC = AlgorithmSpec(
     critic_only="images",
     serves_memory=True,
     serves_teacher=True,
+    serves_several_agents=True,
     stock_reason=_stock_reason,
 )
