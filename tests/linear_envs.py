@@ -34,12 +34,14 @@ class Regulator(VectorEnv):
     """A linear system with a quadratic cost, times `scale`. Its episodes last `length` steps.
 
     `spoils` is what goes NaN in copy 0 at its third step, if there are 4 copies: its "state", "reward" or "gradient".
+    `constants` are added to each reward in turn. With `only_on`, it ignores `device`.
     """
 
     single_observation_space = spaces.Box(-math.inf, math.inf, (2,))
 
     def __init__(self, num_envs, device, length=20, mode="SameStep", terminates=False, **options):
         self.num_envs, self.length, self.terminates = num_envs, length, terminates
+        self.constants, device = options.get("constants", []), options.get("only_on", device)
         self.metadata = {"autoreset_mode": AutoresetMode(mode)}
         bound = options.get("bound", math.inf)
         self.single_action_space = spaces.Box(-bound, bound, (1,))
@@ -68,7 +70,7 @@ class Regulator(VectorEnv):
         self.steps += 1
         states, rewards = advance(self.states, actions, *self.matrices)
         self.states = final = self._spoilt(states, "state")
-        rewards = self._spoilt(self._spoilt(self.scale * rewards, "reward"), "gradient")
+        rewards = self._spoilt(self._spoilt(sum(self.constants, self.scale * rewards), "reward"), "gradient")
         ended = ~never if self.steps == self.length else never
         if self.steps == self.length and self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP:
             self.reset()

@@ -203,6 +203,16 @@ def test_the_host_waits_no_more_for_a_longer_window_or_more_steps_of_shacs_criti
     assert waits(3) == waits(6) > 0
 
 
+@pytest.mark.slow
+def test_an_env_that_stays_on_the_device_is_checked_trained_and_evaluated_there(place, tmp_path):
+    only_there = f"env.config.only_on={place.device.type}"
+    with place.in_use():
+        train(experiment(tmp_path, "shac", gpus=place.gpus), tmp_path / "run", only_there)
+        there = runsleuth.evaluate(tmp_path / "run", episodes=2)
+    on_cpu = runsleuth.evaluate(tmp_path / "run", episodes=2, overrides={"env.config.only_on": "cpu"})
+    assert there["episode_return"] == pytest.approx(on_cpu["episode_return"])
+
+
 @needs_gpu
 def test_training_leaves_the_callers_random_stream_on_the_gpu_alone(tmp_path):
     torch.manual_seed(5)

@@ -51,6 +51,10 @@ def test_a_sound_env_passes_and_the_callers_random_stream_is_kept(trait):
     assert torch.get_rng_state().equal(before)
 
 
+def test_a_constant_that_rounds_small_slopes_away_refuses_nothing():
+    check_gradients(f"{ROOT / 'tests' / 'linear_envs.py'}:Regulator", {"constants": [1e7], "length": 5})
+
+
 @pytest.mark.parametrize(("trait", "words"), FAULTS.items(), ids=FAULTS)
 def test_a_fault_is_named_in_one_line(trait, words):
     with pytest.raises(InputError, match=f'^cannot differentiate through env ".*:Sled": .*{words}') as refusal:

@@ -45,7 +45,7 @@ class Window(NamedTuple):
 
 
 class WindowPlayer:
-    """Plays windows of actions on a vector env, repeatably."""
+    """Plays windows of actions on a vector env, repeatably. Whatever its device, actions and results are on the CPU."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -75,10 +75,10 @@ class WindowPlayer:
     def play(self, actions: Tensor) -> Window:
         """Take the actions, [steps, envs, entries], and then cut the graph as training does."""
         steps: list[Window] = []
-        for action in actions:
+        for action in actions.to(self.env.tensor_device):
             observations, rewards, terminated, truncated, info = self.env.step(self._actions.for_envs(action))
             seen, final = map(self._weighted, (observations, info.get(FINAL_OBSERVATIONS, observations)))
-            ended = terminated | truncated
+            ended = (terminated | truncated).cpu()
             if steps and steps[-1].observations.requires_grad and not final.requires_grad and ended.any():
                 raise InputError(f"{OUTPUTS[2]} has no graph. Give the observations before the reset, not detached.")
             steps.append(Window(rewards.to(seen, copy=True), seen, final, ended))  # The env may reuse its buffers.
@@ -90,7 +90,7 @@ class WindowPlayer:
         return Window(*map(torch.stack, zip(*steps, strict=True)))
 
     def _weighted(self, observations: Tensor) -> Tensor:
-        return observations.reshape(ENVS, -1).float() @ self._weights
+        return observations.reshape(ENVS, -1).float().cpu() @ self._weights
 
 
 def _gradient(values: Tensor, actions: Tensor) -> Tensor:
@@ -194,6 +194,7 @@ def _check_slopes(player: WindowPlayer) -> None:
     sizes = differences[0].abs().where(differences[0] != 0, math.nan)
     typical = torch.stack([sizes[outputs == output].nanmedian() for output in range(len(OUTPUTS))]).nan_to_num()
     errors, allowed = (gradients - slopes).abs(), spread + TOLERANCE * slopes.abs().maximum(typical[outputs])
+    allowed += torch.finfo(values.dtype).eps * values.abs() / max(NUDGES)  # A large constant rounds a small slope away.
     is_wrong = (spread <= TOLERANCE * slopes.abs()) & (errors > allowed)
     if is_wrong.sum() >= FEWEST_WRONG:  # The nudges may have stepped over ripples, which a fine one follows.
         fine = (read(actions + FINE_NUDGE * direction) - read(actions - FINE_NUDGE * direction)) / (2 * FINE_NUDGE)
