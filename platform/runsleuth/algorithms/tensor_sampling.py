@@ -41,6 +41,11 @@ class TensorSampling(ArraySampling, BaseAlgorithm):
         self.env_runner.stop()
 
     def training_step(self) -> None:
+        """Have every learner sample, and then train. Give the new weights to the driver's runner."""
+        self.sample_and_learn()
+        self._sync_weights()
+
+    def sample_and_learn(self) -> None:
         """Have every learner sample, and then train."""
         replies = self.ask_learners(partial(_sample, driver_state(self).phase))
         self.metrics.aggregate(answers_of(replies), key=ENV_RUNNER_RESULTS)
@@ -48,7 +53,6 @@ class TensorSampling(ArraySampling, BaseAlgorithm):
         with uninterrupted():
             results = self.ask_learners(methodcaller("learn", {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.env_steps}))
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
-        self._sync_weights()
 
     def _close_envs_within(self, seconds: float) -> None:
         try_to_close(self.config.env, partial(self.ask_learners, methodcaller("close_envs")), seconds)

@@ -14,7 +14,8 @@ from linear_envs import advance, fixed_starts, least_cost
 from runsleuth.algorithms.run_state import capture, restore, result_row, weights_of
 from runsleuth.algorithms.shac import gradient_check, loss
 from runsleuth.algorithms.shac.learner import AUTO_DEVIATIONS, Window
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, WorkError
+from runsleuth.models.statistics import Moments
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 
 REGULATOR = f"{ROOT / 'tests' / 'linear_envs.py'}:Regulator"
@@ -41,7 +42,7 @@ def learner_of(folder, settings=None, **keys):
     with built(config_of(experiment(folder, settings, **keys))) as algorithm:
         [learner] = algorithm.ask_learners(lambda learner: learner)
         generator = torch.Generator().manual_seed(0)
-        for network in (learner.network.policy, learner.network.target["value"]):
+        for network in (learner.network.policy, learner.network.target["critic"]):
             network[-1].weight.data.normal_(0, 0.2, generator=generator)
         yield learner
 
@@ -66,7 +67,7 @@ def plain_cost(module, noise, length, mode, bootstraps):
         states, rewards = advance(states, module.policy(states) + module.log_std.exp() * step_noise)
         cost, steps = cost - GAMMA**steps * rewards.sum(), steps + 1
         is_cut = bootstraps if steps == length else step_noise.equal(noise[-1])
-        cost = cost - is_cut * GAMMA**steps * module.target["value"](states).sum()
+        cost = cost - is_cut * GAMMA**steps * module.target["critic"](states).sum()
     return cost.item() / (ENVS * len(noise))
 
 
@@ -174,21 +175,77 @@ def test_a_nan_costs_only_its_own_env(tmp_path, spoils, limit):
             assert all(np.isfinite(weights).all() for weights in learner.network.get_state().values())
     clean, spoilt = windows
     assert spoilt.adjoints[:, 1:].equal(clean.adjoints[:, 1:])
-    assert spoilt.value_targets[:, 1:].equal(clean.value_targets[:, 1:])
+    assert spoilt.next_values[:, 1:].equal(clean.next_values[:, 1:])
+    assert spoilt.kept[:, 1:].all()
     assert spoilt.adjoints[5:].equal(clean.adjoints[5:])  # its next episode
     assert 3 <= round(row["action_adjoint_nonfinite_fraction"] * ENVS * 7) <= 5
 
 
-def test_the_scale_of_the_rewards_changes_nothing(tmp_path):
-    def trained(scale):
-        with built(config_of(experiment(tmp_path, {"scale": scale}, training={"windows_per_iteration": 4}))) as shac:
-            return result_row(shac.train()), weights_of(shac)
+def trained(folder, settings, **keys):
+    """Return the weights after 6 windows, without those that are in the reward's units."""
+    keys["training"] = {"windows_per_iteration": 6} | keys.get("training", {})
+    with built(config_of(experiment(folder, {"length": 11, "random": True} | settings, **keys))) as algorithm:
+        algorithm.train()
+        weights = weights_of(algorithm)
+    return {name: value for name, value in weights.items() if name.startswith(("policy.", "critic.", "log_std"))}
 
-    (row, weights), (scaled_row, scaled_weights) = trained(1), trained(1000)
-    assert row["env_steps"] == 4 * HORIZON * ENVS
-    assert scaled_row["action_adjoint_clipped_fraction"] == row["action_adjoint_clipped_fraction"] > 0
-    for name in ("policy.0.weight", "value.2.weight"):
-        np.testing.assert_allclose(scaled_weights[name], weights[name], atol=1e-5)
+
+@pytest.mark.parametrize(("terminates", "limit"), [(False, "auto"), (True, 0)])
+def test_the_scale_of_the_rewards_changes_nothing(tmp_path, terminates, limit):
+    plain, *scaled = (
+        trained(tmp_path, {"scale": scale, "terminates": terminates}, adjoint_clip=limit)
+        for scale in (1, 2.0**-60, 2.0**60)  # Powers of two leave every rounding as it was.
+    )
+    assert plain["critic.2.weight"].any()
+    for weights in scaled:
+        torch.testing.assert_close(weights, plain, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "training"),
+    [({}, {}), ({"mode": "NextStep"}, {"gamma": 1}), ({}, {"critic_updates": 0}), ({"scale": 0}, {})],
+    ids=["same step", "next step, no discount", "no critic", "nothing but the constant"],
+)
+def test_a_constant_in_the_rewards_changes_nothing_if_no_episode_terminates(tmp_path, settings, training):
+    plain, raised = (
+        trained(tmp_path, settings | {"constants": constants}, training=training)
+        for constants in ([4096, -4096], [4096])  # Both lose the same digits.
+    )
+    torch.testing.assert_close(raised, plain, atol=1e-5, rtol=0)
+
+
+def test_a_constant_is_a_bonus_for_survival_if_episodes_terminate(tmp_path):
+    settings = {"scale": 0, "constants": [100], "length": 2, "terminates": True}
+    with built(config_of(experiment(tmp_path, settings, training={"lambda_": 1, "tau": 1e-9}))) as algorithm:
+        algorithm.train()
+        [targets] = algorithm.ask_learners(lambda learner: learner._value_targets())
+    torch.testing.assert_close(targets[0::2] - targets[1::2], torch.full((HORIZON // 2, ENVS), GAMMA * 100))
+
+
+@pytest.mark.parametrize("gamma", [0.9, 1])
+def test_centring_lowers_every_value_by_one_baseline(gamma):
+    rewards, values, draws = torch.rand(3, 12, 5, generator=torch.Generator().manual_seed(0))
+    steps = loss.Steps(rewards, values, draws >= 0, draws < 0.2, draws < 0.4)
+    baseline = 3 / (1 - gamma * 0.75)
+    centered = steps._replace(rewards=loss.centered_rewards(steps, gamma, torch.tensor([3, 0.25]).double()))
+    expected = loss.value_targets(steps._replace(next_values=values + baseline), gamma, 0.7) - baseline
+    torch.testing.assert_close(loss.value_targets(centered, gamma, 0.7), expected)
+
+
+def test_a_new_unit_moves_no_value(tmp_path):
+    with learner_of(tmp_path) as learner:
+        module, observations = learner.network, fixed_starts(ENVS)[None]
+        before = module.target_values(observations)
+        module.rescale_values(Moments.of(torch.tensor([1.0, 7.0])))
+    assert module.value_unit == 3
+    torch.testing.assert_close(module.target_values(observations), before)
+
+
+def test_weights_that_overflow_within_an_iteration_are_not_blamed_on_the_env(tmp_path):
+    with built(config_of(experiment(tmp_path, training={"windows_per_iteration": 2}))) as algorithm:
+        algorithm.ask_learners(lambda learner: learner.network.log_std.data.fill_(math.nan))
+        with pytest.raises(WorkError, match="made the weights non-finite"):
+            algorithm.train()
 
 
 def test_auto_waits_for_a_sparse_reward_and_remembers_it(tmp_path):
@@ -234,7 +291,7 @@ def test_a_restored_run_makes_the_next_update_of_the_original(tmp_path):
         [window] = original.ask_learners(lambda learner: learner._window)
         restored.ask_learners(partial(learn_from, window))
         torch.testing.assert_close(weights_of(restored), weights_of(original))
-    assert np.allclose(checkpoint.weights["target.value.2.weight"], 0.3 * checkpoint.weights["value.2.weight"])
+    assert np.allclose(checkpoint.weights["target.critic.2.weight"], 0.3 * checkpoint.weights["critic.2.weight"])
 
 
 @pytest.mark.slow
@@ -270,14 +327,22 @@ def test_ppo_and_shac_start_from_each_other(tmp_path):
         )
 
     train(experiment(tmp_path), tmp_path / "shac")
-    with pytest.raises(InputError, match=r"normalize_observations was true .*; training.normalize_rewards was true"):
+    with pytest.raises(InputError, match=r"normalize_observations was true"):
         train(ppo(), tmp_path / "refused")
     train(ppo(training={"normalize_observations": True, "normalize_rewards": True}), tmp_path / "ppo")
-    train(experiment(tmp_path, init_from=str(tmp_path / "ppo")), tmp_path / "again")
-    for source, run in (("shac", "ppo"), ("ppo", "again")):
-        for name, value in weights(run, 0).items():
-            if not name.startswith("reward_moments."):  # PPO has none.
-                np.testing.assert_array_equal(value, weights(source, -1)[name.removeprefix("target.")])
+    for source in ("ppo", "shac"):
+        train(experiment(tmp_path, init_from=str(tmp_path / source)), tmp_path / f"from {source}")
+
+    policy = ("policy.", "log_std", "observation_moments.")
+    for source, run, carried, fresh in (
+        ("shac", "ppo", policy, ["return_moments.count", "value.2.bias"]),
+        ("ppo", "from ppo", policy, ["value_moments.count", "critic.2.weight", "target.critic.2.weight"]),
+        ("shac", "from shac", (*policy, "critic.", "target.critic.", "value_"), ["target.step_moments.count"]),
+    ):
+        first, last = weights(run, 0), weights(source, -1)
+        assert not any(first[name].any() for name in fresh)
+        for name in (name for name in first if name.startswith(carried)):
+            np.testing.assert_array_equal(first[name], last[name.removeprefix("target.")])
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from runsleuth.algorithms.shac.keys import SHACTraining
 from runsleuth.algorithms.shac.learner import SHACLearner
 from runsleuth.algorithms.shac.module import SHACModule
 from runsleuth.algorithms.tensor_sampling import TensorSampling
+from runsleuth.errors import InputError, WorkError
 from runsleuth.runners.tensor_runner import TensorEnvRunner
 
 
@@ -55,8 +56,13 @@ class SHAC(TensorSampling, Algorithm):
 
     def training_step(self) -> None:
         """Sample and train on each of an iteration's windows in turn."""
-        for _ in range(self.config.windows_per_iteration):
-            super().training_step()
+        try:
+            for _ in range(self.config.windows_per_iteration):
+                self.sample_and_learn()
+        except (InputError, WorkError):
+            self._sync_weights()  # If they are not finite, this raises an error that does not blame the env.
+            raise
+        self._sync_weights()
         largest_adjoint = self.metrics.peek((LEARNER_RESULTS, ALL_MODULES, "action_adjoint_preclip_max_norm"))
         self._had_gradient = self._had_gradient or bool(largest_adjoint > 0)
 

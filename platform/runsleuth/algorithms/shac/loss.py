@@ -39,6 +39,20 @@ def window_returns(steps: Steps, gamma: float) -> Tensor:
     return terms.where(steps.live & terms.isfinite(), 0).sum(dim=0)
 
 
+def centered_rewards(steps: Steps, gamma: float, means: Tensor) -> Tensor:
+    """Return rewards, [steps, envs], under which every state's value is lower by one baseline, b.
+
+        reward - b + gamma * b      without the last term if the step terminated
+
+    This is shaping with a constant potential (Ng, Harada and Russell, 1999), so the best policy stays the same. b is
+    the value on which a constant critic would settle, given `means`, [2]: the mean reward, and the share of steps that
+    terminate. While no step has, the result is the reward minus its mean.
+    """
+    mean_reward, termination_rate = means
+    shares = (1 - gamma * (1 - steps.terminated.double())) / (1 - gamma * (1 - termination_rate))
+    return (steps.rewards.double() - mean_reward * shares.nan_to_num(1, 1)).float()  # 0 / 0 needs a gamma of 1.
+
+
 @torch.no_grad()
 def value_targets(steps: Steps, gamma: float, lambda_: float) -> Tensor:
     """Return each step's TD(lambda) return, [steps, envs], or NaN where its reward or next value is not finite."""

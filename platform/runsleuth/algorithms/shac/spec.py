@@ -70,4 +70,5 @@ SPEC = AlgorithmSpec(
     action_spaces=("Box",),
     check=_check,
     auto_clip=lambda facts: AUTO,
+    has_critic=False,  # none that another algorithm's weights could start
 )
