@@ -76,6 +76,10 @@ class Named(gymnasium.ObservationWrapper):
         return {"step": int(observation[0]), "card": int(observation[1])}
 
 
+def LogsIn(env, api_key):
+    return gymnasium.Wrapper(env)
+
+
 class Reads:
     def act(self, observation):
         return 5 + int(observation["card"] if isinstance(observation, dict) else observation[1])
