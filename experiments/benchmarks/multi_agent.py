@@ -187,14 +187,12 @@ def trained_returns(side: str, env_name: str, seed: int) -> dict[str, float]:
         return team_returns(env_name, next(act for steps, act in training if steps >= ENV_STEPS[env_name]))
 
 
-def compare_returns(envs: list[str], sides: list[str], seeds: list[int]) -> None:
-    rows = []
+def return_rows(envs: list[str], sides: list[str], seeds: list[int]) -> Iterator[list[object]]:
     for env_name, side in product(envs, sides):
         runs = [alone(trained_returns, side, env_name, seed) for seed in (seeds if side in SIDES else [0])]
         for team in runs[0]:
             returns = [run[team] for run in runs]
-            rows.append([env_name, team, side, f"{np.mean(returns):.2f}", ", ".join(f"{each:.2f}" for each in returns)])
-    print_table(["env", "team", "side", "mean return", "by seed"], rows)
+            yield [env_name, team, side, f"{np.mean(returns):.2f}", ", ".join(f"{each:.2f}" for each in returns)]
 
 
 def _rates(counts: Iterator[int]) -> list[float]:
@@ -228,14 +226,11 @@ def env_steps_a_second(env_name: str) -> list[float]:
     return _rates(map(step, count()))
 
 
-def compare_speeds(envs: list[str], sides: list[str]) -> None:
-    rows = []
+def speed_rows(envs: list[str], sides: list[str]) -> Iterator[list[object]]:
     for env_name in envs:
-        rows.append([env_name, "the env alone", 1, spread(alone(env_steps_a_second, env_name))])
-        for side, processes in product([side for side in sides if side in SIDES], (0, CORES)):
-            rows.append([env_name, side, processes or 1, spread(alone(steps_a_second, side, env_name, processes))])
-    print(processor())
-    print_table(["env", "side", "processes that step envs", "env steps a second"], rows)
+        yield [env_name, "the env alone", 1, spread(alone(env_steps_a_second, env_name))]
+        for processes, side in product((0, CORES), [side for side in sides if side in SIDES]):
+            yield [env_name, side, processes or 1, spread(alone(steps_a_second, side, env_name, processes))]
 
 
 if __name__ == "__main__":
@@ -246,6 +241,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     options = parser.parse_args()
     if options.measure == "returns":
-        compare_returns(options.envs, options.sides, options.seeds)
+        rows = return_rows(options.envs, options.sides, options.seeds)
+        print_table(["env", "team", "side", "mean return", "by seed"], rows)
     else:
-        compare_speeds(options.envs, options.sides)
+        print(processor())
+        print_table(
+            ["env", "side", "processes that step envs", "env steps a second"], speed_rows(options.envs, options.sides)
+        )

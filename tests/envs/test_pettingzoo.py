@@ -11,10 +11,13 @@ from pettingzoo.test import parallel_api_test
 import parallel_envs
 import runsleuth
 from commands import config_of, latest_checkpoint, rows_in, running, sweep, train, write_experiment
+from runsleuth.agents.evaluation import mean_scores
 from runsleuth.algorithms.run_state import result_row, weights_of
+from runsleuth.analysis.report.page import write_report
 from runsleuth.errors import InputError
 from runsleuth.launch.export import export, export_onnx
 from runsleuth.launch.playback import play_named
+from runsleuth.launch.shared_evaluation import SharedEvaluation
 from runsleuth.runs.folder import RunFolder
 
 SHIFTS, RIVALS, CREW, IN_TURNS = (
@@ -90,6 +93,17 @@ def test_a_time_limit_truncates_every_agent(tmp_path):
     assert one_episodes_targets(columns) == {(1, 0): 1001, (10, 0): 1010}
 
 
+def test_a_policy_whose_agents_never_join_is_left_as_it_was(tmp_path):
+    keys = {"policies": DAY_AND_NIGHT, "training": {"normalize_rewards": True, "normalize_observations": True}}
+    with running(tmp_path, SHIFTS, {"max_episode_steps": 2}, **keys) as algorithm:
+        before = weights_of(algorithm)
+        row = result_row(algorithm.train())
+        changed = [name for name, now in weights_of(algorithm).items() if not np.array_equal(now, before[name])]
+    assert {name.split(".")[1] for name in changed} == {"0"}
+    assert row["episode_return"] == row["policies/day/episode_return"] == 11
+    assert "policies/night/episode_return" not in row
+
+
 def test_phases_advance_by_a_policys_return_and_reach_the_env(tmp_path):
     phases = [{"name": "low", "env": {"rate": 1}, "promote_at": 299}, {"name": "high", "env": {"rate": 3}}]
     curriculum = {"phases": phases, "metric": "policies/night/episode_return", "window": 4}
@@ -121,6 +135,22 @@ def test_two_policies_learn_opposite_answers_to_one_cue_and_a_shared_one_cannot(
     assert (last["eval/policies/copiers/episode_return"], last["eval/policies/contrarian/episode_return"]) == (4, 4)
     train(write_experiment(tmp_path, RIVALS, training=QUICK_LEARNING, stop={"iterations": 5}), tmp_path / "run")
     assert rows_in(tmp_path / "run")[-1]["eval/episode_return"] == pytest.approx(8 / 3)
+
+
+def test_runs_that_group_the_agents_differently_are_compared_each_with_its_own_groups(rivals, tmp_path):
+    swapped = {"copiers": TEAMS["contrarian"], "contrarian": TEAMS["copiers"]}
+    path = write_experiment(tmp_path, RIVALS, policies=swapped, training=QUICK_LEARNING, stop={"iterations": 5})
+    train(path, tmp_path / "run")
+    names = [str(rivals), str(tmp_path / "run"), "random"]
+    shared = SharedEvaluation(names, None, 50, 0, (), default_env=RIVALS, reserved_names=["random"])
+    returns = [mean_scores(shared.play(name).episodes)["episode_return"] for name in names]
+    assert returns == pytest.approx([4, 4, 2], abs=0.4)
+
+
+@pytest.mark.slow
+def test_the_report_charts_each_policys_return(rivals, tmp_path):
+    write_report([str(rivals)], str(tmp_path / "report.html"), None)
+    assert "eval/policies/contrarian/episode_return" in (tmp_path / "report.html").read_text()
 
 
 def test_a_resume_keeps_each_policys_optimizer_and_refuses_other_policies(rivals):

@@ -122,11 +122,13 @@ class SharedEvaluation:
         return untrained_agent(name, env, self.seed)  # A baseline looks at the env that it plays.
 
     def _with_wrappers_of(self, name: str | None) -> Experiment:
-        """Return the shared experiment with a trained agent's wrappers. Any other agent gets the first one's."""
+        """Return the shared experiment with a trained agent's wrappers and policies. Any other gets the first's."""
         experiment = self._experiments.get(name or "", self.experiment)
         others = list(map(_scored_wrappers, self._experiments.values()))
         scored = scored_positions(evaluation_wrappers(experiment), experiment.env.config)
         positions = [scored[index] for index in shared_positions(_scored_wrappers(experiment), others)]
         env = experiment.env.model_copy(update={"config": self.experiment.env.config | {SHARED_POSITIONS: positions}})
         evaluation = self.experiment.evaluation.model_copy(update={"wrappers": experiment.evaluation.wrappers})
-        return self.experiment.model_copy(update={"env": env, "evaluation": evaluation})
+        return self.experiment.model_copy(
+            update={"env": env, "evaluation": evaluation, "policies": experiment.policies}
+        )

@@ -56,7 +56,8 @@ class Fragment:
 
 def merged_moments(fragments: Sequence[Fragment]) -> dict[str, Moments]:
     """Return what the runners have measured, by the name of the normaliser that is to take it."""
-    moments = [fragment.return_moments for fragment in fragments if fragment.return_moments]
+    measured = [fragment.return_moments for fragment in fragments]
+    moments = [each for each in measured if each and each.count]  # A policy's agents may all have been absent.
     return {"return_moments": functools.reduce(Moments.merged, moments)} if moments else {}
 
 
