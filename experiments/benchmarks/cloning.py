@@ -31,7 +31,7 @@ ENV_ID = "LunarLander-v3"
 
 class Controller:
     def act(self, observation: np.ndarray) -> np.ndarray:
-        return heuristic(SimpleNamespace(unwrapped=SimpleNamespace(continuous=True)), observation)
+        return np.float32(heuristic(SimpleNamespace(unwrapped=SimpleNamespace(continuous=True)), observation))
 
 
 def trained(experiment: Any, out: Path) -> Path:
@@ -54,10 +54,10 @@ def log_steps(expert: Any, env: gymnasium.Env, seed: int) -> pd.DataFrame:
 def study(folder: Path, kind: str, seeds: list[int]) -> None:
     settings = {"continuous": kind == "continuous"}
     env = gymnasium.make(ENV_ID, **settings)
-    expert, name = Controller(), f"{__file__}:Controller"
+    expert: Any = Controller()
     if kind == "discrete":
-        name = str(trained(EXPERIMENTS / "zoo/ppo_lunar_lander.yaml", folder / "expert"))
-        expert = open_trained(name).agent(env)
+        run = trained(EXPERIMENTS / "zoo/ppo_lunar_lander.yaml", folder / "expert")
+        expert = open_trained(str(run)).agent(env)
 
     def score(agent: Any) -> float:
         on_env = {} if isinstance(agent, Path) else {"env.id": ENV_ID, **settings}
@@ -69,12 +69,14 @@ def study(folder: Path, kind: str, seeds: list[int]) -> None:
         log_steps(expert, env, seed).to_parquet(logs)
         shared = {"name": kind, "seed": seed, "env": {"id": ENV_ID, "config": settings}}
         shared |= {"stop": {"env_steps": PPO_STEPS}, "evaluation": {"every_iterations": 1000, "episodes": 1}}
-        for method, keys in {
+        methods: dict[str, dict[str, Any]] = {
             "bc": {"algorithm": "bc", "logs": str(logs), "stop": {"env_steps": CLONING_STEPS}},
             "ppo-from-bc": {"init_from": str(cloned)},
-            "ppo-with-teacher": {"teacher": {"agent": name, "weight": [[0, 1], [PPO_STEPS, 0]]}},
-            "ppo": {},
-        }.items():
+        }
+        if kind == "discrete":
+            teacher = {"agent": str(folder / "expert"), "weight": [[0, 1], [PPO_STEPS, 0]]}
+            methods |= {"ppo-with-teacher": {"teacher": teacher}, "ppo": {}}
+        for method, keys in methods.items():
             runs.setdefault(method, []).append(trained(shared | keys, folder / f"{kind}-{method}-{seed}"))
     rows = [["random", f"{score('random'):.0f}", ""], ["expert", f"{score(expert):.0f}", ""]]
     for method, folders in runs.items():

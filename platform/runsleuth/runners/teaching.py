@@ -110,7 +110,7 @@ class TaughtRunner(BaseRunner):
         for layer in vector_layers_of(self.env):
             if isinstance(layer, TaughtVectorEnv):
                 return layer.take_teacher_actions()[-len(live) :][live]
-        taken = self.env.unwrapped.call("take_teacher_actions")  # type: ignore[attr-defined]
+        taken = self.env.unwrapped.call("take_teacher_actions")
         by_env = [actions[len(actions) - count :] for actions, count in zip(taken, live.sum(axis=0), strict=True)]
         _, their_steps = live.T.nonzero()
         return np.concatenate(by_env)[their_steps.argsort(kind="stable")]

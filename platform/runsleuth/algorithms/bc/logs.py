@@ -106,7 +106,7 @@ def _as_columns(name: str, values: Any, steps: int) -> dict[str, pa.Array]:
 
 def _minari_parts(folder: Path, decoder: RowDecoder, held_out: float) -> Iterator[Part]:
     require_extra("minari", "a Minari dataset", "minari")
-    from minari import MinariDataset
+    from minari import MinariDataset  # type: ignore[import-untyped]
 
     with blaming(str(folder)):
         if not {"observation_space", "action_space"} <= json.loads((folder / MINARI_METADATA).read_bytes()).keys():
