@@ -73,10 +73,14 @@ def twin_values(twins, features, actions):
     return both
 
 
-def torch_sample(module, features):
-    means, log_std = module.policy(features).chunk(2, dim=1)
+def target_features(module, observations):
+    return module.encode(observations, module.target["encoder"] if module.encoder else None)
+
+
+def torch_sample(module, features, noise):
+    means, log_std = module.policy(module.for_policy(features)).chunk(2, dim=1)
     squashed = TransformedDistribution(Normal(means, log_std.exp()), TanhTransform(cache_size=1))
-    actions = squashed.rsample()
+    actions = squashed.transforms[0](means + log_std.exp() * noise)
     return actions, squashed.log_prob(actions).sum(dim=1)
 
 
@@ -97,18 +101,19 @@ def test_sac_takes_autograds_steps(tmp_path, model, clip, grad_clip):
     of_actor, of_critics, of_temperature = (torch.optim.Adam(weights, LR) for weights in groups)
     stats = AdjointStats()
     torch.manual_seed(0)
-    for count, batch in enumerate(batches, start=1):
+    draws = torch.randn(UPDATES, 2, ROWS, module.action_width)
+    for count, (batch, (noise, next_noise)) in enumerate(zip(batches, draws, strict=True), start=1):
         temperature = module.log_temperature.detach().exp()
         with torch.no_grad():
             later = batch["next_observation_floats"]
-            actions, log_p = torch_sample(module, module.encode(later))
-            values = torch.minimum(*twin_values(module.target["critics"], module.target_features(later), actions))
+            actions, log_p = torch_sample(module, module.encode(later), next_noise)
+            values = torch.minimum(*twin_values(module.target["critics"], target_features(module, later), actions))
             targets = batch["returns"] + batch["discounts"] * (values - temperature * log_p)
         features = module.encode(batch["observation_floats"])
         both = twin_values(module.critics, features, batch["actions"])
         descend(of_critics, sum(0.5 * (values - targets).square().mean() for values in both), grad_clip)
 
-        actions, log_p = torch_sample(module, features.detach())
+        actions, log_p = torch_sample(module, features.detach(), noise)
         both = twin_values(module.critics, features.detach(), clip_sample_adjoints(actions, clip, stats))
         descend(of_actor, (temperature * log_p - torch.minimum(*both)).mean(), grad_clip)
         descend(of_temperature, -module.log_temperature * (log_p.detach().mean() - 2), grad_clip)
@@ -145,7 +150,7 @@ def test_dqn_takes_autograds_steps_and_its_clip_is_the_huber_loss(tmp_path, mode
             online = torch_q_values(module, module.encode(later))
             best = online.masked_fill(~batch["next_action_mask"], -torch.inf).argmax(dim=1)
             assert not torch.equal(best, online.argmax(dim=1))
-            values = torch_q_values(module.target, module.target_features(later))[range(ROWS), best]
+            values = torch_q_values(module.target, target_features(module, later))[range(ROWS), best]
             targets = batch["returns"] + batch["discounts"] * values
         values = torch_q_values(module, module.encode(batch["observation_floats"]))[range(ROWS), batch["actions"]]
         descend(optimizer, huber_loss(values, targets, delta=clip or 1e9), None)

@@ -10,6 +10,7 @@ from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, NEXT, RETURNS
 from runsleuth.algorithms.replay.learner import Metrics, ReplayLearner, Update
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import Batch
+from runsleuth.small_ops import scalar
 
 
 class DQNLearner(ReplayLearner):
@@ -18,6 +19,10 @@ class DQNLearner(ReplayLearner):
     def new_update(self) -> Update:
         """Return a function that takes one step."""
         return _DQNUpdate(self)
+
+    def means_of(self, recorded: Batch) -> Metrics:
+        """Return the loss and the mean Q-value."""
+        return {"td_loss": loss.td_loss(recorded["errors"]), "q_value": recorded["values"].mean()}
 
 
 class _DQNUpdate:
@@ -28,34 +33,27 @@ class _DQNUpdate:
         self._clip_adjoint = learner.clip_adjoint
         self._rows = learner.config.batch_size
         self._optimizer = learner.flat_optimizer()
-        self._online = self._network.backprop(self._rows)
+        self._online = self._network.backprop(self._rows, further_rows=self._rows)  # the next observations
         self._target = self._network.backprop(self._rows, of_target=True)
 
-    def __call__(self, batch: Batch) -> Metrics:
+    def __call__(self, batch: Batch) -> Batch:
         network = self._network
-        targets = self._targets(batch)
-        features = network.encode_with_grad(network.packing.unpacked(batch))
-        heads = self._online.forward(features)
-        q_values = _q_values(heads)
+        features, both, target_features = network.features_of(batch)
+        heads = self._online.forward(both)
+        q_values, next_q_values = _q_values(heads).chunk(2)
+        target_q_values = _q_values(self._target.forward(target_features))
+        next_values = loss.double_q_values(next_q_values, target_q_values, batch.get(NEXT + MASK))
         actions = batch[ACTIONS].long()
         values = loss.chosen_values(q_values, actions)
-        errors = values - targets
+        errors = values - batch[RETURNS].addcmul(batch[DISCOUNTS], next_values)
 
-        adjoint = self._clip_adjoint(loss.q_value_adjoint(q_values, actions, errors)) / self._rows
+        adjoint = self._clip_adjoint(loss.q_value_adjoint(q_values, actions, errors)) / scalar(self._rows)
         head_adjoints = loss.dueling_adjoints(adjoint) if len(heads) > 1 else [adjoint]
         feature_adjoint = self._online.backward(*head_adjoints, to_inputs=features.requires_grad)
         if feature_adjoint is not None:
             network.write_encoder_gradients(features, feature_adjoint)
         self._optimizer.step()
-        return {"td_loss": loss.td_loss(errors), "q_value": values.mean()}
-
-    def _targets(self, batch: Batch) -> Tensor:
-        """Return the TD targets, [rows]: the n-step return plus the discounted value of the next observation."""
-        network = self._network
-        observations = network.packing.unpacked(batch, NEXT)
-        online, *_ = self._online.forward(network.encode(observations))  # The state value changes no ranking.
-        target = _q_values(self._target.forward(network.target_features(observations)))
-        return batch[RETURNS] + batch[DISCOUNTS] * loss.double_q_values(online, target, batch.get(NEXT + MASK))
+        return {"errors": errors, "values": values}
 
 
 def _q_values(heads: list[Tensor]) -> Tensor:

@@ -23,11 +23,11 @@ class DQNModule(ReplayModule):
         self.state_value = initialized(head, gain=1.0, orthogonal=self.is_orthogonal)
         return ["policy", "state_value"]
 
-    def backprop(self, rows: int, *, of_target: bool = False) -> Backprop:
+    def backprop(self, rows: int, further_rows: int = 0, *, of_target: bool = False) -> Backprop:
         """Return a `Backprop` for the dense layers. Its heads are the policy's outputs, and any state value."""
         networks = self.target if of_target else self
         other_heads = [cast(nn.Linear, networks.state_value)] if "state_value" in self.target else []
-        return Backprop.of(cast(Dense, networks.policy), rows, other_heads)
+        return Backprop.of(cast(Dense, networks.policy), rows, further_rows, other_heads)
 
     def explore(self, outputs: Array, mask: Array | None, random_share: float, rng: np.random.Generator) -> Array:
         """Take the best legal action, or with probability `random_share` a random legal one.

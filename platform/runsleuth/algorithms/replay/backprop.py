@@ -1,10 +1,12 @@
 """Runs dense layers forward and backward without autograd, in preallocated buffers.
 
 An update of SAC or DQN is a few small matrix products. Next to those, autograd's graph, its allocations and its copies
-between layouts take a large part of the time.
+between layouts take a large part of the time. The buffers are [units, rows], since a product with only a few
+columns takes up to ten times as long as its transpose. What goes in and comes out is [rows, units].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor, nn
 
 from runsleuth.models.dense import Dense, tanh_of_half_
 from runsleuth.torch_private import activation_adjoint
+
+Operation = Callable[[], object]
 
 
 class Affine(NamedTuple):
@@ -32,52 +36,71 @@ class Affine(NamedTuple):
             bias_gradient=None if bias.grad is None else bias.grad.unsqueeze(-2),
         )
 
-    def apply(self, inputs: Tensor, out: Tensor | None = None, scale: int = 1) -> Tensor:
-        """Return `scale` times the layer's outputs, [..., rows, outputs], from [..., rows, inputs]."""
-        add_product = torch.addmm if self.weight.ndim == 2 else torch.baddbmm
-        return add_product(self.bias, inputs, self.weight, beta=scale, alpha=scale, out=out)
-
-    def write_gradients(self, inputs: Tensor, adjoint: Tensor) -> None:
-        """Write the layer's gradients, from its `inputs`, [..., rows, inputs], and `adjoint`, [..., rows, outputs]."""
-        assert self.weight_gradient is not None
-        torch.matmul(adjoint.mT, inputs, out=self.weight_gradient.mT)
-        torch.sum(adjoint, dim=-2, keepdim=True, out=self.bias_gradient)
-
-    def input_adjoint(self, adjoint: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return the adjoint of the inputs, [..., rows, inputs], from that of the outputs, [..., rows, outputs]."""
-        return torch.matmul(adjoint, self.weight.mT, out=out)
+    def apply(self, inputs: Tensor) -> Tensor:
+        """Return one network's outputs, [rows, outputs], from [rows, inputs]."""
+        return torch.addmm(self.bias, inputs, self.weight)
 
 
 class Backprop:
-    """The forward and backward passes for a fixed number of rows: hidden layers, and heads that read the last one."""
+    """The passes for a fixed number of rows, through hidden layers and through heads that read the last of them.
 
-    def __init__(self, hidden: Sequence[Affine], heads: Sequence[Affine], activation: str, rows: int) -> None:
-        self._hidden = hidden
-        self._heads = heads
-        self._activation = activation
-        self._stack = heads[0].weight.shape[:-2]
-        shapes = [(*self._stack, rows, layer.weight.shape[-1]) for layer in hidden]
-        self._outputs = [heads[0].weight.new_empty(shape) for shape in shapes]
-        self._adjoints = [torch.empty_like(outputs) for outputs in self._outputs]
-        self._layer_inputs: list[Tensor] = []  # of the latest forward pass
+    The backward pass covers the first `rows`. The forward pass also covers `further_rows`, which get no gradient.
+    """
+
+    def __init__(
+        self, hidden: Sequence[Affine], heads: Sequence[Affine], activation: str, rows: int, further_rows: int = 0
+    ) -> None:
+        new = heads[0].weight.new_empty
+        stack = heads[0].weight.shape[:-2]
+        product, add_product = (torch.bmm, torch.baddbmm) if stack else (torch.mm, torch.addmm)
+        self._inputs = new([*hidden, *heads][0].weight.shape[-2], rows + further_rows).mT
+        activations = [self._inputs.mT.expand(*stack, -1, -1)]  # the inputs of each layer
+        self._forward: list[Operation] = []
+
+        def outputs_of(layer: Affine, scale: int = 1) -> Tensor:
+            outputs = new(*stack, layer.weight.shape[-1], rows + further_rows)
+            factors = (layer.bias.mT, layer.weight.mT, activations[-1])
+            self._forward.append(partial(add_product, *factors, beta=scale, alpha=scale, out=outputs))
+            return outputs
+
+        scale, activate = (2, tanh_of_half_) if activation == "tanh" else (1, torch.relu_)
+        for layer in hidden:
+            activations.append(outputs_of(layer, scale))
+            self._forward.append(partial(activate, activations[-1]))
+        self._outputs = [outputs_of(head).mT for head in heads]
+
+        self._head_adjoints = [new(*stack, head.weight.shape[-1], rows).mT for head in heads]
+        layers = [(head, adjoint.mT) for head, adjoint in zip(heads, self._head_adjoints, strict=True)]
+        self._backward: list[tuple[str, Operation]] = []  # each with what it leads to
+        for depth in reversed(range(len(activations))):
+            inputs = activations[depth][..., :rows]
+            below = new(inputs.shape)
+            for index, (layer, adjoint) in enumerate(layers):
+                if layer.weight_gradient is not None and layer.bias_gradient is not None:
+                    self._backward += [
+                        ("weights", partial(product, adjoint, inputs.mT, out=layer.weight_gradient.mT)),
+                        ("weights", partial(torch.sum, adjoint, dim=-1, keepdim=True, out=layer.bias_gradient.mT)),
+                    ]
+                add_adjoint = partial(add_product, below, layer.weight, adjoint, beta=min(index, 1), out=below)
+                self._backward.append(("hidden" if depth else "inputs", add_adjoint))
+            if depth:
+                self._backward.append(("hidden", partial(activation_adjoint, below, inputs, activation)))
+                layers = [(hidden[depth - 1], below)]
+        self._input_adjoints = below.mT.unbind() if stack else [below.mT]
 
     @staticmethod
-    def of(network: Dense, rows: int, other_heads: Sequence[nn.Linear] = ()) -> "Backprop":
+    def of(network: Dense, rows: int, further_rows: int = 0, other_heads: Sequence[nn.Linear] = ()) -> "Backprop":
         """Return the passes for a network, whose last layer is the first head."""
         layers = [Affine.of(layer.weight, layer.bias) for layer in (*network.linears, *other_heads)]
         depth = len(network.linears) - 1
-        return Backprop(layers[:depth], layers[depth:], network.activation, rows)
+        return Backprop(layers[:depth], layers[depth:], network.activation, rows, further_rows)
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
-        """Return each head's outputs, as [..., rows, outputs]. `inputs` is [rows, features], for every network."""
-        values = inputs.expand(*self._stack, -1, -1) if self._stack else inputs
-        self._layer_inputs = [values, *self._outputs]
-        for layer, outputs in zip(self._hidden, self._outputs, strict=True):
-            if self._activation == "tanh":
-                values = tanh_of_half_(layer.apply(values, outputs, scale=2))
-            else:
-                values = layer.apply(values, outputs).relu_()
-        return [head.apply(values) for head in self._heads]
+        """Return each head's outputs, [..., rows, outputs], until the next pass. `inputs` is [rows, features]."""
+        self._inputs.copy_(inputs)
+        for operation in self._forward:
+            operation()
+        return self._outputs
 
     def backward(self, *head_adjoints: Tensor, to_weights: bool = True, to_inputs: bool = False) -> Tensor | None:
         """Backpropagate through the latest forward pass.
@@ -87,25 +110,10 @@ class Backprop:
             to_weights: whether to write every layer's gradients.
             to_inputs: whether to return the adjoint of the inputs, [rows, features].
         """
-        layers = list(zip(self._heads, head_adjoints, strict=True))
-        for depth in reversed(range(len(self._layer_inputs))):
-            if to_weights:
-                for layer, adjoint in layers:
-                    layer.write_gradients(self._layer_inputs[depth], adjoint)
-            if depth:
-                below = _summed_input_adjoint(layers, out=self._adjoints[depth - 1])
-                activation_adjoint(below, self._outputs[depth - 1], self._activation)
-                layers = [(self._hidden[depth - 1], below)]
-        if not to_inputs:
-            return None
-        input_gradient = _summed_input_adjoint(layers)
-        return input_gradient.sum(dim=0) if self._stack else input_gradient
-
-
-def _summed_input_adjoint(layers: Sequence[tuple[Affine, Tensor]], out: Tensor | None = None) -> Tensor:
-    """Return the adjoint of the input that these layers share. Each comes with its adjoint, [..., rows, outputs]."""
-    (first, first_adjoint), *others = layers
-    total = first.input_adjoint(first_adjoint, out)
-    for layer, adjoint in others:
-        total.add_(layer.input_adjoint(adjoint))
-    return total
+        for buffer, adjoint in zip(self._head_adjoints, head_adjoints, strict=True):
+            buffer.copy_(adjoint)
+        is_wanted = {"weights": to_weights, "inputs": to_inputs, "hidden": True}
+        for target, operation in self._backward:
+            if is_wanted[target]:
+                operation()
+        return reduce(torch.add, self._input_adjoints) if to_inputs else None

@@ -3,7 +3,6 @@
 Their dense layers are differentiated manually. Only an encoder uses autograd.
 """
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
@@ -17,9 +16,10 @@ from runsleuth.algorithms.replay.module import ReplayModule, TargetUpdater
 from runsleuth.learners.base import ArrayOnlyLearner, Batch
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.models.architecture import has_user_network
+from runsleuth.runners.transport import row_count
 
 Metrics = dict[str, Tensor]
-Update = Callable[[Batch], Metrics]
+Update = Callable[[Batch], Batch]  # It returns new tensors, each [..., rows], from which the metrics are computed.
 
 
 class ReplayLearnerConfig(Protocol):
@@ -40,7 +40,7 @@ class ReplayLearner(ArrayOnlyLearner):
     def build(self) -> None:
         """Build the learner, with no metrics yet."""
         super().build()
-        self._pending_metrics: dict[str, list[Tensor]] = defaultdict(list)
+        self._pending: list[tuple[int, Metrics]] = []  # the means over so many updates
         self._prepared: tuple[Update, TargetUpdater] | None = None
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -57,8 +57,12 @@ class ReplayLearner(ArrayOnlyLearner):
         """Return a function that takes one update. It is valid until the weights or the optimizers are replaced."""
         raise NotImplementedError
 
-    def noise(self) -> Batch:
-        """Return the random draws for one update, as extra [rows, ...] columns of its batch."""
+    def means_of(self, recorded: Batch) -> Metrics:
+        """Return the scalar metrics of several updates, from what they have returned, each [..., all their rows]."""
+        raise NotImplementedError
+
+    def noise(self, rows: int) -> Batch:
+        """Return the random draws for the updates on so many rows, as extra [rows, ...] columns."""
         return {}
 
     def flat_optimizer(self, optimizer_name: str = DEFAULT_OPTIMIZER) -> FlatAdamW:
@@ -76,8 +80,9 @@ class ReplayLearner(ArrayOnlyLearner):
     ) -> dict[str, Any]:
         """Take an update for each `batch_size` rows. `updates_before` is the run's count of them so far."""
         table = self.begin_arrays(training_data, timesteps)
+        table |= self.noise(row_count(table))
+        network = cast(ReplayModule, self.network)
         if self._prepared is None:
-            network = cast(ReplayModule, self.network)
             network.target.eval()
             update = self.new_update()
             if self.cuda_graphs and not has_user_network(network.model_config):  # A user's may branch on data.
@@ -85,17 +90,23 @@ class ReplayLearner(ArrayOnlyLearner):
             self._prepared = (update, network.target_updater())
         update, target = self._prepared
         batches = zip(*(column.split(self.config.batch_size) for column in table.values()), strict=True)
-        for count, columns in enumerate(batches, start=updates_before + 1):
-            for name, value in update(dict(zip(table, columns, strict=True)) | self.noise()).items():
-                self._pending_metrics[name].append(value)
-            if count % self.config.target_network_update_freq == 0:
-                target.update(self.config.tau)
+        records = []
+        with torch.inference_mode(network.encoder is None), torch.no_grad():  # Small operations cost less there.
+            for count, columns in enumerate(batches, start=updates_before + 1):
+                records.append(update(dict(zip(table, columns, strict=True))))
+                if count % self.config.target_network_update_freq == 0:
+                    target.update(self.config.tau)
+        recorded = {name: torch.cat([record[name] for record in records], dim=-1) for name in records[0]}
+        self._pending.append((len(records), self.means_of(recorded)))
         return {}
 
     def end_iteration(self, timesteps: dict[str, Any]) -> dict[str, Any]:
         """Return the results of all the updates since the last call, and advance the schedules."""
-        if not self._pending_metrics:
+        pending, self._pending = self._pending, []
+        if not pending:
             self.before_gradient_based_update(timesteps=timesteps)
-        means = {name: torch.stack(values).mean() for name, values in self._pending_metrics.items()}
-        self._pending_metrics.clear()
-        return self.end_arrays(means, timesteps)
+        updates = sum(count for count, _ in pending)
+        totals: Metrics = {}
+        for count, means in pending:
+            totals = {name: totals.get(name, 0) + mean * (count / updates) for name, mean in means.items()}
+        return self.end_arrays(totals, timesteps)

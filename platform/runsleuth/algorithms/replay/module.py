@@ -4,12 +4,14 @@ Their policy has the names and the layout of `ActorCritic`'s, so evaluation and 
 """
 
 import copy
+from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from runsleuth.algorithms.replay.buffer import NEXT
 from runsleuth.algorithms.replay.packing import ObservationPacking
 from runsleuth.models.actor_critic import ActorCritic
 from runsleuth.runners.acting import Array
@@ -45,13 +47,20 @@ class ReplayModule(ActorCritic):
         """
         raise NotImplementedError
 
-    def encode_with_grad(self, observations: Tensor) -> Tensor:
-        """Encode [rows, entries] observations with autograd on.
+    def features_of(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Encode a batch of the buffer's [rows, ...] columns.
 
-        If they get a gradient, call `write_encoder_gradients`.
+        Returns:
+            The observations' features, [rows, features]. If they need a gradient, call `write_encoder_gradients`.
+            The same and then the next observations', [2 * rows, features], for one pass of the policy over both.
+            The next observations' features from the target's encoder, [rows, features].
         """
+        next_observations = self.packing.unpacked(batch, NEXT)
+        next_features = self.encode(next_observations)
         with torch.enable_grad():
-            return self.encode(observations)
+            features = self.encode(self.packing.unpacked(batch))
+        of_target = next_features if self.encoder is None else self.encode(next_observations, self.target["encoder"])
+        return features, torch.cat([features, next_features]), of_target
 
     def write_encoder_gradients(self, features: Tensor, adjoint: Tensor) -> None:
         """Write the encoder's gradients, from its `features` and their `adjoint`, both [rows, features]."""
@@ -59,10 +68,6 @@ class ReplayModule(ActorCritic):
         weights = [weight for weight in self.encoder.parameters() if weight.grad is not None and weight.requires_grad]
         gradients = torch.autograd.grad(features, weights, adjoint, materialize_grads=True)
         copy_each([cast(Tensor, weight.grad) for weight in weights], list(gradients))
-
-    def target_features(self, observations: Tensor) -> Tensor:
-        """Encode [rows, entries] observations with the target's encoder, as [rows, features]."""
-        return self.encode(observations, None if self.encoder is None else self.target["encoder"])
 
     def target_updater(self) -> "TargetUpdater":
         """Return the object that updates the target from the online networks."""

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from runsleuth.algorithms.replay.backprop import Backprop
-from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, NEXT, RETURNS
+from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, RETURNS
 from runsleuth.algorithms.replay.learner import Metrics, ReplayLearner, ReplayLearnerConfig, Update
 from runsleuth.algorithms.sac import loss
 from runsleuth.algorithms.sac.module import SACModule
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.learners.base import Batch
+from runsleuth.small_ops import scalar
 
 # These name the optimizers beside the default one, which is the actor's.
 CRITICS = "critics"
@@ -43,10 +44,20 @@ class SACLearner(ReplayLearner):
         """Return a function that takes one step with each optimizer."""
         return _SACUpdate(self)
 
-    def noise(self) -> Batch:
-        """Return the noise of the actions at each row's next observation, and at its own."""
-        network = cast(SACModule, self.network)
-        return {name: network.noise_for(self.config.batch_size) for name in (NEXT + NOISE, NOISE)}
+    def noise(self, rows: int) -> Batch:
+        """Return the noise of two actions for each row, [rows, 2, actions]."""
+        return {NOISE: cast(SACModule, self.network).noise_for(2 * rows).unflatten(0, (rows, 2))}
+
+    def means_of(self, recorded: Batch) -> Metrics:
+        """Return the losses, and the means of the Q-values, the entropy and the temperature."""
+        errors, log_probabilities, temperature = recorded["errors"], recorded["log_p"], recorded["temperature"]
+        return {
+            "critic_loss": loss.critic_loss(errors),
+            "q_value": (errors + recorded["targets"]).mean(),
+            "policy_loss": loss.actor_loss(recorded["actors_q_values"], log_probabilities, temperature),
+            "entropy": -log_probabilities.mean(),
+            "temperature": temperature.mean(),
+        }
 
 
 class _SACUpdate:
@@ -62,48 +73,46 @@ class _SACUpdate:
         self._actor_optimizer = learner.flat_optimizer()
         self._critic_optimizer = learner.flat_optimizer(CRITICS)
         self._temperature_optimizer = learner.flat_optimizer(TEMPERATURE)
-        self._actor = Backprop.of(network.policy, self._rows)
+        self._actor = Backprop.of(network.policy, self._rows, further_rows=self._rows)  # the next observations
         self._critics = network.critics.backprop(self._rows)
         self._target_critics = cast(TwinCritics, network.target["critics"]).backprop(self._rows)
 
-    def __call__(self, batch: Batch) -> Metrics:
-        network = self._network
+    def __call__(self, batch: Batch) -> Batch:
+        network, rows = self._network, self._rows
         temperature = network.log_temperature.exp()
-        targets = self._targets(batch, temperature)
-        features = network.encode_with_grad(network.packing.unpacked(batch))
-        metrics = self._train_critics(features, batch[ACTIONS], targets)
-        metrics |= self._train_actor(features.detach(), batch[NOISE], temperature)
-        gradient = loss.temperature_gradient(metrics["entropy"], self._target_entropy)
+        features, both, target_features = network.features_of(batch)
+        [outputs] = self._actor.forward(network.for_policy(both))
+        samples = loss.squashed_sample(outputs, batch[NOISE].flatten(0, 1))
+        sample = loss.Sample(*(column[:rows] for column in samples))
+
+        next_q_values = _q_values(self._target_critics, target_features, samples.actions[rows:])
+        next_values = loss.soft_values(next_q_values, samples.log_probabilities[rows:], temperature)
+        targets = batch[RETURNS].addcmul(batch[DISCOUNTS], next_values)
+        errors = self._train_critics(features, batch[ACTIONS], targets)
+        q_values = self._train_actor(features, sample, temperature)
+        gradient = loss.temperature_gradient(-sample.log_probabilities.mean(), self._target_entropy)
         cast(Tensor, network.log_temperature.grad).copy_(gradient)
         self._temperature_optimizer.step()
-        return metrics | {"temperature": temperature}
+        return {
+            "targets": targets,
+            "errors": errors,
+            "actors_q_values": q_values.clone(),
+            "log_p": sample.log_probabilities,
+            "temperature": temperature.expand(rows),
+        }
 
-    def _sample(self, features: Tensor, noise: Tensor) -> loss.Sample:
-        """Sample actions from the actor. `features` is [rows, features], and `noise` is [rows, actions]."""
-        [outputs] = self._actor.forward(self._network.for_policy(features))
-        return loss.squashed_sample(outputs, noise)
-
-    def _targets(self, batch: Batch, temperature: Tensor) -> Tensor:
-        """Return the TD targets, [rows]: the n-step return plus the discounted soft value of the next observation."""
-        network = self._network
-        observations = network.packing.unpacked(batch, NEXT)
-        sample = self._sample(network.encode(observations), batch[NEXT + NOISE])
-        q_values = _q_values(self._target_critics, network.target_features(observations), sample.actions)
-        return batch[RETURNS] + batch[DISCOUNTS] * loss.soft_values(q_values, sample.log_probabilities, temperature)
-
-    def _train_critics(self, features: Tensor, actions: Tensor, targets: Tensor) -> Metrics:
-        """Take one critic step. `features` is [rows, features], `actions` [rows, actions] and `targets` [rows]."""
-        q_values = _q_values(self._critics, features, actions)
-        errors = q_values - targets
-        input_gradient = self._critics.backward((errors / self._rows).unsqueeze(2), to_inputs=features.requires_grad)
+    def _train_critics(self, features: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
+        """Take a step on [rows, features], [rows, actions] and the TD targets, [rows]. Return the errors, [2, rows]."""
+        errors = _q_values(self._critics, features, actions) - targets
+        adjoint = (errors / scalar(self._rows)).unsqueeze(2)
+        input_gradient = self._critics.backward(adjoint, to_inputs=features.requires_grad)
         if input_gradient is not None:
             self._network.write_encoder_gradients(features, input_gradient[:, : features.shape[1]])
         self._critic_optimizer.step()
-        return {"critic_loss": loss.critic_loss(errors), "q_value": q_values.mean()}
+        return errors
 
-    def _train_actor(self, features: Tensor, noise: Tensor, temperature: Tensor) -> Metrics:
-        """Take one actor step. `features` is [rows, features], `noise` [rows, actions] and `temperature` a scalar."""
-        sample = self._sample(features, noise)
+    def _train_actor(self, features: Tensor, sample: loss.Sample, temperature: Tensor) -> Tensor:
+        """Take a step on [rows, features] and the actions sampled there. Return their Q-values, [2, rows]."""
         q_values = _q_values(self._critics, features, sample.actions)
         input_gradient = self._critics.backward(
             loss.q_value_adjoint(q_values).unsqueeze(2), to_weights=False, to_inputs=True
@@ -111,12 +120,9 @@ class _SACUpdate:
         assert input_gradient is not None
         # Only the critics' gradient is clipped. The entropy bonus's is added afterwards.
         action_adjoint = self._clip_adjoint(input_gradient[:, features.shape[1] :])
-        self._actor.backward(loss.output_adjoint(sample, action_adjoint, temperature) / self._rows)
+        self._actor.backward(loss.output_adjoint(sample, action_adjoint, temperature) / scalar(self._rows))
         self._actor_optimizer.step()
-        return {
-            "policy_loss": loss.actor_loss(q_values, sample.log_probabilities, temperature),
-            "entropy": -sample.log_probabilities.mean(),
-        }
+        return q_values
 
 
 def _q_values(critics: Backprop, features: Tensor, actions: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from runsleuth.small_ops import exp, scalar
+
 LOG_STD_RANGE = (-20.0, 2.0)  # Beyond it, the deviation would vanish or push every action to a bound.
 LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
 
@@ -38,17 +40,19 @@ def squashed_sample(outputs: Tensor, noise: Tensor) -> Sample:
     """
     means, raw_log_std = outputs.chunk(2, dim=1)
     log_std = raw_log_std.clamp(*LOG_STD_RANGE)
-    offsets = log_std.exp() * noise
+    offsets = exp(log_std) * noise
     unsquashed = means + offsets
-    log_density = LOG_NORMAL_PEAK - 0.5 * noise.square() - log_std
-    # This is log(1 - tanh(u)^2). Written that way, it would be log(0) once tanh(u) rounds to 1, from about u = 9.
-    log_slope = 2 * (math.log(2) - unsquashed - softplus(-2 * unsquashed))
-    return Sample(unsquashed.tanh(), (log_density - log_slope).sum(dim=1), offsets, log_std != raw_log_std)
+    doubled = unsquashed + unsquashed
+    # log(1 - tanh(u)^2) = log 4 + 2u - 2 softplus(2u). The left side is log(0) once tanh(u) rounds to 1, near u = 9.
+    log_slope = doubled.sub(softplus(doubled), alpha=2)
+    log_densities = scalar(LOG_NORMAL_PEAK - math.log(4)) - log_std.addcmul(noise, noise, value=0.5) - log_slope
+    actions = torch.add(scalar(-1), doubled.sigmoid(), alpha=2)  # `tanh` would wake all torch's threads.
+    return Sample(actions, log_densities.sum(dim=1), offsets, log_std != raw_log_std)
 
 
 def soft_values(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor) -> Tensor:
     """Return min(Q1, Q2) - temperature * log p, the value with its entropy bonus: [rows], from [2, rows] and [rows]."""
-    return q_values.amin(dim=0) - temperature * log_probabilities
+    return q_values.amin(dim=0).addcmul(temperature, log_probabilities, value=-1)
 
 
 def critic_loss(errors: Tensor) -> Tensor:
@@ -67,7 +71,7 @@ def actor_loss(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor)
 def q_value_adjoint(q_values: Tensor) -> Tensor:
     """Return the adjoint of the Q-values under the actor loss, [2, rows]: -1 at the lower of each pair, else 0."""
     first_is_lower = (q_values[0] <= q_values[1]).to(q_values.dtype)
-    return torch.stack([-first_is_lower, first_is_lower - 1])
+    return torch.stack([-first_is_lower, first_is_lower - scalar(1)])
 
 
 def output_adjoint(sample: Sample, action_adjoint: Tensor, temperature: Tensor) -> Tensor:
@@ -80,7 +84,8 @@ def output_adjoint(sample: Sample, action_adjoint: Tensor, temperature: Tensor) 
     `action_adjoint`, [rows, actions], is the critics' gradient. The terms with the temperature come from log p.
     """
     actions = sample.actions
-    mean_adjoint = action_adjoint * (1 - actions.square()) + 2 * temperature * actions
+    through_tanh = action_adjoint.addcmul(action_adjoint * actions, actions, value=-1)
+    mean_adjoint = through_tanh.addcmul(temperature, actions, value=2)
     log_std_adjoint = (mean_adjoint * sample.offsets - temperature).masked_fill(sample.is_clamped, 0)
     return torch.cat([mean_adjoint, log_std_adjoint], dim=1)
 
@@ -92,4 +97,4 @@ def temperature_gradient(entropy: Tensor, target_entropy: float) -> Tensor:
 
     The paper has the temperature itself in place of its log. That gradient would fade as the temperature falls.
     """
-    return entropy - target_entropy
+    return entropy - scalar(target_entropy)
