@@ -1,8 +1,9 @@
 """Measures SAC and DQN: their speed beside Stable-Baselines3 and stock RLlib, and the memory of their buffer.
 
-    python experiments/benchmarks/replay.py [speed] [memory]
+    python experiments/benchmarks/replay.py [speed] [memory] [recurrent]
 
 Every side has the same networks, batch, round and updates for each step, one env, and torch's default threads.
+`recurrent` times PPO with an LSTM beside sb3-contrib in the same way, on 8 envs.
 """
 
 import json
@@ -29,6 +30,7 @@ STOCK = "stock RLlib"
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1"}
 LEARNING_STARTS = 256
 FRAME_STEPS = 40_000
+SHIPPED_RECURRENT = ROOT / "experiments" / "memory" / "cartpole_without_velocities.yaml"
 
 Progress = Iterator[tuple[int, int]]  # the env steps and the updates so far
 
@@ -37,7 +39,7 @@ def write_experiment(folder: str, algorithm: str, **keys: Any) -> Path:
     """The algorithm's defaults, unless `keys` say otherwise."""
     experiment = {
         "algorithm": algorithm,
-        "env": {"id": ENVS[algorithm], "vectorization": "sync"},
+        "env": {"id": ENVS.get(algorithm, "CartPole-v1"), "vectorization": "sync"},
         "training": {"learning_starts": LEARNING_STARTS, "rounds_per_iteration": 8},
         "workers": {"env_runners": 0, "envs_per_runner": 1, "gpus_per_learner": 0},
         "stop": {"env_steps": 100_000},
@@ -55,7 +57,7 @@ def ours(path: Path) -> Progress:
     try:
         while True:
             row = result_row(algorithm.train())
-            yield row["env_steps"], row["learner/updates"]
+            yield row["env_steps"], row.get("learner/updates", 1)
     finally:
         algorithm.stop()
 
@@ -71,7 +73,7 @@ def stable_baselines3(path: Path) -> Progress:
     if experiment.algorithm == "dqn":  # Its schedule would start again with each call.
         model.exploration_schedule = lambda _: 1 - 0.95 * min(model.num_timesteps / 10_000, 1)
     while True:
-        model.learn(4 * experiment.training.steps_per_round, reset_num_timesteps=False)
+        model.learn(4 * getattr(experiment.training, "steps_per_round", 1), reset_num_timesteps=False)
         yield model.num_timesteps, model._n_updates
 
 
@@ -119,9 +121,12 @@ def play_for(progress: Progress, seconds: float) -> tuple[int, int, float]:
             return steps, updates, time.perf_counter()
 
 
-def rates(side: str, algorithm: str) -> tuple[float, float]:
+def rates(side: str, algorithm: str, keys: dict[str, Any]) -> tuple[float, float]:
     """Return the env steps a second, and the updates for each step."""
-    with tempfile.TemporaryDirectory() as folder, closing(SIDES[side](write_experiment(folder, algorithm))) as progress:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(SIDES[side](write_experiment(folder, algorithm, **keys))) as progress,
+    ):
         play_for(progress, 0)
         before = play_for(progress, WARM_UP_SECONDS)
         after = play_for(progress, SECONDS)
@@ -132,13 +137,29 @@ def rates(side: str, algorithm: str) -> tuple[float, float]:
 def speed() -> None:
     rows = []
     for algorithm, env_id in ENVS.items():
-        rounds = [{side: alone(rates, side, algorithm) for side in SIDES} for _ in range(ROUNDS)]
+        rounds = [{side: alone(rates, side, algorithm, {}) for side in SIDES} for _ in range(ROUNDS)]
         for side in SIDES:
             speeds = [measured[side][0] for measured in rounds]
             ratios = [measured[OURS][0] / measured[side][0] for measured in rounds]
             updates = f"{rounds[0][side][1]:.2f}"
             rows.append([f"{algorithm.upper()}, {env_id}", side, updates, spread(speeds), spread(ratios, ".2f")])
     print_table(["", "", "updates a step", "env steps a second", "ours over it"], rows)
+
+
+def recurrent() -> None:
+    from runsleuth.experiment.loader import load_experiment
+
+    shipped = load_experiment(SHIPPED_RECURRENT).model_dump(include={"model", "training"}, exclude_defaults=True)
+    cases = {"the defaults": {"model": {"memory": "lstm"}, "training": {}}, SHIPPED_RECURRENT.name: shipped}
+    workers = {"env_runners": 0, "envs_per_runner": 8, "gpus_per_learner": 0}
+    rows = []
+    for name, keys in cases.items():
+        rounds = [
+            [alone(rates, side, "ppo", keys | {"workers": workers})[0] for side in (OURS, SB3)] for _ in range(ROUNDS)
+        ]
+        speeds = map(spread, zip(*rounds, strict=True))
+        rows.append([name, *speeds, spread((own / theirs for own, theirs in rounds), ".2f")])
+    print_table(["env steps a second", OURS, "sb3-contrib", "ours over it"], rows)
 
 
 def idle_megabytes(path: Path) -> float:
@@ -185,5 +206,5 @@ def memory() -> None:
 
 if __name__ == "__main__":
     print(processor())
-    for name in sys.argv[1:] or ["speed", "memory"]:
-        {"speed": speed, "memory": memory}[name]()
+    for name in sys.argv[1:] or ["speed", "memory", "recurrent"]:
+        {"speed": speed, "memory": memory, "recurrent": recurrent}[name]()

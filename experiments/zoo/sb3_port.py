@@ -5,6 +5,7 @@ dueling, with the Huber loss at 1.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import gymnasium
@@ -46,8 +47,14 @@ def _ppo(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
         "log_std_init": experiment.model.log_std_init + float(np.log(half_range).mean()),
         "optimizer_kwargs": {"eps": training.adam_epsilon},
     }
-    return stable_baselines3.PPO(
-        "MlpPolicy",
+    algorithm, policy = stable_baselines3.PPO, "MlpPolicy"
+    if experiment.model.memory:
+        if experiment.model.memory != "lstm":
+            raise ValueError("sb3-contrib's only memory is an LSTM")
+        algorithm, policy = import_module("sb3_contrib").RecurrentPPO, "MlpLstmPolicy"
+        network["lstm_hidden_size"] = experiment.model.memory_size
+    return algorithm(
+        policy,
         VecNormalize(envs, gamma=training.gamma, **normalizers),
         learning_rate=_schedule(training.lr, experiment),
         n_steps=training.train_batch_size_per_learner // envs.num_envs,
