@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from linear_envs import Regulator
 from vector_envs import RslRlClock, tensor_copies_of
 
 PICTURE = spaces.Box(0, 255, (8, 10, 1), np.uint8)
@@ -61,6 +62,23 @@ class ClockWithCriticGroup(RslRlClock):
     def get_observations(self):
         groups = super().get_observations()
         return groups | {"critic": 10 * groups["policy"].expand(-1, 2)}
+
+
+class RegulatorWithHiddenSpeed(Regulator):
+    single_observation_space = spaces.Dict(bonus=spaces.Box(-9, 9, (1,)), cue=spaces.Box(-9, 9, (2,)))
+
+    def shown(self, states):
+        return {"bonus": states[:, 1:], "cue": states[:, :1].expand(-1, 2)}
+
+    def reset(self, **options):
+        return self.shown(super().reset()[0]), {}
+
+    def step(self, actions):
+        states, *rest, info = super().step(actions)
+        return self.shown(states), *rest, {"final_obs": self.shown(info["final_obs"])}
+
+    def detach_state(self):
+        return self.shown(super().detach_state())
 
 
 def camera_encoder(space):

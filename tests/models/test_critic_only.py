@@ -122,15 +122,19 @@ def test_sampling_and_the_update_see_the_same_policy_and_each_key_has_its_own_mo
     assert moments.critic.mean.tolist() == pytest.approx([5, 0.5, 0.5], abs=0.2)
 
 
-@pytest.mark.parametrize("algorithm", ["sac", slow("appo")])
-def test_other_critics_read_the_keys_too(cluster_if_slow, tmp_path, algorithm):
-    path = write_experiment(tmp_path, privileged(), {"continuous": True}, algorithm=algorithm, model=MODEL, **BRIEF)
+@pytest.mark.parametrize(
+    ("algorithm", "name", "settings", "weight", "inputs"),
+    [
+        ("sac", "Bonus", {"continuous": True}, "critics.weights.0", 4),  # with the action
+        ("shac", "RegulatorWithHiddenSpeed", {}, "critic.0.weight", 3),
+        slow("appo", "Bonus", {}, "value.0.weight", 3),
+    ],
+)
+def test_other_critics_read_the_keys_too(cluster_if_slow, tmp_path, algorithm, name, settings, weight, inputs):
+    path = write_experiment(tmp_path, privileged(name), settings, algorithm=algorithm, model=MODEL, **BRIEF)
     train(path, tmp_path / "run")
     weights = open_trained(str(tmp_path / "run")).weights
-    assert weights["policy.0.weight"].shape == (16, 2)
-    assert weights["critics.weights.0" if algorithm == "sac" else "value.0.weight"].shape[-1] == 3 + (
-        algorithm == "sac"
-    )
+    assert (weights["policy.0.weight"].shape[-1], weights[weight].shape[-1]) == (2, inputs)
 
 
 def test_the_critic_group_of_an_rsl_rl_env_goes_to_the_critic_alone(tmp_path):
@@ -193,11 +197,12 @@ def test_init_from_refuses_a_policy_that_saw_other_keys(trained, tmp_path):
         ("ppo", ["bonus", "cue"], ["cue", "bonus"], "names every key"),
         ("dqn", ["bonus", "cue"], ["bonus"], "needs a critic beside the policy, and dqn has none"),
         ("reinforce", ["bonus", "cue"], ["bonus"], "needs a critic beside the policy, and reinforce has none"),
+        ("shac", ["cue", "map"], ["map"], "has an image, and shac trains no CNN for it"),
         ("sac", ["cue", "map"], ["map"], "has an image, and sac trains no CNN for it"),
     ],
 )
 def test_keys_that_cannot_be_honoured_are_refused(tmp_path, algorithm, keys, critic_only, message):
-    settings = {"keys": keys, "continuous": algorithm == "sac"}
+    settings = {"keys": keys, "continuous": algorithm in ("sac", "shac")}
     path = write_experiment(tmp_path, privileged(), settings, algorithm=algorithm, model={"critic_only": critic_only})
     with pytest.raises(InputError, match=f"model.critic_only {message}"):
         preflight(load_experiment(path))

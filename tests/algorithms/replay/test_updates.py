@@ -11,6 +11,9 @@ from torch.nn.functional import huber_loss, linear
 from commands import running
 from replay_envs import named
 from runsleuth.adjoint import AdjointStats, clip_sample_adjoints
+from runsleuth.algorithms.replay.backprop import Backprop
+from runsleuth.algorithms.sac.twin_critics import TwinCritics
+from runsleuth.models.dense import Dense
 from runsleuth.runners.transport import as_training_data
 
 ROWS = 16
@@ -71,6 +74,26 @@ def twin_values(twins, features, actions):
             values = linear(values, weight[twin], bias[twin])
         both.append(values[:, 0])
     return both
+
+
+@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("hidden", [[], [9, 7]])
+@pytest.mark.parametrize("has_twins", [False, True])
+def test_the_gradients_are_autograds_and_further_rows_add_none(activation, hidden, has_twins):
+    torch.manual_seed(0)
+    widths = [3, *hidden]
+    network = TwinCritics(widths, activation, orthogonal=False) if has_twins else Dense([*widths, 2], activation, 1)
+    weights = list(network.parameters())
+    for weight in weights:
+        weight.grad = torch.full_like(weight, torch.nan)
+    inputs = torch.randn(ROWS if has_twins else ROWS + 5, 3, requires_grad=True)
+    passes = network.backprop(ROWS) if has_twins else Backprop.of(network, ROWS, further_rows=5)
+    outputs = torch.stack(twin_values(network, *inputs.split(2, dim=1)))[..., None] if has_twins else network(inputs)
+    adjoint = torch.randn_like(outputs[..., :ROWS, :])
+    of_inputs, *of_weights = torch.autograd.grad(outputs[..., :ROWS, :], [inputs, *weights], adjoint)
+    with torch.no_grad():
+        found = [*passes.forward(inputs), passes.backward(adjoint, to_inputs=True), *(each.grad for each in weights)]
+    torch.testing.assert_close(found, [outputs, of_inputs[:ROWS], *of_weights], atol=1e-5, rtol=0)
 
 
 def target_features(module, observations):
