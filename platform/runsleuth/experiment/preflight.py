@@ -28,7 +28,7 @@ def _with_critic_only(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
     named_by_env = facts.native_metadata.get(CRITIC_ONLY) or facts.interface.get(CRITIC_ONLY, ())
     keys = sorted({*experiment.model.critic_only, *named_by_env})
     critic = ObservationSplit.of(facts.interface["observation"], keys).critic
-    if critic and images_in(critic) and algorithm.has_critic and algorithm.critic_only != "images":
+    if critic and images_in(critic) and algorithm.critic_only != "images":
         raise InputError(f"model.critic_only has an image, and {experiment.algorithm} trains no CNN for it. Use ppo.")
     interface = facts.interface | {CRITIC_ONLY: keys}
     if POLICIES in interface:

@@ -56,4 +56,5 @@ SPEC = AlgorithmSpec(
     action_spaces=("Discrete", "Box", "MultiDiscrete", "MultiBinary"),
     check=_check,
     has_critic=False,
+    critic_only="images",  # It only keeps them from the policy.
 )

@@ -91,7 +91,8 @@ class ReplayLearner(ArrayOnlyLearner):
         update, target = self._prepared
         batches = zip(*(column.split(self.config.batch_size) for column in table.values()), strict=True)
         records = []
-        with torch.inference_mode(network.encoder is None), torch.no_grad():  # Small operations cost less there.
+        # Small operations cost less in inference mode. An encoder needs autograd, and a CUDA graph gains nothing.
+        with torch.inference_mode(network.encoder is None and self.device.type == "cpu"), torch.no_grad():
             for count, columns in enumerate(batches, start=updates_before + 1):
                 records.append(update(dict(zip(table, columns, strict=True))))
                 if count % self.config.target_network_update_freq == 0:
