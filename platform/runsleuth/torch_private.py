@@ -11,6 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.graph import Node
 from torch.jit._builtins import _find_builtin, _get_builtin_table, _register_builtin
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+LoaderIterator = _BaseDataLoaderIter  # its `__next__` yields each batch of a DataLoader
 
 
 def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> None:

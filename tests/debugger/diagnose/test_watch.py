@@ -77,7 +77,7 @@ def test_a_cause_that_only_the_agent_knows_is_quoted_and_not_confirmed():
 @pytest.mark.parametrize(
     ("options", "fact"),
     [
-        ({"nonfinite": True}, "NaN or infinity in their inputs"),
+        ({"nonfinite": True}, "inputs held NaN or infinity"),
         ({"shuffle": False}, "never shuffled"),
         ({"step_every": 4}, "75% of the gradients are cleared"),
         ({"evaluate": False}, "in training mode during validation"),
@@ -87,9 +87,8 @@ def test_what_the_probe_sees_directly_is_a_finding(options, fact):
     assert any(fact in finding.message for finding in watched(**options).findings)
 
 
-@pytest.mark.parametrize("options", [{"steps": 5}, {"nonfinite": True}])
-def test_thin_evidence_and_an_unknown_fault_give_no_cause(options):
-    assert watched(**options).cause is None
+def test_thin_evidence_gives_no_cause():
+    assert watched(steps=5).cause is None
 
 
 def test_a_gans_flat_loss_is_given_no_cause():

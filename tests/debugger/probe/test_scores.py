@@ -108,4 +108,10 @@ def test_classes_are_scored_on_the_latest_batches_without_the_ignored_rows():
         logits = functional.one_hot(torch.tensor(predicted), 3).float()
         counts.add(loss_call("cross_entropy", logits, torch.tensor(labels)))
     assert counts.commonest_label() == 0
-    assert counts.scores(0) == {"accuracy": 0.8, "commonest_prediction": 0.8, "commonest_label": 0.6, "absorbed": 0.5}
+    assert counts.scores(0) == {
+        "accuracy": 0.8,
+        "renamed_accuracy": 0,
+        "commonest_prediction": 0.8,
+        "commonest_label": 0.6,
+        "absorbed": 0.5,
+    }

@@ -194,7 +194,7 @@ def test_checkpointing_keeps_only_the_blocks_borders_and_its_layers_count_as_rea
     assert kept == activations_kept_on_step_1(reentrant) == 4  # of 25
     observed = probe.observed()
     code = observed["evidence"]["code"]
-    assert (code["unreached"], observed["unused_layers"], code["activations"]) == ([], [], {"gelu": 12})
+    assert (code["unreached"], code["activations"]) == ([], {"gelu": 12})
 
 
 def test_a_recomputed_block_is_not_taken_for_the_next_batch():
@@ -219,3 +219,12 @@ def test_an_error_in_the_probe_spares_a_users_training_but_stops_a_banks(monkeyp
     assert "probe failed, so there is no verdict: ZeroDivisionError" in diagnosis.summary
     with pytest.raises(ZeroDivisionError), Probe():
         train_around(use)
+
+
+def test_a_model_with_dropout_is_still_scripted_and_traced():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)).eval()
+    inputs = torch.randn(2, 4)
+    with ScriptProbe() as probe:
+        assert torch.jit.script(model)(inputs).equal(model(inputs))
+        assert torch.fx.symbolic_trace(model)(inputs).equal(model(inputs))
+    assert probe.failure is None

@@ -1,5 +1,6 @@
 """Loads the agent that `diagnose --agent` names."""
 
+from runsleuth.agents.baselines import untrained_agent
 from runsleuth.agents.exported import ranks_slates
 from runsleuth.agents.trained import is_stored, open_trained
 from runsleuth.debugger.agents.rules import RulesAgent
@@ -8,7 +9,6 @@ from runsleuth.debugger.diagnose.consultation import V1Agent
 from runsleuth.envs.offer import Agent
 from runsleuth.envs.resolver import make_env
 from runsleuth.errors import InputError
-from runsleuth.launch.evaluation import untrained_agent
 from runsleuth.launch.stored_module import AgentBuilder
 
 

@@ -5,7 +5,7 @@ learned, and otherwise the verdict is inconclusive. A verdict's confidence is th
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import takewhile
 
@@ -64,11 +64,16 @@ class Verdict:
 def judge(run: WatchedRun, signs: dict[Check, Sign], answer: str | None) -> Verdict:
     """Return the verdict on a run. `answer` is the cause that the agent names, if any."""
     defects = [check for check in signs if check.basis == "observed"]
-    if defects:
-        defects.sort(key=lambda check: signs[check].strength, reverse=True)
-        is_certain = signs[defects[0]].strength == Strength.CERTAIN
-        return Verdict(VerdictKind.DEFECT if is_certain else VerdictKind.SYMPTOM, tuple(defects))
+    defects.sort(key=lambda check: (check.is_minor, -signs[check].strength))
+    if all(check.is_minor for check in defects):
+        inferred = _infer(run, {check: sign for check, sign in signs.items() if not check.is_minor}, answer)
+        if inferred.faults or not defects:
+            return replace(inferred, faults=(*inferred.faults, *defects))
+    is_certain = signs[defects[0]].strength == Strength.CERTAIN
+    return Verdict(VerdictKind.DEFECT if is_certain else VerdictKind.SYMPTOM, tuple(defects))
 
+
+def _infer(run: WatchedRun, signs: dict[Check, Sign], answer: str | None) -> Verdict:
     is_trusted = answer is not None and _can_trust_agent(run, answer)
     decisive = [check for check, sign in signs.items() if sign.strength >= Strength.LIKELY]
     # A cause that comes before every decisive one in the table may be what produced their signs.
@@ -112,8 +117,6 @@ def _why_not_healthy(run: WatchedRun) -> str | None:
     observed = run.observed
     nonfinite = observed["nonfinite"]
     if nonfinite and (nonfinite["weights_spoiled"] or not run.has_learned):
-        if observed["nonfinite_batches"]:
-            return "The inputs hold NaN or infinity, which is none of the known causes"
         return f"NaN or infinity appears at step {nonfinite['step']:,}, and no known cause fits"
     if run.curves["steps"] < MIN_STEPS:
         return f"No defect was observed, but {run.curves['steps']} steps are too few to judge: {MIN_STEPS} are needed"

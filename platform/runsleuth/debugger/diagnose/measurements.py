@@ -34,6 +34,8 @@ def measurements(run: WatchedRun) -> Iterator[str]:
     optimizer = run.evidence["optimizer"]
     counts = run.evidence["code"]["counts"]
     steps = f"{counts.get('step', 0):,} steps in {counts['backward']:,} backward passes"
+    if run.never_differentiates:
+        steps = "no backward pass"
     if observed["optimizers"] > 1 and optimizer["lr"]:
         last = f"The newest is {optimizer['name']}, whose learning rate ends at {optimizer['lr'][-1]:.2g}"
         yield f"{observed['optimizers']} optimizers took {steps}. {last}"

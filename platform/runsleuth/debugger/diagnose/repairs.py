@@ -39,14 +39,15 @@ def _next_round(verifier: Verifier, rounds: Sequence[Round]) -> Round | None:
     No round follows an inferred cause: no check can confirm that it is gone, and its fix may have caused the new signs.
     """
     latest = rounds[-1]
-    if not all(check.basis == "observed" and check.fixes for check in latest.faults):
+    faults = [check for check in latest.faults if not check.is_minor]
+    if not faults or not all(check.basis == "observed" and check.fixes for check in faults):
         return None
-    fixes = latest.earlier_fixes + one_fix_each(latest.faults)
+    fixes = latest.earlier_fixes + one_fix_each(faults)
     if fixes not in verifier.tried:
         return None
     attempt = verifier.judge(fixes)
     known = {check for each in rounds for check in each.faults}
     if attempt.failure or known.intersection(attempt.defects):
         return None
-    hidden = verifier.faults_under(fixes)
+    hidden = [check for check in verifier.faults_under(fixes) if check not in known]
     return Round(fixes, hidden) if hidden else None

@@ -30,6 +30,7 @@ from runsleuth.debugger.diagnose.plan import (
     note_probe_failure,
 )
 from runsleuth.debugger.probe.hooks import Function, replaced
+from runsleuth.debugger.probe.loss.calls import LossCall
 from runsleuth.debugger.probe.script import ScriptProbe
 from runsleuth.debugger.probe.source.frames import is_probe_file
 from runsleuth.files import write_atomically
@@ -110,10 +111,15 @@ class _ReportingProbe(ScriptProbe):
         self._heartbeat()
         super().before_forward(module, inputs)
 
+    def on_loss(self, call: LossCall) -> None:
+        """Report from here on, even if no backward pass follows."""
+        if call.value.requires_grad:
+            self._start_reporting()
+        super().on_loss(call)
+
     def before_backward(self, loss: Tensor) -> None:
         """Send a heartbeat, and halt if the command has asked for that or a limit is passed."""
-        if not self.has_trained:
-            self._start_reporting()
+        self._start_reporting()
         max_steps = self._plan.max_steps
         is_past_limit = self.steps > max_steps or self.backward_passes >= MAX_PASSES_PER_STEP * max_steps
         if self._stop_requested or is_past_limit:
@@ -134,6 +140,8 @@ class _ReportingProbe(ScriptProbe):
             super().after_step(optimizer)
         finally:
             if self.steps >= self._plan.max_steps:
+                if not self.has_trained:
+                    self.close_last_pass()
                 self._report()
                 self._halt()
 
@@ -145,6 +153,8 @@ class _ReportingProbe(ScriptProbe):
             self._training_pid = None
 
     def _start_reporting(self) -> None:
+        if self.has_trained or self._training_pid == os.getpid():
+            return
         self._training_pid = os.getpid()
         self._is_first_rank = _is_first_rank()
         threading.Thread(target=self._answer_stop_request, daemon=True).start()

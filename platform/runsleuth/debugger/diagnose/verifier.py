@@ -74,7 +74,7 @@ def _as_checked(fixes: Fixes, run: WatchedRun) -> WatchedRun:
 
 
 def _defects(run: WatchedRun) -> list[Check]:
-    return [check for check in examine(run).signs if check.basis == "observed"]
+    return [check for check in examine(run).signs if check.basis == "observed" and not check.is_minor]
 
 
 def _why_unusable(run: Run) -> str | None:

@@ -43,6 +43,7 @@ class LayerFacts(TypedDict):
     model_kind: str
     made_at: Line | None
     called_from: list[Line]  # the user's frames, innermost first. It is empty if the layer never ran
+    defined_at: Line | None  # the start of its `forward`, if that is the user's
     ran: bool
     checkpointed: bool  # it ran inside reentrant activation checkpointing
     registered: bool  # False for a layer that its model's `parameters()` leaves out
@@ -88,6 +89,26 @@ class LossFacts(TypedDict):
     batch_softmax: Operation | None  # a softmax over the rows
     wrong_input: WrongInput | None
     broadcast: Broadcast | None
+    flat: Operation | None  # an operation whose derivative is always zero
+    bounded: Operation | None  # a regression's last activation, whose range many targets lie outside
+    is_affine: bool  # the model has several dense layers, and no activation between any of them
+
+
+class LossUse(TypedDict):
+    """This counts the training batches whose loss one line computed, and those whose loss was differentiated."""
+
+    line: Line
+    made: int
+    used: int
+
+
+class Misreport(TypedDict):
+    """This is a figure that the script computes wrongly."""
+
+    message: str
+    line: Line
+    # A wrong formula gives it, or one that is wrong only by a constant factor. Or none does, and it is off or NaN.
+    kind: Literal["formula", "scale", "far", "near", "nan"]
 
 
 class Nonfinite(TypedDict):
@@ -95,6 +116,7 @@ class Nonfinite(TypedDict):
 
     step: int
     operation: Operation | None  # that made it from finite weights and inputs
+    from_data: bool  # the weights were finite, and the batch's inputs or targets were not
     in_backward: bool  # the operation's result was finite, and its derivative was not
     loss_before: float | None  # the last finite loss
     weights_spoiled: bool  # a weight was non-finite at the end of the run
@@ -174,6 +196,7 @@ class ClassScores(TypedDict):
     accuracy: float
     commonest_prediction: float  # its share of the predictions
     commonest_label: float  # its share of the labels
+    renamed_accuracy: float  # if each predicted class stood for its commonest label. 0 with too few rows
     absorbed: float | None  # the share of other classes' rows that are predicted as training's commonest class
 
 
@@ -190,6 +213,9 @@ class HeldOut(TypedDict):
     line: Line | None
     rows: int
     overlap: float  # the share that are exact copies of training rows
+    inherited: bool  # some of those were trained on only in the phase before, whose weights this one kept
+    in_training_mode: Operation | None  # dropout or batch norm, with the line of a call that ignores the model's mode
+    is_other_model: bool  # of the trained one's size, but with unrelated weights
     scored: bool  # a loss or a count of right answers was seen
     training_scale: InputScale | None  # these are None for tokens, and for too few rows
     scale: InputScale | None
@@ -246,9 +272,11 @@ class Observed(TypedDict):
     task: Task
     steps: int  # optimizer steps
     lines: dict[str, Line]  # where each kind of call was first made
-    unused_layers: list[str]
     nonfinite_batches: int
     never_shuffled: bool
+    one_class_batches: float  # the share that only continue the last one's class, or 0 if one class is very common
+    trains_in_eval_mode: bool  # a whole model did, after a validation
+    loss_use: LossUse | None
     optimizers: int  # that have stepped
     takes_turns: bool  # optimizers alternate, each after a backward pass of its own, as a GAN's do
     distinctive_rows: bool  # two different samples are unlikely to be equal
@@ -266,3 +294,5 @@ class Observed(TypedDict):
     has_several_inputs: bool
     leak: Leak | None
     loads: list[Load]  # of all phases so far, and only in the latest
+    prints_nan: bool  # as a loss or another metric
+    misreports: list[Misreport]  # only in the latest phase

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader
 
 from runsleuth.debugger.probe.loss.calls import LOG_PROBABILITY_LOSSES, LOSSES, LossCall, check_ranges, read_loss_call
-from runsleuth.torch_private import is_fake, is_in_function_transform, outside_dispatch_modes, script_as
+from runsleuth.torch_private import LoaderIterator, is_fake, is_in_function_transform, outside_dispatch_modes, script_as
 
 Function = Callable[..., Any]  # one of torch's, or the wrapper that takes its place
 Wrap = Callable[[Function], Function]  # takes the original, and returns its wrapper
@@ -43,6 +43,8 @@ EVENTS = [
     (Optimizer, "load_state_dict", "resume"),
     (GradScaler, "step", "scaler_step"),
     (DataLoader, "__init__", "data_loader"),
+    (LoaderIterator, "__next__", "batch"),
+    *((nn.functional, name, "dropout") for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")),
 ]
 
 

@@ -42,7 +42,7 @@ class ForwardPass:
 
     models: list[nn.Module]
     with_gradients: bool
-    in_eval_mode: bool
+    may_validate: bool  # it is validation, unless a backward pass follows
     inputs: NDArray[np.float32]  # [rows, columns]
     tokens: bool  # whether the inputs are integers
     loss: LossCall | None = None
@@ -124,7 +124,7 @@ class CurveProbe(Listener):
         self._latest_pass = ForwardPass(
             models=[module],
             with_gradients=torch.is_grad_enabled(),
-            in_eval_mode=not module.training,
+            may_validate=not (module.training and torch.is_grad_enabled()),
             inputs=as_rows(batch, len(batch)),
             tokens=not batch.is_floating_point(),
         )
@@ -149,9 +149,7 @@ class CurveProbe(Listener):
     def on_comparison(self, first: object, second: object) -> None:
         """Compute the loss of a validation that only measures accuracy, whose labels are seen only here."""
         forward = self._latest_pass
-        if forward is None or forward.loss or forward.output is None:
-            return
-        if forward is self._training_pass and not forward.in_eval_mode:
+        if forward is None or forward.loss or forward.output is None or not forward.may_validate:
             return
         if self._loss_name and self._outputs_are_class_scores:
             forward.loss = loss_from_comparison(self._loss_name, forward.output, compared=(first, second))
@@ -167,7 +165,7 @@ class CurveProbe(Listener):
         """End a pass that no backward pass followed. It was validation if it ran in eval mode or without gradients."""
         forward = self._latest_pass
         self._latest_pass = None
-        if forward is None or (forward.with_gradients and not forward.in_eval_mode):
+        if forward is None or not forward.may_validate:
             return
         call = forward.loss
         if call and self._loss_name not in (None, call.name):

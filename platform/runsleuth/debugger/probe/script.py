@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,8 +16,12 @@ from runsleuth.debugger.evidence.facts import Dependence, HeldOut, Line, Observe
 from runsleuth.debugger.evidence.records import Evidence
 from runsleuth.debugger.probe.batches.held_out import CallSite, HeldOutTracker
 from runsleuth.debugger.probe.batches.order import BatchOrder
+from runsleuth.debugger.probe.batches.rows import TrainingRows
+from runsleuth.debugger.probe.figures.audit import FigureAudit
+from runsleuth.debugger.probe.figures.printed import reading_output
 from runsleuth.debugger.probe.hooks import Arguments, Keywords, ModuleCall, has_parameters, parameters_of
-from runsleuth.debugger.probe.loss.calls import LossCall, loss_from_comparison
+from runsleuth.debugger.probe.loss.calls import REGRESSION, LossCall, loss_from_comparison
+from runsleuth.debugger.probe.model.layers import BATCHNORMS, has_values
 from runsleuth.debugger.probe.model.loads import LoadTracker
 from runsleuth.debugger.probe.optimization.schedules import Schedules
 from runsleuth.debugger.probe.optimization.updates import UpdateTracker
@@ -27,6 +31,8 @@ from runsleuth.debugger.probe.source.origins import ModuleOrigins
 from runsleuth.debugger.probe.step_observer import StepObserver
 
 MIN_PHASE_PASSES = 20  # a shorter phase could not be judged, so it becomes part of the next
+MIN_UNUSED_LOSSES = 20  # with no backward pass, to show that a script was meant to train
+UNRELATED = 0.3  # a cosine between two models' weights
 MAX_PHASES = 8  # the last one holds the rest of the run
 MAX_FOLLOWED_OPTIMIZERS = 4
 WHOLE_MODEL = 0.9  # a submodule with this share of the weights is the model, inside a wrapper
@@ -43,6 +49,8 @@ class ScriptProbe(Probe):
         self._origins = ModuleOrigins()
         self._schedules = Schedules()
         self._loads = LoadTracker()
+        self._audit = FigureAudit()
+        self._runs_on_new_rows = False  # any model has, apart from training
         self._data_lines: dict[str, Line] = {}
         self._phases: list[Observed] = []  # that have ended
         self._trained_weights: set[int | None] = set()  # the fingerprints with which they ended
@@ -57,12 +65,36 @@ class ScriptProbe(Probe):
         self._updates: dict[Optimizer, UpdateTracker] = {}
         self._call_site: CallSite | None = None  # of the latest pass, if that may be a validation
         self._first_held_out: list[HeldOut | None] = []  # as it was when a second optimizer took over
+        self._earlier_rows: TrainingRows | None = None  # that the phase before trained the same weights on
+        self._stepped: tuple[Tensor, Tensor] | None = None  # the last parameter, and its entries after the latest step
+        self._forward_line: Line = ("", 0)  # of the latest pass with gradients
+        self._trained_lines: set[Line] = set()
+        self._trains_in_eval_mode = False
+        self._trains_on_whole_batches = False
         self._nonfinite_batches = 0
         self._computes_in_float16 = False
         self._carries_state = False  # an RNN is given its hidden state from the previous batch
         # These two hold what has happened since the last backward pass, and begins a new phase if training goes on.
         self._join: dict[str, Line] = {}
         self._new_optimizers: list[Optimizer] = []
+
+    def __enter__(self) -> Self:
+        self._hooks.enter_context(reading_output(self._on_line))
+        return super().__enter__()
+
+    def _on_line(self, line: str) -> None:
+        with self._catching_errors():
+            self._audit.on_line(line, is_in_pass=self._latest_pass is not None)
+
+    def close_last_pass(self) -> None:
+        """Also inspect the last loss of a script that computed many, and differentiated none."""
+        forward, use = self._training_pass, self._observer.usage.facts()
+        is_idle = not self.has_trained and use is not None and use["made"] >= MIN_UNUSED_LOSSES and not use["used"]
+        if is_idle and forward and forward.loss:
+            with self._catching_errors():
+                self.before_backward(forward.loss.value)
+                self.after_backward()
+        super().close_last_pass()
 
     def __exit__(self, *details: object) -> None:
         self._observer.trace.stop()
@@ -91,15 +123,18 @@ class ScriptProbe(Probe):
             self.wants_every_module = True
         return may_end
 
-    def _begin_phase(self) -> None:
-        """Keep what was seen so far, and record the training that follows afresh."""
+    def _begin_phase(self, model: nn.Module) -> None:
+        """Keep what was seen so far, and record the training of `model` that follows afresh."""
         self._close_pass()
-        self._phases.append({**self.observed(), "loads": []})
+        self._phases.append({**self.observed(), "loads": [], "misreports": []})
         self._trained_weights = self._observer.inventory.fingerprints()
         optimizers = self._new_optimizers or self._optimizers
         lines = {kind: line for kind, line in self._lines.items() if kind == "optimizer"} | self._join
+        stepped, rows = self._stepped, self._training_rows
         self._start_recording()
         self._lines = lines
+        if stepped and any(weight is stepped[0] for weight in model.parameters()):
+            self._earlier_rows = rows if _first_entries(stepped[0]).equal(stepped[1].to(stepped[0])) else None
         for optimizer in optimizers:
             self.on_optimizer(optimizer)
 
@@ -132,7 +167,7 @@ class ScriptProbe(Probe):
     def on_any_module(self, module: nn.Module, inputs: list[Tensor], is_outermost: bool) -> None:
         """Pass the call to the step observer. `Probe` needs these calls only before the first backward pass."""
         if self._join and is_outermost and module.training and torch.is_grad_enabled() and has_parameters(module):
-            self._begin_phase()
+            self._begin_phase(module)
         if not self._observer.is_inspecting:
             return
         if self.backward_passes == 0:
@@ -145,16 +180,50 @@ class ScriptProbe(Probe):
         super()._on_new_pass(forward)
         self._observer.on_new_pass(forward)
         if forward.with_gradients:
-            self._note_line("forward")
+            self._forward_line = calling_line()
+            self._lines.setdefault("forward", self._forward_line)
         elif self.backward_passes:
             self._note_line("validation")
-        may_be_validation = self.backward_passes and (forward.in_eval_mode or not forward.with_gradients)
-        self._call_site = self._held_out.current_call_site() if may_be_validation else None
+        self._call_site = None
+        if self.backward_passes and (forward.may_validate or self._forward_line not in self._trained_lines):
+            self._call_site = self._held_out.current_call_site()
+        if self._call_site:
+            norms = (part for part in forward.models[0].modules() if isinstance(part, BATCHNORMS))
+            is_training = any(norm.training and norm.track_running_stats for norm in norms)
+            self._call_site.in_training_mode = {"name": "batch norm", "line": None} if is_training else None
+
+    def _on_scoring(self) -> None:
+        """Take a pass that is scored where no training happens for a validation, whatever its mode."""
+        if self._latest_pass and self._call_site and self._call_site.named_validation:
+            self._latest_pass.may_validate = True
+
+    def _close_pass(self) -> None:
+        forward, site = self._latest_pass, self._call_site
+        super()._close_pass()
+        if forward and self.has_trained:
+            self._runs_on_new_rows |= self._training_rows.overlap(forward.hashes) < 1
+            call = self._audit.add(forward, site=site.number if site else -1, step=self.steps)
+            if site and forward.may_validate:
+                is_recorded = id(forward.models[0]) in self._trained_models or self._add_copy(forward, site)
+                if is_recorded and call and not forward.loss:
+                    site.add_scores(call, self.backward_passes)
+
+    def _add_copy(self, forward: ForwardPass, site: CallSite) -> bool:
+        """Record a pass as validation if the script calls it so, and runs a model like the trained one on new rows."""
+        model = forward.models[0]
+        if not site.named_validation or self._training_rows.overlap(forward.hashes):
+            return False
+        twin = next((other for other in self._trained_models.values() if _shapes(other) == _shapes(model)), None)
+        if twin is not None:
+            own, trained = (_first_entries(next(each.parameters())).float().cpu() for each in (model, twin))
+            site.is_other_model = bool(torch.cosine_similarity(own, trained, dim=0) < UNRELATED)
+            site.add(forward, self.backward_passes, self._training_rows, None)
+        return twin is not None
 
     def _on_validation_pass(self, forward: ForwardPass) -> None:
         super()._on_validation_pass(forward)
         if self._call_site:
-            self._call_site.add(forward, self.backward_passes, self._training_rows)
+            self._call_site.add(forward, self.backward_passes, self._training_rows, self._earlier_rows)
         if forward.tokens and not forward.loss:
             self._observer.supervision.prompt_ends.update(map(int, forward.inputs[:, -1]))
 
@@ -165,6 +234,13 @@ class ScriptProbe(Probe):
                 whole = WHOLE_MODEL * _size(wrapper)
                 self._trained_models |= {id(part): part for part in wrapper.modules() if _size(part) >= whole}
         super()._record_training_pass(forward)
+        self._audit.add(forward, site=0, step=0)
+        self._trained_lines.add(self._forward_line)
+        self._trains_in_eval_mode |= not forward.models[0].training and self._validation.round_count > 0
+        labels = forward.labels()
+        self._trains_on_whole_batches = labels is not None
+        if labels is not None and self._loss_name not in REGRESSION:
+            self._batch_order.add_classes(labels)
 
     def after_forward(self, module: nn.Module, output: object) -> None:
         """Also score a validation whose loss comes out of the model's fused head."""
@@ -176,6 +252,11 @@ class ScriptProbe(Probe):
     def on_loss(self, call: LossCall) -> None:
         """Also note the line of the training loss, and look at its arguments."""
         call = self._observer.main_loss.with_prediction_first(call)
+        self._on_scoring()
+        forward, site = self._latest_pass, self._call_site
+        is_metric = site is not None and (site.named_validation or not call.value.requires_grad)
+        if is_metric and call.broadcasts() and call.prediction.numel() == call.target.numel():
+            self._audit.note_broadcast(f"{call.name} is given {[*call.prediction.shape]} and {[*call.target.shape]}")
         if self._observer.losses.facts["squashed"]:
             call = replace(call, is_squashed=True)
         if call.value.requires_grad:
@@ -183,9 +264,8 @@ class ScriptProbe(Probe):
             self._note_line("loss")
             if self._training_pass and self._training_pass.output is None:
                 self._note_line("model_loss")
-            self._observer.on_loss(call)
+            self._observer.on_loss(call, is_training=not (self._training_pass and self._training_pass.may_validate))
             return
-        forward = self._latest_pass
         if forward and forward.loss and call.name == self._loss_name != forward.loss.name:
             forward.loss = None  # the earlier call was a metric or an auxiliary loss
         super().on_loss(self._observer.main_loss.masked_like_training(call))
@@ -203,9 +283,12 @@ class ScriptProbe(Probe):
 
     def on_comparison(self, first: object, second: object) -> None:
         """Also score a classifier whose loss is hand-written, as if that were the cross-entropy."""
+        self._on_scoring()
         super().on_comparison(first, second)
         forward = self._latest_pass
-        if self._loss_name or not self._call_site or not forward or forward.output is None:
+        if forward and isinstance(first, Tensor) and isinstance(second, Tensor):
+            self._audit.on_comparison(forward, (first, second))
+        if self._loss_name or not self._call_site or not forward or forward.output is None or not forward.may_validate:
             return
         call = loss_from_comparison("cross_entropy", forward.output, compared=(first, second))
         if call:
@@ -231,7 +314,7 @@ class ScriptProbe(Probe):
             self._updates[optimizer].before_step()
 
     def on_event(self, kind: str, result: Any, args: Arguments, kwargs: Keywords) -> None:
-        """Measure a load, count a scaler's step, or note where the data is prepared."""
+        """Measure a load, count a scaler's step, note active dropout, or see a batch or where it is prepared."""
         owner, *given = *args, *kwargs.values()
         if kind == "state_taken" and "destination" not in kwargs:  # A submodule's call is given one.
             self._loads.on_state_taken(result, self.steps)
@@ -244,11 +327,19 @@ class ScriptProbe(Probe):
             self._note_join("resume")
         elif kind == "scaler_step" and given[0] in self._updates:
             self._updates[given[0]].after_scaler_step()
+        elif kind == "batch":
+            self._audit.on_batch(result)
+        elif kind == "dropout" and self._call_site and self._latest_pass:
+            settings = {"p": 0.5, "training": True} | dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
+            is_in_pass = self._latest_pass.output is None or not torch.is_grad_enabled()
+            if settings["p"] and settings["training"] and is_in_pass:
+                ignores_mode = not self._latest_pass.models[0].training
+                self._call_site.in_training_mode = {"name": "dropout", "line": calling_line() if ignores_mode else None}
         elif kind == "data_loader":
             dataset = getattr(owner.dataset, "dataset", owner.dataset)  # as a Subset has
             functions = {"collator": owner.collate_fn, "dataset": getattr(type(dataset), "__getitem__", None)}
             found = {name: line for name, function in functions.items() if (line := definition_of(function))}
-            self._data_lines = found | self._data_lines
+            self._data_lines = found | {"loader": calling_line()} | self._data_lines
 
     def on_pretrained(self, model: nn.Module, missing: list[str], unexpected: list[str]) -> None:
         """Measure a load that a library has made without `load_state_dict`."""
@@ -312,13 +403,19 @@ class ScriptProbe(Probe):
         self._note_line("step")
         super().after_step(optimizer)
         self._observer.after_step(optimizer)
+        last = next((weight for weight in [*parameters_of(optimizer)][::-1] if weight.grad is not None), None)
+        self._stepped = None if last is None else (last, _first_entries(last))
         for tracker in self._updates.values():
             tracker.after_step(optimizer)
 
     def _held_out_facts(self) -> HeldOut | None:
         if self._first_held_out:
             return self._first_held_out[0]
-        return self._held_out.facts(self._training_rows, self._observer.classes.commonest_label())
+        # A script may also run its model on all rows and mask its loss, or tell its rows apart by a second input.
+        has_whole_rows = self._trains_on_whole_batches and not self._observer.has_several_inputs
+        is_all_there_is = self._audit.prints_validation and has_whole_rows and not self._runs_on_new_rows
+        common_class = self._observer.classes.commonest_label()
+        return self._held_out.facts(self._training_rows, common_class, is_all_there_is=is_all_there_is)
 
     def _row_mixing(self) -> Dependence | None:
         """Return the result of the row mixing test, unless the "rows" may be the positions of one unbatched sample."""
@@ -377,9 +474,11 @@ class ScriptProbe(Probe):
             "task": observer.task(),
             "steps": self._phase_steps,
             "lines": self._data_lines | self._lines,
-            "unused_layers": self._loop.unused_layers(),
             "nonfinite_batches": self._nonfinite_batches,
             "never_shuffled": never_shuffled and not self._carries_state,
+            "one_class_batches": self._batch_order.one_class_batches(),
+            "trains_in_eval_mode": self._trains_in_eval_mode,
+            "loss_use": observer.usage.facts(),
             "optimizers": len(stepped),
             "takes_turns": observer.task_detector.takes_turns,
             "distinctive_rows": self._batch_order.rows_are_distinctive,
@@ -397,11 +496,21 @@ class ScriptProbe(Probe):
             "has_several_inputs": observer.has_several_inputs,
             "leak": observer.dependence.leaks.leak,
             "loads": self._loads.facts(),
+            "prints_nan": self._audit.prints_nan,
+            "misreports": self._audit.facts(self._training_rows.distinct),
         }
 
 
+def _first_entries(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:256].clone()
+
+
+def _shapes(module: nn.Module) -> list[torch.Size]:
+    return [weight.shape for weight in module.parameters() if has_values(weight)]
+
+
 def _size(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+    return sum(shape.numel() for shape in _shapes(module))
 
 
 def _share_weights(first: Optimizer, second: Optimizer) -> bool:

@@ -16,6 +16,7 @@ from runsleuth.debugger.probe.loss.main_loss import MainLoss
 from runsleuth.debugger.probe.loss.nonfinite import NonfiniteDetector
 from runsleuth.debugger.probe.loss.reader import LossReader
 from runsleuth.debugger.probe.loss.scores import ConstantBaseline, RecentPredictions
+from runsleuth.debugger.probe.loss.usage import LossUsage
 from runsleuth.debugger.probe.model.inventory import LayerInventory
 from runsleuth.debugger.probe.recorder import ForwardPass
 from runsleuth.debugger.probe.source.origins import ModuleOrigins
@@ -37,6 +38,7 @@ class StepObserver:
         self.main_loss = MainLoss()
         self.inventory = LayerInventory(self.origins, trained)
         self.losses = LossReader(self.origins)
+        self.usage = LossUsage()
         self.task_detector = TaskDetector()
         self.nonfinite = NonfiniteDetector()
         self.dependence = DependenceTester(self.origins)
@@ -96,9 +98,12 @@ class StepObserver:
         self.task_detector.read_module(module)
         self.inventory.record_call(module, inputs, model=self._outer_module)
 
-    def on_loss(self, call: LossCall) -> None:
-        """Handle a call of a training loss."""
+    def on_loss(self, call: LossCall, *, is_training: bool) -> None:
+        """Handle a loss call that takes gradients. `is_training` is false if its pass may be a validation."""
         self.main_loss.add(call)
+        self.nonfinite.on_loss(call)
+        if is_training:
+            self.usage.add(call, self._forward_passes)
         if self.is_inspecting:
             self.losses.read_call(call)
 
@@ -119,6 +124,8 @@ class StepObserver:
             )
             rows = len(forward.inputs) if forward else None
             self.losses.read_graph(loss, rows=rows, has_torch_loss=call is not None)
+        if call and self._backward_passes == 0:
+            self.losses.read_model(call.prediction)
         if self.is_inspecting or self._is_testing_dependence:
             self._layout = self.task_detector.read_batch(inputs, call, forward.output if forward else None, loss)
         if self.is_inspecting and call and call.name in MULTICLASS:

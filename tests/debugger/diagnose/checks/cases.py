@@ -18,22 +18,29 @@ _COVERED = set()
 
 # These are the contract's names. They are written out, so that a check which changes its own is caught.
 CODE_BUGS = {
+    "constant_inputs",
     "detached_graph",
     "frozen_parameters",
     "loss_broadcasting",
+    "missing_activation",
     "missing_causal_mask",
     "missing_step",
     "missing_zero_grad",
+    "nonfinite_data",
     "padding_in_loss",
     "rows_mixed",
     "softmax_before_cross_entropy",
+    "sorted_batches",
     "target_in_inputs",
+    "unreachable_targets",
     "unstable_operation",
     "untrained_targets",
     "update_lost",
     "weights_not_loaded",
     "wrong_label_shift",
     "wrong_loss_input",
+    "wrong_metric",
+    "wrong_mode",
     "wrong_optimizer_params",
 }
 INFERRED_CAUSES = {

@@ -340,3 +340,20 @@ def test_the_targets_are_no_labels(train):
 @look_alike("label_mismatch", may_abstain=True)
 def test_the_targets_of_dqn_move():
     workloads.train_dqn()
+
+
+@broken("constant_inputs", blames="outputs = model(", says="all 1,280 rows")
+def test_a_cast_turns_every_input_to_zero():
+    inputs, labels = blobs()
+    fit(mlp(), ((inputs / 255).long().float(), labels))
+
+
+@look_alike("constant_inputs", may_abstain=True)
+def test_one_sample_is_fitted_on_purpose():
+    fit(mlp(3), (torch.randn(1, workloads.FEATURES), torch.randn(1, 3)), nn.MSELoss())
+
+
+@broken("unnormalized_inputs", blames="loss = criterion(", says="the targets have a standard deviation of ~1000")
+def test_the_targets_are_prices():
+    inputs, targets = workloads.plane()
+    fit(mlp(1), (inputs, 1000 * targets / targets.std() + 50_000), nn.MSELoss(), steps=80)

@@ -24,14 +24,6 @@ def never_shuffle():
         descend(optimizer, functional.cross_entropy(model(inputs[rows]), labels[rows]))
 
 
-def validate_with_dropout():
-    inputs, labels = blobs(128)
-    model = with_dropout()
-    fit(model, blobs())
-    with torch.no_grad():
-        functional.cross_entropy(model(inputs), labels)
-
-
 def train_in_eval_mode():
     fit(with_dropout().eval(), blobs())
 
@@ -40,7 +32,6 @@ def train_in_eval_mode():
     ("train", "fact"),
     [
         (never_shuffle, "never shuffled"),
-        (validate_with_dropout, "in training mode during validation"),
         (train_in_eval_mode, "dropout is in eval mode during training"),
     ],
 )
@@ -49,7 +40,7 @@ def test_a_bad_habit_is_the_one_finding(train, fact):
     assert fact in message
 
 
-def stay_in_eval_mode_after_validating():
+def switch_dropout_off_half_way():
     model = with_dropout()
     data = blobs()
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
@@ -58,12 +49,17 @@ def stay_in_eval_mode_after_validating():
         model.eval()
 
 
+def label_every_row_alike():
+    inputs, labels = blobs()
+    fit(mlp(), (inputs, labels // 255))
+
+
 def leave_out_a_temperature():
     temperature = nn.Parameter(torch.ones(()))
     fit(mlp(), blobs(), lambda logits, labels: functional.cross_entropy(logits / temperature, labels))
 
 
-@pytest.mark.parametrize("train", [validate_with_dropout, stay_in_eval_mode_after_validating, leave_out_a_temperature])
+@pytest.mark.parametrize("train", [label_every_row_alike, switch_dropout_off_half_way, leave_out_a_temperature])
 def test_a_run_is_not_called_healthy_beside_a_finding_that_contradicts_it(train):
     diagnosis = diagnose(train)
     assert diagnosis.cause is None

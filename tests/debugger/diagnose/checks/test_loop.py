@@ -517,3 +517,14 @@ def test_an_agents_body_is_frozen_though_its_loss_falls():
         with torch.no_grad():
             agent(state)
         descend(optimizer, (agent(state) - 1).square().mean())
+
+
+@broken("missing_step", blames="optimizer.step()", says="only 3 steps in 48 backward passes")
+def test_the_step_is_outside_the_loop_over_the_batches():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    for _ in range(3):
+        for inputs, labels in batches(blobs(), 16):
+            nn.functional.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()

@@ -259,15 +259,52 @@ def test_logits_are_masked_with_minus_infinity():
     fit(Ending(lambda logits: logits.masked_fill(forbidden, -torch.inf), outputs=CLASSES + 2), blobs())
 
 
-def test_nan_in_the_data_is_not_blamed_on_an_operation():
-    def train():
-        inputs, targets = plane()
-        inputs[7, 3] = torch.nan
-        fit(mlp(1), (inputs, targets), lambda outputs, targets: functional.mse_loss(outputs, targets).sqrt())
+@broken("nonfinite_data", blames=("outputs = model(", "fit(mlp(1), data"), says="the batch's {part} held NaN")
+@pytest.mark.parametrize("part", ["inputs", "targets"])
+def test_nan_in_the_data_is_not_blamed_on_an_operation(part):
+    data = plane()
+    data[part == "targets"][7, 0] = torch.nan
+    fit(mlp(1), data, lambda outputs, targets: functional.mse_loss(outputs, targets).sqrt())
 
-    diagnosis = diagnose(train)
-    assert diagnosis.cause is None, str(diagnosis)
-    assert "inputs hold NaN" in diagnosis.summary
+
+@look_alike("nonfinite_data")
+def test_missing_targets_are_masked():
+    inputs, targets = plane()
+    targets[::9] = torch.nan
+    fit(mlp(1), (inputs, targets), lambda out, true: functional.mse_loss(out[~true.isnan()], true[~true.isnan()]))
+
+
+@broken("unstable_operation", blames="loss = loss + functional.cross_entropy(", says="cross_entropy over no targets")
+def test_a_loss_over_an_empty_selection_is_printed_as_nan():
+    steps = iter(range(99, 0, -1))
+
+    def criterion(logits, labels):
+        loss = functional.cross_entropy(logits, labels)
+        if next(steps) == 90:
+            loss = loss + functional.cross_entropy(logits[:0], labels[:0])
+        print(f"loss {loss.item():.3f}")
+        return loss
+
+    fit(mlp(), blobs(), criterion, steps=96)
+
+
+@broken("unreachable_targets", blames="model = nn.Sequential(mlp(1), last", says="outside its range")
+@pytest.mark.parametrize("last", [nn.ReLU, nn.Sigmoid])
+def test_a_regression_ends_in_a_bounded_activation(last):
+    model = nn.Sequential(mlp(1), last())
+    fit(model, plane(), functional.mse_loss)
+
+
+@look_alike("unreachable_targets")
+def test_a_bounded_activation_is_scaled_to_the_targets():
+    fit(Ending(lambda outputs: 4 * outputs.tanh(), outputs=1), plane(), functional.mse_loss)
+
+
+@broken("detached_graph", blames="@pytest.mark.parametrize", says="every gradient is exactly 0")
+@pytest.mark.parametrize("last", [lambda scores: scores.round(), lambda scores: scores.softmax(1)])
+def test_the_last_operation_has_no_slope(last):
+    inputs, targets = plane()
+    fit(Ending(last, outputs=1), (inputs, targets.sigmoid()), functional.mse_loss)
 
 
 def test_an_overflow_after_wild_steps_is_blamed_on_the_rate():

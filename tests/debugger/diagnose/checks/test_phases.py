@@ -157,6 +157,33 @@ def test_each_fold_validates_on_rows_that_another_trained_on():
         fit(mlp(), (inputs[~is_held], labels[~is_held]), validation=(inputs[is_held], labels[is_held]))
 
 
+def cross_validate(*, resets):
+    inputs, labels = blobs(768)
+    model = mlp()
+    initial = copy.deepcopy(model.state_dict())
+    for fold in range(2):
+        is_held = torch.arange(768) % 2 == fold
+        if resets:
+            model.load_state_dict(initial)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        fit(
+            model,
+            (inputs[~is_held], labels[~is_held]),
+            optimizer=optimizer,
+            validation=(inputs[is_held], labels[is_held]),
+        )
+
+
+@broken("data_leakage", blames="optimizer = torch.optim.Adam", says="of the phase before, whose weights were kept")
+def test_the_folds_share_one_model():
+    cross_validate(resets=False)
+
+
+@look_alike("data_leakage")
+def test_each_fold_loads_the_initial_weights():
+    cross_validate(resets=True)
+
+
 @look_alike("frozen_parameters")
 def test_a_backbone_that_an_earlier_phase_trained_lightly_is_frozen():
     model = mlp(hidden=(128,))

@@ -3,6 +3,7 @@ import pytest
 from debugger.diagnose.checks import (
     test_data,
     test_dependence,
+    test_evaluation,
     test_leaks,
     test_loop,
     test_loss,
@@ -15,7 +16,7 @@ from debugger.diagnose.checks import (
 from runsleuth.debugger.diagnose.checks.table import CHECKS
 
 MODULES = (test_data, test_dependence, test_loop, test_loss, test_rates, test_weights)
-MODULES += (test_leaks, test_phases, test_supervision, test_updates)
+MODULES += (test_evaluation, test_leaks, test_phases, test_supervision, test_updates)
 
 
 @pytest.mark.parametrize("relation", ["shows", "resembles"], ids=["a broken case", "a healthy look-alike"])

@@ -165,3 +165,16 @@ def test_two_saturating_layers_learn():
 def test_many_saturating_layers_learn_with_batch_norm():
     blocks = [nn.Sequential(nn.Linear(FEATURES, FEATURES), nn.BatchNorm1d(FEATURES), nn.Tanh()) for _ in range(6)]
     fit(nn.Sequential(*blocks, nn.Linear(FEATURES, CLASSES)), blobs())
+
+
+@broken("missing_activation", blames="model = nn.Sequential(nn.Linear(2", says="together they are one linear map")
+def test_linear_layers_cannot_tell_a_ring_from_its_middle():
+    points = torch.randn(512, 2)
+    model = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.Linear(16, 2))
+    fit(model, (points, (points.norm(dim=1) > 1.2).long()))
+
+
+@look_alike("missing_activation")
+def test_linear_layers_fit_noisy_linear_targets():
+    inputs, targets = workloads.plane()
+    fit(mlp(1, activation=nn.Identity), (inputs, targets + 0.5 * torch.randn_like(targets)), nn.MSELoss())

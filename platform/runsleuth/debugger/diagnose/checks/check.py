@@ -45,6 +45,7 @@ class Check:
 
     name: str  # a cause, or the `detail` of a code bug
     is_code_bug: bool = False
+    is_minor: bool = False  # the fault explains no divergence or stall, so any other cause leads
     basis: Basis = "observed"  # whether the fault is seen directly, or inferred from its effects
     tasks: frozenset[Task] = ANY_TASK
     subject: str  # what it examines, in a few words, for the list of what was checked

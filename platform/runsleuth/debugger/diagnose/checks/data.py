@@ -11,6 +11,8 @@ MANY_CONFLICTS = 0.3
 # MEAN_SHIFT standard deviations.
 SCALE_FACTOR = 1.7
 MEAN_SHIFT = 0.7
+MOST_BATCHES = 0.5
+GOOD_ACCURACY = 0.9
 COMMON_SHARE = 0.7  # of the training labels, in the majority class
 ABSORBED_SHARE = 0.6  # of the other classes' rows, predicted as the majority class
 # Thresholds on the root mean square of the first layer's input.
@@ -45,7 +47,43 @@ def _data_leakage(run: WatchedRun) -> Sign | None:
         f"{held_out['overlap']:.0%} of the {held_out['rows']:,} distinct validation rows are exact copies of "
         "training rows"
     )
-    return Sign(Strength.CERTAIN if held_out["scored"] else Strength.LIKELY, message, held_out["line"])
+    strength = Strength.CERTAIN if held_out["scored"] else Strength.LIKELY
+    if held_out["inherited"] and not run.continues:  # That phase learned another task, as in pretraining.
+        return None
+    if held_out["inherited"]:
+        change = "Make a new model for each fold, or load its initial weights, before making its optimizer."
+        return Sign(strength, f"{message} of the phase before, whose weights were kept", run.line("optimizer"), change)
+    advice = "Validate on rows that the model does not train on." if held_out["overlap"] == 1 else None
+    return Sign(strength, message, held_out["line"], advice)
+
+
+def _nonfinite_data(run: WatchedRun) -> Sign | None:
+    nonfinite = run.observed["nonfinite"]
+    if nonfinite is None or not nonfinite["from_data"] or (run.has_learned and not nonfinite["weights_spoiled"]):
+        return None
+    part, call = ("inputs", "forward") if run.observed["nonfinite_batches"] else ("targets", "loss")
+    message = f"at step {nonfinite['step']:,}, the weights were finite and the batch's {part} held NaN or infinity"
+    return Sign(Strength.CERTAIN, message, run.line(call))
+
+
+def _constant_inputs(run: WatchedRun) -> Sign | None:
+    data = run.evidence["data"]
+    if data is None or data["distinct_rows"] > 1 or run.observed["has_several_inputs"]:
+        return None
+    is_batched = data["rows_seen"] >= 4 * run.curves["steps"]  # A model may be fitted to one sample on purpose.
+    message = f"all {data['rows_seen']:,} rows that the model trained on are the same"
+    return Sign(Strength.CERTAIN, message, run.line("dataset", "forward")) if is_batched else None
+
+
+def _sorted_batches(run: WatchedRun) -> Sign | None:
+    share = run.observed["one_class_batches"]
+    held_out = run.observed["held_out"]
+    classes = held_out["classes"] if held_out else None
+    does_harm = classes["accuracy"] < GOOD_ACCURACY if classes else not run.fits_well
+    if share < MOST_BATCHES or not does_harm:
+        return None
+    message = f"{share:.0%} of the training batches hold only the class that the one before ended with"
+    return Sign(Strength.CERTAIN, message, run.line("loader", "forward"))
 
 
 def _validation_is_worse(run: WatchedRun) -> bool | None:
@@ -118,6 +156,17 @@ def _class_imbalance(run: WatchedRun) -> Sign | None:
     return Sign(Strength.LIKELY, message, run.line("loss"))
 
 
+def _unnormalized_targets(run: WatchedRun) -> Sign | None:
+    """Detect targets so large that the weights grow all through the run, and do not reach them."""
+    data = run.evidence["data"]
+    deviation = (data["label_std"] if data else None) or 0
+    if deviation < HUGE_INPUT or run.has_learned or run.has_blown_up or (run.weight_change or 0) < 1:
+        return None
+    message = f"the targets have a standard deviation of {deviation:.3g}, where about 1 is usual"
+    change = "Standardise the targets as well as the inputs, and undo that on the predictions."
+    return Sign(Strength.LIKELY, message, run.line("loss"), change) if run.first_loss > 1.5 * run.baseline else None
+
+
 def _unnormalized_inputs(run: WatchedRun) -> Sign | None:
     scale = run.observed["first_layer_input"]
     if scale is None or not run.layers or "Norm" in run.layers[0]["kind"]:
@@ -145,6 +194,15 @@ def _label_mismatch(run: WatchedRun) -> Sign | None:
     if data is None:
         return None
     line = run.line("loss")
+    held_out = run.observed["held_out"]
+    classes = held_out["classes"] if held_out else None
+    usual = max(classes["accuracy"], classes["commonest_label"], 0.5) if classes and run.fits_well else 1
+    if held_out and classes and classes["renamed_accuracy"] > usual + 0.2:
+        message = (
+            f"the validation accuracy is {classes['accuracy']:.0%}, and would be {classes['renamed_accuracy']:.0%} if "
+            "the classes were numbered in another order"
+        )
+        return Sign(Strength.LIKELY, message, held_out["line"], "Number the classes once, for all splits.")
     trained = _best_correlation(data["train_signal"])
     validation = _best_correlation(data["val_signal"])
     losses = run.curves["val_loss"]
@@ -186,6 +244,35 @@ DATA_LEAKAGE = Check(
     summary="Validation rows are also trained on",
     change="Split first, and only then oversample, augment or duplicate. Remove duplicates across the split.",
 )
+NONFINITE_DATA = Check(
+    name="nonfinite_data",
+    is_code_bug=True,
+    tasks=STEADY_TASKS,
+    subject="NaN and infinity",
+    detect=_nonfinite_data,
+    summary="The data holds NaN or infinity",
+    change="Drop or fill the missing values, and look for a division by a deviation of 0 in the preprocessing.",
+)
+CONSTANT_INPUTS = Check(
+    name="constant_inputs",
+    is_code_bug=True,
+    tasks=LABELLED_TASKS,
+    subject="the inputs' scale",
+    detect=_constant_inputs,
+    skip_reason=too_few_steps,
+    summary="Every training row has the same input",
+    change="Check that the data set uses its index, and that no cast or division turns the inputs to 0.",
+)
+SORTED_BATCHES = Check(
+    name="sorted_batches",
+    is_code_bug=True,
+    tasks=frozenset({"classification"}),
+    subject="the share of each class",
+    detect=_sorted_batches,
+    skip_reason=too_few_steps,
+    summary="The training rows come sorted by class",
+    change="Shuffle the training rows in each epoch, as shuffle=True does.",
+)
 PREPROCESSING_MISMATCH = Check(
     name="preprocessing_mismatch",
     tasks=LABELLED_TASKS | {"reconstruction"},
@@ -211,9 +298,9 @@ UNNORMALIZED_INPUTS = Check(
     basis="inferred",
     tasks=STEADY_TASKS,
     subject="the inputs' scale",
-    detect=_unnormalized_inputs,
+    detect=lambda run: _unnormalized_inputs(run) or _unnormalized_targets(run),
     skip_reason=too_few_steps,
-    summary="The inputs are not normalised",
+    summary="The data is not normalised",
     change="Subtract the training inputs' mean and divide by their standard deviation, for every split.",
     fixes=("patch_data_loader:normalize_inputs",),
 )

@@ -44,26 +44,29 @@ def finding_at(line: Line | None, message: str) -> Finding:
 
 def findings(run: WatchedRun, named: Collection[str]) -> list[Finding]:
     """List a run's findings, except those that repeat one of the `named` faults."""
-    facts = dict.fromkeys([*contradictions(run, named), *_habits(run), *_layer_facts(run, named)])
-    return [finding_at(run.line(call), message) for call, message in facts]
+    facts = [*contradictions(run, named), *_habits(run), *_layer_facts(run, named)]
+    return list(dict.fromkeys(finding_at(line, message) for line, message in facts))
 
 
-def contradictions(run: WatchedRun, named: Collection[str] = ()) -> Iterator[tuple[str, str]]:
-    """Yield the kind of call to point at, and a message, for each finding beside which no run is called healthy."""
+def contradictions(run: WatchedRun, named: Collection[str] = ()) -> Iterator[tuple[Line | None, str]]:
+    """Yield a line and a message for each finding beside which no run is called healthy."""
     observed = run.observed
-    modes = run.evidence["modes"]
-    if observed["nonfinite_batches"]:
-        yield "forward", f"{observed['nonfinite_batches']} batches had NaN or infinity in their inputs"
-    if modes["train_mode_in_validation"] and observed["held_out"]:
-        yield "validation", "dropout or batch norm is in training mode during validation"
-    if modes["dropout_eval_in_training"] and modes["dropout_eval_in_training"] < 1:
-        yield "forward", "dropout is in eval mode during training, after it began in training mode"
+    data = run.evidence["data"]
+    has_one_class = data is not None and data["classes"] == 1 and not run.curves["constant_loss"]
+    if has_one_class and observed["task"] == "classification":
+        yield run.line("loss"), "every training label is the same"
+    if observed["nonfinite_batches"] and "nonfinite_data" not in named:
+        yield run.line("forward"), f"{observed['nonfinite_batches']} batches had NaN or infinity in their inputs"
+    if "wrong_mode" not in named and 0 < (run.evidence["modes"]["dropout_eval_in_training"] or 0) < 1:
+        yield run.line("forward"), "dropout is in eval mode during training, after it began in training mode"
+    if "wrong_metric" not in named and not (named and observed["nonfinite"]):
+        yield from ((report["line"], report["message"]) for report in observed["misreports"])
     supervision = observed["sequences"]["supervision"]
     if observed["sequences"]["shift"] == 1 and supervision and lacks_an_end(supervision) and not named:
-        yield "loss", "no trained token ends the rows, so if the model is to generate, it cannot stop"
+        yield run.line("loss"), "no trained token ends the rows, so if the model is to generate, it cannot stop"
     left_out = _left_out(run)
     if left_out and not any(layer["matrix"] for layer in left_out):  # A backbone may be left out on purpose.
-        yield "optimizer", _describe_left_out(left_out)
+        yield run.line("optimizer"), _describe_left_out(left_out)
 
 
 def _left_out(run: WatchedRun) -> list[LayerFacts]:
@@ -75,18 +78,21 @@ def _describe_left_out(layers: list[LayerFacts]) -> str:
     return f"no optimizer holds {name_some([layer['name'] for layer in layers], MAX_LAYERS_NAMED)}"
 
 
-def _habits(run: WatchedRun) -> Iterator[tuple[str, str]]:
+def _habits(run: WatchedRun) -> Iterator[tuple[Line | None, str]]:
     """Yield the same for the findings that a sound script may have on purpose. So does `_layer_facts`."""
     if run.observed["never_shuffled"] and run.observed["task"] != "reinforcement_learning":
-        yield "forward", "the data is never shuffled: each epoch has the same batches"
+        yield run.line("forward"), "the data is never shuffled: each epoch has the same batches"
     if run.evidence["modes"]["dropout_eval_in_training"] == 1:
-        yield "forward", "dropout is in eval mode during training, and does nothing"
+        yield run.line("forward"), "dropout is in eval mode during training, and does nothing"
 
 
-def _layer_facts(run: WatchedRun, named: Collection[str]) -> Iterator[tuple[str, str]]:
+def _layer_facts(run: WatchedRun, named: Collection[str]) -> Iterator[tuple[Line | None, str]]:
     still = [layer for layer in run.layers if layer["trainable_size"] and not layer["moved"]]
     unused = [layer["name"] for layer in still if layer["optimized"] and not layer["reached"]]
     if unused and "detached_graph" not in named and "wrong_optimizer_params" not in named:
-        yield "forward", f"no gradient reaches {name_some(unused, MAX_LAYERS_NAMED)}, which the loss does not use"
+        yield (
+            run.line("forward"),
+            f"no gradient reaches {name_some(unused, MAX_LAYERS_NAMED)}, which the loss does not use",
+        )
     if _left_out(run) and "wrong_optimizer_params" not in named:
-        yield "optimizer", _describe_left_out(_left_out(run))
+        yield run.line("optimizer"), _describe_left_out(_left_out(run))

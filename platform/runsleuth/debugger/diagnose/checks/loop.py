@@ -3,8 +3,8 @@
 from itertools import takewhile
 
 from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
-from runsleuth.debugger.diagnose.checks.run import WatchedRun, look_untrained
-from runsleuth.debugger.diagnose.checks.source_search import line_anywhere, line_near
+from runsleuth.debugger.diagnose.checks.run import MIN_STEPS, WatchedRun, look_untrained
+from runsleuth.debugger.diagnose.checks.source_search import SETS_EVAL_MODE, line_anywhere, line_near
 from runsleuth.debugger.diagnose.sandbox.isolation import name_some
 from runsleuth.debugger.evidence.facts import LayerFacts
 
@@ -13,11 +13,11 @@ MIN_PASSES = 8  # with fewer backward passes, a script that accumulates gradient
 MAX_ACCUMULATED = 128  # the most backward passes that a correct script is assumed to make for one step
 STALE_SHARE = 0.4  # under half, since only one of two optimizers may be at fault
 NEARLY_ALL = 0.9
+FEW_USED = 0.2  # of the training batches' losses
 LARGE_BRANCH = 0.3  # a branch with this share of the weights is too large to be unused on purpose
 CUTS_THE_GRAPH = r"\.detach\(|\.data\b|no_grad|inference_mode|\.numpy\(|\.item\(|torch\.tensor\(|Variable\("
 # Reentrant checkpointing gives a block no gradient unless one of its inputs takes one.
 CHECKPOINTS = r"use_reentrant\W+True|\bcheckpoint(_sequential)?\(|gradient_checkpointing"
-SETS_EVAL_MODE = r"\.eval\(\)|\.train\((mode=)?False"
 FREEZES = r"requires_grad\s*=\s*False|requires_grad_\(False|inference_mode\s*=\s*True|\.freeze\("
 
 
@@ -38,10 +38,30 @@ def _learning_layers(run: WatchedRun) -> list[LayerFacts]:
     return [layer for layer in run.layers if layer["trainable_size"] and layer["reached"]]
 
 
+def _missing_backward(run: WatchedRun) -> Sign | None:
+    use = run.observed["loss_use"]
+    if use is None or use["made"] < MIN_STEPS or run.observed["task"] not in STEADY_TASKS:
+        return None
+    if not (run.never_differentiates or 0 < use["used"] <= FEW_USED * use["made"]):
+        return None
+    message = (
+        f"the loss of {use['made']:,} training batches was computed, and backward() reached {use['used']:,} of them"
+    )
+    change = "Call loss.backward() and optimizer.step() for every batch, inside the loop over the batches."
+    return Sign(Strength.CERTAIN, message, run.line("backward") if use["used"] else use["line"], change)
+
+
 def _missing_step(run: WatchedRun) -> Sign | None:
     passes = run.evidence["code"]["counts"]["backward"]
     if passes < (MIN_PASSES if run.finished else min(MAX_ACCUMULATED, run.observed["steps"] + MIN_PASSES)):
         return None
+    steps = run.observed["steps"]
+    is_seldom = (
+        0 < steps < MIN_STEPS and passes >= 2 * MIN_PASSES * steps and run.evidence["optimizer"]["name"] != "LBFGS"
+    )
+    if is_seldom and run.finished and run.is_from_scratch and not run.has_learned:
+        message = f"the optimizer took only {steps} steps in {passes:,} backward passes"
+        return Sign(Strength.LIKELY, message, run.line("step"), "Step inside the loop over the batches.")
     learning = _learning_layers(run)
     nothing_moved = bool(learning) and not any(layer["moved"] for layer in learning)
     idle = [layer for layer in learning if layer["optimized"] and not layer["stepped"] and not layer["moved"]]
@@ -54,7 +74,7 @@ def _missing_step(run: WatchedRun) -> Sign | None:
 
 def _missing_zero_grad(run: WatchedRun) -> Sign | None:
     share = run.evidence["code"]["stale_share"]
-    if share < STALE_SHARE / max(run.observed["optimizers"] - 1, 1):
+    if share < STALE_SHARE / max(run.observed["optimizers"] - 1, 1) or run.never_differentiates:
         return None
     message = f"{share:.0%} of the checked steps still held the previous step's gradients"
     zero_grad_calls = run.evidence["code"]["counts"].get("zero_grad", 0)
@@ -77,6 +97,11 @@ def _detached_encoder(run: WatchedRun) -> Sign | None:
 
 
 def _detached_graph(run: WatchedRun) -> Sign | None:
+    flat = run.observed["loss"]["flat"]
+    if flat and run.observed["updates"] and all(updates["zero"] == 1 for updates in run.observed["updates"]):
+        message = f"every gradient is exactly 0, since this {flat['name']} has no slope"
+        change = "Give the loss the raw outputs: do not round them, and take no softmax over a single output."
+        return Sign(Strength.CERTAIN, message, flat["line"] or run.line("loss"), change)
     # A layer that moves without a gradient is a copy, such as a moving average of another.
     waiting = [layer for layer in run.layers if layer["trainable_size"] and layer["optimized"] and layer["ran"]]
     unreached = [layer for layer in waiting if not layer["reached"] and not layer["moved"]]
@@ -100,7 +125,8 @@ def _detached_graph(run: WatchedRun) -> Sign | None:
         change = "Checkpoint with use_reentrant=False, or make the block's input require a gradient."
         line = line_near(CHECKPOINTS, places) or line_anywhere(CHECKPOINTS, run) or run.line("forward")
         return Sign(strength, f"{message}, under reentrant checkpointing of an input that takes none", line, change)
-    line = line_near(CUTS_THE_GRAPH, places) or (places[0] if places else run.line("forward"))
+    following = [layer["defined_at"] for layer in run.layers[run.layers.index(cut_off[-1]) + 1 :][:1]]
+    line = line_near(CUTS_THE_GRAPH, [*following, *places]) or (places[0] if places else run.line("forward"))
     return Sign(strength, message, line)
 
 
@@ -190,7 +216,7 @@ MISSING_STEP = Check(
     name="missing_step",
     is_code_bug=True,
     subject="the loop's calls",
-    detect=_missing_step,
+    detect=lambda run: _missing_backward(run) or _missing_step(run),
     summary="The optimizer never steps on the gradients",
     change="Call optimizer.step() after loss.backward().",
     fixes=("fix_code:missing_step",),

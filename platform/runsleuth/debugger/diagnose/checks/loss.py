@@ -4,6 +4,7 @@ from runsleuth.debugger.diagnose.checks.check import ANY_TASK, Check, Sign, Stre
 from runsleuth.debugger.diagnose.checks.run import BLOWN_UP_MULTIPLE, WatchedRun
 
 HUGE_UPDATE = 0.3  # a step that moves the median layer by this share of its norm can overflow any operation
+GOOD_FIT = 0.85
 NEEDS_LOG_PROBABILITIES = "Apply log_softmax over the classes, or use a loss that takes logits, such as cross_entropy."
 
 
@@ -42,6 +43,14 @@ def _loss_broadcasting(run: WatchedRun) -> Sign | None:
     return Sign(Strength.CERTAIN, broadcast["shapes"], broadcast["line"] or run.line("loss"))
 
 
+def _unreachable_targets(run: WatchedRun) -> Sign | None:
+    bounded = run.observed["loss"]["bounded"]
+    if bounded is None or run.improvement > GOOD_FIT:
+        return None
+    message = f"the output passes through this {bounded['name']}, and many targets lie outside its range"
+    return Sign(Strength.CERTAIN, message, bounded["line"] or run.line("loss"))
+
+
 def _unstable_operation(run: WatchedRun) -> Sign | None:
     nonfinite = run.observed["nonfinite"]
     if nonfinite is None or nonfinite["operation"] is None:
@@ -50,7 +59,7 @@ def _unstable_operation(run: WatchedRun) -> Sign | None:
     loss_before = nonfinite["loss_before"]
     had_diverged = loss_before is not None and abs(loss_before) > BLOWN_UP_MULTIPLE * max(abs(run.first_loss), 1)
     took_huge_steps = nonfinite["step"] > 1 and HUGE_UPDATE < run.first_update < 1e9  # more is caused by the NaN itself
-    has_recovered = not nonfinite["weights_spoiled"] and run.has_learned
+    has_recovered = not nonfinite["weights_spoiled"] and run.has_learned and not run.observed["prints_nan"]
     if had_diverged or took_huge_steps or has_recovered:
         return None
     part = f"the derivative of {operation['name']}" if nonfinite["in_backward"] else operation["name"]
@@ -85,6 +94,15 @@ LOSS_BROADCASTING = Check(
     summary="The loss compares every prediction with every target",
     change="Give predictions and targets the same shape, as with prediction.squeeze(-1).",
     fixes=("fix_code:loss_broadcasting",),
+)
+UNREACHABLE_TARGETS = Check(
+    name="unreachable_targets",
+    is_code_bug=True,
+    tasks=frozenset({"regression", "reconstruction"}),
+    subject="the loss's inputs",
+    detect=_unreachable_targets,
+    summary="The last activation cannot produce the targets",
+    change="Remove the activation after the last layer, or scale the targets into its range.",
 )
 UNSTABLE_OPERATION = Check(
     name="unstable_operation",

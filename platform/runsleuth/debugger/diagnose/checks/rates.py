@@ -4,12 +4,11 @@ import math
 
 from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import SOME_IMPROVEMENT, WatchedRun, too_few_steps
-from runsleuth.debugger.diagnose.checks.source_search import NUMBER, line_anywhere, setting_line
+from runsleuth.debugger.diagnose.checks.source_search import last_argument_line, line_anywhere, setting_line
 from runsleuth.debugger.evidence.facts import Line
 from runsleuth.debugger.evidence.scales import finite
 
 SETS_THE_RATE = r"\[.lr.\]\s*[*/]?=[^=]"
-NAMES_THE_RATE = rf"(?i)\b(lr|learning_rate)\s*=\s*{NUMBER}"
 PLATEAU_ADVICE = (
     'Step it once an epoch, with mode="min" for a loss or mode="max" for a score. If it is so already, give it more '
     "patience."
@@ -91,7 +90,10 @@ def _scheduler_misconfigured(run: WatchedRun) -> Sign | None:
     is_only_too_long = run.is_warming_up and 2 * schedule["taken_steps"] > run.observed["steps"]
     if schedule["name"] == "ReduceLROnPlateau":
         return Sign(strength, message, line_anywhere(r"ReduceLROnPlateau\(", run) or made_at, PLATEAU_ADVICE)
-    return Sign(strength, message, made_at if is_only_too_long else stepped_at or made_at)
+    # A warm-up schedule of Hugging Face's counts batches, so one that steps on each is right to.
+    counts_batches = schedule["name"] == "LambdaLR" and schedule["planned_steps"] is not None
+    has_wrong_length = is_only_too_long or (counts_batches and schedule["taken_steps"] >= run.observed["steps"] - 1)
+    return Sign(strength, message, last_argument_line(made_at) if has_wrong_length else stepped_at or made_at)
 
 
 def _describe_steps(run: WatchedRun) -> str:
@@ -109,7 +111,8 @@ def _describe_steps(run: WatchedRun) -> str:
 
 
 def _rate_line(run: WatchedRun) -> Line | None:
-    return setting_line(NAMES_THE_RATE, "optimizer", run)
+    schedule = run.observed["schedule"]
+    return setting_line(r"(\b|_)lr|learning_rate", "optimizer", run, schedule["base_rate"] if schedule else None)
 
 
 def _adaptive_rate(run: WatchedRun) -> float | None:

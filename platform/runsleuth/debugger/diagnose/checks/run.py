@@ -159,6 +159,12 @@ class WatchedRun:
         return look_untrained(self.matrix_layers) and not (is_mostly_frozen and not look_untrained(frozen))
 
     @property
+    def never_differentiates(self) -> bool:
+        """Return whether the script only computed losses. The probe then inspects the last one as if it trained."""
+        use = self.observed["loss_use"]
+        return use is not None and use["made"] >= MIN_STEPS and not use["used"] and self.curves["steps"] == 1
+
+    @property
     def is_warming_up(self) -> bool:
         """Return whether the learning rate has only risen so far, and has not yet reached its target."""
         rates = self.evidence["optimizer"]["lr"]

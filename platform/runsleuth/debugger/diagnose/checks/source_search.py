@@ -14,10 +14,12 @@ from itertools import takewhile
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.evidence.facts import Line
 
-REACH = 12  # lines before and after a place
+REACH = 11  # lines before and after a place
 DEFINITION = re.compile(r"\s*(def|class) (?P<name>\w+)")
 NUMBER = r"(?<![\w\[])\.?\d"  # the start of a literal
+LITERAL = re.compile(r"(?<![\w\[.])(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 SETTING = re.compile(r"[\"'](\w+|\w*16-true)[\"']")  # a key or a precision, as in group["lr"] or dtype="bfloat16"
+SETS_EVAL_MODE = r"\.eval\(\)|\.train\((mode=)?False"
 TEXT_TOKENS = ("COMMENT", "STRING", "FSTRING_MIDDLE")
 
 
@@ -47,21 +49,21 @@ def _matches(pattern: str, code: str) -> bool:
     return any(not any(start < match.start() < end for start, end in strings) for match in re.finditer(pattern, code))
 
 
-def _lines_around(file: str, line: int) -> list[int]:
+def _lines_around(file: str, line: int, before: int = REACH, after: int = REACH) -> list[int]:
     """Return the lines of the same function that are within reach, the nearest first."""
 
     def is_inside(number: int) -> bool:
         return not DEFINITION.match(_code_at(file, number))
 
-    after = takewhile(is_inside, range(line, line + REACH))
-    before = takewhile(is_inside, range(line - 1, line - REACH, -1))
-    return sorted([*after, *before], key=lambda number: abs(number - line))
+    later = takewhile(is_inside, range(line, line + after + 1))
+    earlier = takewhile(is_inside, range(line - 1, line - before - 1, -1))
+    return sorted([*later, *earlier], key=lambda number: abs(number - line))
 
 
-def line_near(pattern: str, places: Iterable[Line | None]) -> Line | None:
+def line_near(pattern: str, places: Iterable[Line | None], before: int = REACH, after: int = REACH) -> Line | None:
     """Return the nearest line that matches, around the first of these places that has one."""
     for file, line in filter(None, places):
-        for number in _lines_around(file, line):
+        for number in _lines_around(file, line, before, after):
             if _matches(pattern, _code_at(file, number)):
                 return file, number
     return None
@@ -72,12 +74,32 @@ def line_in_data(pattern: str, run: WatchedRun) -> Line | None:
     return line_near(pattern, map(run.observed["lines"].get, ("collator", "dataset")))
 
 
-def setting_line(pattern: str, call: str, run: WatchedRun) -> Line | None:
-    """Return the line of a kind of call if it holds a number. If not, a trainer or a variable holds the setting."""
+def _literals(line: Line) -> list[float]:
+    return list(map(float, LITERAL.findall(_code_at(*line))))
+
+
+def setting_line(name: str, call: str, run: WatchedRun, value: float | None = None) -> Line | None:
+    """Return the line that gives a setting its number: a kind of call itself, or one whose variable matches `name`.
+
+    If the setting's `value` is known, a line that spells it out comes first.
+    """
     line = run.line(call)
-    if line and line != run.line("backward") and _matches(NUMBER, _code_at(*line)):
+    named = rf"(?i)({name})\w*[\"']?(\s*:\s*float)?\s*[=:]\s*"
+    literals = _literals(line) if line and line != run.line("backward") else []
+    if value in literals or (literals and value is None):
         return line
-    return line_near(pattern, [line]) or line_anywhere(pattern, run) or line
+    files = {file for file, _ in run.observed["lines"].values()}
+    for file in sorted(files) if value is not None else []:
+        for found, _ in _matching_lines(named + NUMBER, file):
+            if value in _literals(found):
+                return found
+    return line_near(named + NUMBER, [line]) or line_anywhere(named + NUMBER, run) or line
+
+
+def last_argument_line(line: Line | None) -> Line | None:
+    """Return the line just above a call that assigns its last argument, or else the call's own line."""
+    name = re.search(r"(?<![\w.])([a-zA-Z_]\w*)\)\s*$", _code_at(*line)) if line else None
+    return (line_near(rf"^\s*{name[1]}\s*=", [line], after=0) if name else None) or line
 
 
 def _matching_lines(pattern: str, file: str) -> Iterator[tuple[Line, str]]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from runsleuth.debugger.diagnose.checks import data, dependence, loop, loss, rates, updates, weights
+from runsleuth.debugger.diagnose.checks import data, dependence, evaluation, loop, loss, rates, updates, weights
 from runsleuth.debugger.diagnose.checks.check import Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 
@@ -18,19 +18,26 @@ CHECKS = (
     loss.WRONG_LOSS_INPUT,
     loss.SOFTMAX_BEFORE_CROSS_ENTROPY,
     loss.LOSS_BROADCASTING,
+    loss.UNREACHABLE_TARGETS,
     dependence.ROWS_MIXED,
     dependence.WRONG_LABEL_SHIFT,
     dependence.MISSING_CAUSAL_MASK,
     dependence.TARGET_IN_INPUTS,
     dependence.UNTRAINED_TARGETS,
     weights.BAD_INITIALIZATION,
+    data.CONSTANT_INPUTS,
+    data.NONFINITE_DATA,
     loss.UNSTABLE_OPERATION,
     loop.BATCHNORM_EVAL_MODE,
     rates.SCHEDULER_MISCONFIGURED,
     data.DATA_LEAKAGE,
+    data.SORTED_BATCHES,
     data.PREPROCESSING_MISMATCH,
     dependence.PADDING_IN_LOSS,
     data.CLASS_IMBALANCE,
+    weights.MISSING_ACTIVATION,
+    evaluation.WRONG_MODE,
+    evaluation.WRONG_METRIC,
     data.UNNORMALIZED_INPUTS,
     weights.VANISHING_GRADIENTS,
     rates.LR_TOO_HIGH,

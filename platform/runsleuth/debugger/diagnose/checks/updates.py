@@ -5,8 +5,8 @@ from statistics import median
 
 from runsleuth.debugger.diagnose.checks.check import Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import WatchedRun, look_untrained, too_few_steps
-from runsleuth.debugger.diagnose.checks.source_search import NUMBER, line_anywhere, setting_line
-from runsleuth.debugger.evidence.facts import Updates
+from runsleuth.debugger.diagnose.checks.source_search import line_anywhere, setting_line
+from runsleuth.debugger.evidence.facts import Line, Updates
 
 MIN_SCALE = 16  # of GradScaler, for a gradient's size to show whether it was scaled
 MIN_SKIPPED = 32  # GradScaler rightly skips up to 16 steps while it finds its scale
@@ -20,72 +20,55 @@ SLOW = 0.1  # a threshold on `WatchedRun.weight_change`
 DECAYED = 0.3  # of the initial norm
 CASTS_WEIGHTS = r"^(?!.*autocast).*(\.(half|bfloat16)\(\)|torch\.(b?float16|half)\b|[\"'](b?float16|(bf)?16-true))"
 COMPUTES_IN_HALF = r"autocast\(|\.half\(\)|torch\.(float16|half)\b"
-SETS_THE_CLIP = rf"(?i)(clip|max_(grad_)?norm)\w*\s*=\s*{NUMBER}"
+
+
+def _lost(stage: str, reason: str, line: Line | None, change: str, strength: Strength = Strength.CERTAIN) -> Sign:
+    return Sign(strength, f"updates are lost {stage}, since {reason}", line, change)
 
 
 def _cleared(run: WatchedRun, updates: Updates) -> Iterator[Sign]:
     share = 1.0 if updates["kept"] == 0 and updates["after_clip"] in (None, 0) else updates["cleared"]
     if share >= CLEARED_SHARE:
-        message = (
-            f"updates are lost to clearing, since {share:.0%} of the gradients are cleared before any step has "
-            "used them"
-        )
+        reason = f"{share:.0%} of the gradients are cleared before any step has used them"
         change = "Call zero_grad() once for each step(), after it, and step() after the last backward() of its batch."
-        yield Sign(Strength.CERTAIN, message, updates["cleared_at"] or run.line("zero_grad"), change)
+        yield _lost("to clearing", reason, updates["cleared_at"] or run.line("zero_grad"), change)
 
 
 def _scaled(run: WatchedRun, updates: Updates) -> Iterator[Sign]:
-    scale = updates["loss_scale"]
+    scale, kept, after_clip = updates["loss_scale"], updates["kept"], updates["after_clip"]
     if updates["skipped"] >= max(MIN_SKIPPED, run.observed["steps"]) and not run.observed["nonfinite"]:
-        message = (
-            f"updates are lost to scaling, since GradScaler skipped {updates['skipped']:,} steps whose gradients "
-            "were not finite"
-        )
+        reason = f"GradScaler skipped {updates['skipped']:,} steps whose gradients were not finite"
         change = "Keep one GradScaler for the whole run, so that its scale can fall, or compute in bfloat16."
-        yield Sign(Strength.CERTAIN, message, line_anywhere(r"GradScaler\(", run) or run.line("backward"), change)
+        yield _lost("to scaling", reason, line_anywhere(r"GradScaler\(", run) or run.line("backward"), change)
     if scale < MIN_SCALE:
         return
-    after_clip = updates["after_clip"]
-    if after_clip is not None and 0 < after_clip < 2 / scale and updates["kept"] < SHRUNK:
-        message = (
-            f"updates are lost to clipping, since the gradient is clipped while it is scaled by {scale:,.0f}, so "
-            "the optimizer gets "
-            f"{updates['kept']:.2g} of it"
-        )
-        yield Sign(Strength.CERTAIN, message, run.line("clip"), "Call scaler.unscale_(optimizer) before clipping.")
-    if updates["kept"] > scale / 2 and not run.fits_well:
-        message = (
-            f"updates are lost to scaling, since the optimizer steps on a gradient that is still scaled by {scale:,.0f}"
-        )
-        yield Sign(Strength.CERTAIN, message, run.line("step"), "Step with scaler.step(optimizer) and scaler.update().")
+    if after_clip is not None and 0 < after_clip < 2 / scale and kept < SHRUNK:
+        reason = f"the gradient is clipped while it is scaled by {scale:,.0f}, so the optimizer gets {kept:.2g} of it"
+        yield _lost("to clipping", reason, run.line("clip"), "Call scaler.unscale_(optimizer) before clipping.")
+    if kept > scale / 2 and not run.fits_well:
+        reason = f"the optimizer steps on a gradient that is still scaled by {scale:,.0f}"
+        yield _lost("to scaling", reason, run.line("step"), "Step with scaler.step(optimizer) and scaler.update().")
 
 
 def _rounded(run: WatchedRun, updates: Updates) -> Iterator[Sign]:
-    change = "Keep the trained weights in float32, and leave 16-bit arithmetic to autocast."
-    half_type = updates["half_type"]
+    half_type, stuck = updates["half_type"], updates["stuck"]
     is_judged = not (too_few_steps(run) or run.is_warming_up or run.improvement > NEARLY_ALL)
-    message = None
+    reason = None
     if updates["overflowed"] and half_type == "float16":
-        message = (
-            "updates are lost to rounding, since the first step on float16 weights made NaN or infinity from a "
-            "finite gradient"
+        reason = "the first step on float16 weights made NaN or infinity from a finite gradient"
+    elif stuck >= STUCK_SHARE and is_judged:
+        reason = (
+            f"the weights are stored in {half_type}, and {stuck:.0%} of those that get a gradient have never changed"
         )
-    elif updates["stuck"] >= STUCK_SHARE and is_judged:
-        message = (
-            f"updates are lost to rounding, since the weights are stored in {half_type}, and "
-            f"{updates['stuck']:.0%} of those that get a "
-            "gradient have never changed"
-        )
-    if message:
-        yield Sign(Strength.CERTAIN, message, line_anywhere(CASTS_WEIGHTS, run) or run.line("optimizer"), change)
+    if reason:
+        change = "Keep the trained weights in float32, and leave 16-bit arithmetic to autocast."
+        yield _lost("to rounding", reason, line_anywhere(CASTS_WEIGHTS, run) or run.line("optimizer"), change)
     is_unscaled = run.observed["computes_in_float16"] and updates["loss_scale"] == 1
     if is_unscaled and updates["zero"] > NEARLY_ALL and is_judged and not run.fits_well:
-        message = (
-            f"updates are lost to rounding, since in float16 with no loss scaling, {updates['zero']:.0%} of the "
-            "gradient's entries are 0"
-        )
+        reason = f"in float16 with no loss scaling, {updates['zero']:.0%} of the gradient's entries are 0"
         line = line_anywhere(COMPUTES_IN_HALF, run) or run.line("backward")
-        yield Sign(Strength.LIKELY, message, line, "Scale the loss with a GradScaler, or compute in bfloat16.")
+        change = "Scale the loss with a GradScaler, or compute in bfloat16."
+        yield _lost("to rounding", reason, line, change, Strength.LIKELY)
 
 
 def _starved(run: WatchedRun, updates: Updates) -> Iterator[Sign]:
@@ -93,47 +76,34 @@ def _starved(run: WatchedRun, updates: Updates) -> Iterator[Sign]:
     if too_few_steps(run) or (run.fits_well and run.has_learned) or run.observed["nonfinite"]:
         return
     optimizer = run.evidence["optimizer"]
-    kept = updates["kept"]
-    pace = updates["pace"]
+    kept, pace, decay = updates["kept"], updates["pace"], optimizer["weight_decay"]
     is_stalled = pace is not None and pace < STALLED_PACE and max(optimizer["lr"], default=0) >= MIN_RATE
     if kept < SHRUNK and (is_stalled or not optimizer["adaptive"]) and (run.weight_change or 0) < SLOW:
         if updates["after_clip"] is None:
-            message = (
-                f"updates are lost to scaling, since only {kept:.2g} of the gradient is left when the optimizer steps"
-            )
-            yield Sign(Strength.LIKELY, message, run.line("step"), "Leave the gradients as backward() made them.")
+            reason = f"only {kept:.2g} of the gradient is left when the optimizer steps"
+            change = "Leave the gradients as backward() made them."
+            yield _lost("to scaling", reason, run.line("step"), change, Strength.LIKELY)
         else:
-            message = (
-                f"updates are lost to clipping, since the clip leaves {kept:.2g} of the gradient, and the weights "
-                "hardly move"
-            )
-            yield Sign(Strength.CERTAIN, message, setting_line(SETS_THE_CLIP, "clip", run), "Raise the clip's limit.")
+            reason = f"the clip leaves {kept:.2g} of the gradient, and the weights hardly move"
+            line = setting_line("clip|max_(grad_)?norm", "clip", run)
+            yield _lost("to clipping", reason, line, "Raise the clip's limit.")
     if is_stalled and run.improvement < NEARLY_ALL:
-        message = (
-            f"updates are lost in the optimizer, since {optimizer['name']} moves a weight by at most {pace:.2g} "
-            "of its learning rate"
-        )
-        line = setting_line(rf"eps\w*\s*=\s*{NUMBER}", "optimizer", run)
-        yield Sign(
-            Strength.LIKELY, message, line, "The gradients are far below its eps. Lower eps, or scale the loss up."
-        )
+        reason = f"{optimizer['name']} moves a weight by at most {pace:.2g} of its learning rate"
+        change = "The gradients are far below its eps. Lower eps, or scale the loss up."
+        yield _lost("in the optimizer", reason, setting_line("eps", "optimizer", run), change, Strength.LIKELY)
     if updates["undone"] > NEARLY_ALL:
-        message = (
-            f"updates are lost to overwriting, since {min(updates['undone'], 1):.0%} of each update is taken back "
-            "before the next one"
-        )
+        reason = f"{min(updates['undone'], 1):.0%} of each update is taken back before the next one"
         line = line_anywhere(r"load_state_dict\(|\.data\s*=|\.(copy|lerp)_\(", run) or run.line("step")
-        yield Sign(Strength.CERTAIN, message, line, "Do not overwrite the weights that the optimizer trains.")
+        yield _lost("to overwriting", reason, line, "Do not overwrite the weights that the optimizer trains.")
     layers = [layer for layer in run.evidence["weights"]["layers"] if layer["trainable"] and layer["first_norm"]]
     left = median(layer["last_norm"] / layer["first_norm"] for layer in layers) if layers else 1
-    if optimizer["weight_decay"] and left < DECAYED:
-        message = (
-            f"updates are lost in the optimizer, since a weight decay of {optimizer['weight_decay']:.2g} "
-            "outweighs the gradient, and "
-            f"has shrunk a typical layer to {left:.0%} of its norm"
+    if decay and left < DECAYED:
+        reason = (
+            f"a weight decay of {decay:.2g} outweighs the gradient, and has shrunk a typical layer to {left:.0%} of "
+            "its norm"
         )
-        line = setting_line(rf"(weight_decay|wd)\s*=\s*{NUMBER}", "optimizer", run)
-        yield Sign(Strength.LIKELY, message, line, "Divide the weight decay by 100 or more.")
+        line = setting_line("decay|wd", "optimizer", run, decay)
+        yield _lost("in the optimizer", reason, line, "Divide the weight decay by 100 or more.", Strength.LIKELY)
 
 
 def _update_lost(run: WatchedRun) -> Sign | None:
@@ -152,6 +122,13 @@ def _weights_not_loaded(run: WatchedRun) -> Sign | None:
             if load["unexpected"] and load["missing"]:
                 message += f'. It has names such as "{load["unexpected"][0]}", and the model "{load["missing"][0]}"'
             return Sign(Strength.CERTAIN, message, load["line"])
+    held_out = run.observed["held_out"]
+    classes = held_out["classes"] if held_out and held_out["is_other_model"] else None
+    if held_out and classes and run.has_learned and classes["accuracy"] < classes["commonest_label"] + 0.1:
+        message = f"this model has unrelated weights in place of the trained ones, and scores {classes['accuracy']:.0%}"
+        return Sign(
+            Strength.CERTAIN, message, held_out["line"], "Evaluate the trained model, or load its weights first."
+        )
     earlier = run.earlier
     is_resumed = earlier is not None and earlier.has_learned and "resume" in run.observed["lines"]
     if earlier and is_resumed and not run.continues and look_untrained(run.matrix_layers):

@@ -1,8 +1,8 @@
-"""Checks the initial weights, and vanishing gradients."""
+"""Checks the initial weights, missing activations and vanishing gradients."""
 
 from statistics import median
 
-from runsleuth.debugger.diagnose.checks.check import STEADY_TASKS, Check, Sign, Strength
+from runsleuth.debugger.diagnose.checks.check import LABELLED_TASKS, STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.run import WatchedRun, too_few_steps
 from runsleuth.debugger.diagnose.checks.source_search import line_anywhere
 from runsleuth.debugger.diagnose.sandbox.isolation import name_some
@@ -14,6 +14,7 @@ TINY_GAIN = 0.01
 # Thresholds on the ratio of the first layer's gradient norm to the last layer's.
 FADING = 0.05
 VANISHED = 2e-3
+GOOD_FIT = 0.9
 SATURATING = ("sigmoid", "tanh")
 ZERO_WEIGHTS = r"weight.*(zeros_|constant_|fill_|zero_)\(|(zeros_|constant_)\((?!.*bias)"
 EQUAL_WEIGHTS = r"weight.*(ones_|constant_|fill_)\(|(ones_|constant_)\((?!.*bias)"
@@ -76,6 +77,20 @@ def _bad_initialization(run: WatchedRun) -> Sign | None:
     return _identical_units(run, trained) or _wrong_scale(run, trained)
 
 
+def _missing_activation(run: WatchedRun) -> Sign | None:
+    is_all_trained = len(run.matrix_layers) > 1 and all(layer["reached"] for layer in run.matrix_layers)
+    if not (run.observed["loss"]["is_affine"] and is_all_trained) or run.improvement > GOOD_FIT:
+        return None
+    data = run.evidence["data"]
+    signal = data["train_signal"] if data else None
+    if signal and signal["linear"] > signal["neighbours"] + 0.05:  # The labels look linear, so nothing is lost.
+        return None
+    message = f"no activation lies between {_names(run.matrix_layers)}, so together they are one linear map"
+    last = run.matrix_layers[-1]
+    line = last["made_at"] if last["model_kind"] == "Sequential" else next(iter(last["called_from"]), None)
+    return Sign(Strength.LIKELY, message, line)
+
+
 def _vanishing_gradients(run: WatchedRun) -> Sign | None:
     # A layer that feeds a zero-initialised one gets no gradient at first, so each layer's first nonzero norm is used.
     gradients = [layer for layer in run.evidence["gradients"] if any(layer["norms"])]
@@ -105,6 +120,17 @@ BAD_INITIALIZATION = Check(
     summary="The initial weights keep the model from learning",
     change="Keep torch's default initialisation, or scale random weights by the fan-in, as He initialisation does.",
     fixes=("reinitialize_weights",),
+)
+MISSING_ACTIVATION = Check(
+    name="missing_activation",
+    is_code_bug=True,
+    is_minor=True,
+    tasks=LABELLED_TASKS,
+    subject="the activations",
+    detect=_missing_activation,
+    skip_reason=too_few_steps,
+    summary="The network has no activation between its layers",
+    change="Put a ReLU or another activation after each hidden layer.",
 )
 VANISHING_GRADIENTS = Check(
     name="vanishing_gradients",

@@ -12,7 +12,7 @@ from types import FrameType
 import numpy as np
 from numpy.typing import NDArray
 
-from runsleuth.debugger.evidence.facts import HeldOut, InputScale, Line
+from runsleuth.debugger.evidence.facts import HeldOut, InputScale, Line, Operation
 from runsleuth.debugger.probe.batches.rows import RowSample, TrainingRows
 from runsleuth.debugger.probe.loss.calls import LossCall
 from runsleuth.debugger.probe.loss.scores import RecentPredictions
@@ -42,7 +42,8 @@ class CallSite:
     latest round.
     """
 
-    line: Line | None
+    number: int  # from 1
+    lines: tuple[Line, ...]  # of the user's frames, innermost first
     named_validation: bool  # names in the script's source say that these rows are held out
     named_training: bool  # names say that they are the training set, even if some have not been trained on yet
     sample: RowSample = field(default_factory=RowSample)  # of rows that were not trained on
@@ -50,15 +51,22 @@ class CallSite:
     scored: bool = False
     hashes: set[int] = field(default_factory=set)
     copies: set[int] = field(default_factory=set)  # the hashes of rows that had already been trained on
+    inherited: bool = False  # some of those were trained on only in the phase before
+    rows_run: int = 0  # with repeats
+    in_training_mode: Operation | None = None  # in the latest pass
+    is_other_model: bool = False
     training_rows: int = 0
     classes: RecentPredictions = field(default_factory=lambda: RecentPredictions(MAX_BATCHES))
 
-    def add(self, forward: ForwardPass, step: int, training: TrainingRows) -> None:
-        """Record a pass that was made after `step` backward passes."""
+    def add(self, forward: ForwardPass, step: int, training: TrainingRows, earlier: TrainingRows | None) -> None:
+        """Record a pass after `step` backward passes. `earlier` has the rows that the weights had learned before."""
         self._enter_round(step)
         if len(self.hashes) < MAX_ROWS:
             self.hashes.update(forward.hashes)
-            self.copies.update(row_hash for row_hash in forward.hashes if row_hash in training)
+            self.rows_run += len(forward.hashes)
+            inherited = [row for row in forward.hashes if earlier and row in earlier and row not in training]
+            self.copies.update(inherited, (row for row in forward.hashes if row in training))
+            self.inherited |= bool(inherited)
             self.training_rows = training.distinct
         if forward.loss:
             self.add_scores(forward.loss, step)
@@ -77,6 +85,7 @@ class CallSite:
             self.step = step
             self.hashes = set()
             self.copies = set()
+            self.rows_run = 0
             self.classes = RecentPredictions(MAX_BATCHES)
 
 
@@ -94,29 +103,40 @@ class HeldOutTracker:
         if key not in self._sites and len(self._sites) < MAX_CALL_SITES:
             is_validation = splits != {"train"} and (_is_named_validation(frames) or bool(splits - {"train"}))
             is_training = not is_validation and (splits == {"train"} or _receives_training_set(frames))
-            self._sites[key] = CallSite(line_of(frames[0]) if frames else None, is_validation, is_training)
+            self._sites[key] = CallSite(len(self._sites) + 1, key[0], is_validation, is_training)
         return self._sites.get(key)
 
-    def facts(self, training: TrainingRows, common_class: int | None) -> HeldOut | None:
-        """Describe the call site that is most likely the script's validation, or return None if none looks like one."""
+    def facts(self, training: TrainingRows, common_class: int | None, *, is_all_there_is: bool) -> HeldOut | None:
+        """Describe the call site that is most likely the script's validation, or return None if none looks like one.
+
+        With `is_all_there_is`, the script prints validation figures and has run no model on any row but training's.
+        """
         sites = [site for site in list(self._sites.values()) if len(site.hashes) >= MIN_ROWS]
-        sites = [site for site in sites if not (site.named_training and site.copies)]
+        sites = [site for site in sites if is_all_there_is or not (site.named_training and site.copies)]
         overlaps = [(site, _overlap(site)) for site in sites]
         candidates = [(site, overlap) for site, overlap in overlaps if overlap < FULL_OVERLAP]
         if not any(site.scored for site, _ in candidates):
             candidates += [pair for pair in overlaps if pair[1] >= FULL_OVERLAP and pair[0].named_validation]
         candidates = [(site, overlap) for site, overlap in candidates if site.scored or site.named_validation]
+        candidates = candidates or (overlaps[::-1] if is_all_there_is else [])
         if not candidates:
             return None
-        site, overlap = max(candidates, key=lambda pair: (pair[0].scored, len(pair[0].hashes)))
+        site, overlap = max(
+            candidates, key=lambda pair: (not pair[0].is_other_model, pair[0].scored, len(pair[0].hashes))
+        )
+        given_training_set = [line for line in site.lines if overlap and TRAINING_WORDS.search(_code_at(*line))]
+        is_sampling = site.rows_run >= 2 * len(site.hashes)  # as Monte Carlo dropout is
 
         trained = training.sample.inputs()
         held_out = site.sample.inputs()
         is_comparable = trained is not None and held_out is not None and len(held_out) >= MIN_ROWS
         return {
-            "line": site.line,
+            "line": next(iter(given_training_set or site.lines), None),
             "rows": len(site.hashes),
             "overlap": overlap,
+            "inherited": site.inherited,
+            "in_training_mode": None if is_sampling else site.in_training_mode,
+            "is_other_model": site.is_other_model,
             "scored": site.scored,
             "training_scale": _scale(trained) if is_comparable else None,
             "scale": _scale(held_out) if is_comparable else None,

@@ -1,5 +1,6 @@
 """Detects whether the training data is shuffled, from the order in which its rows arrive."""
 
+from collections import Counter
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ MIN_REPEATS = 3
 MIN_NEW_NEIGHBOURS = 8
 MIN_DISTINCT_VALUES = 100  # in a batch. Narrow rows with fewer are taken to be categorical, and can be equal by chance
 MIN_COLUMNS = 12
+COMMON_CLASS = 0.7
 
 
 class BatchOrder:
@@ -25,6 +27,21 @@ class BatchOrder:
         self._next_rows: dict[int, int] = {}  # maps a row's hash to that of the row which first followed it
         self._new_neighbours = 0
         self._old_neighbours = 0
+        self._classes: Counter[int] = Counter()
+        self._last_class = -1
+        self._is_one_class: list[bool] = []  # for each batch
+
+    def add_classes(self, labels: NDArray[np.float32]) -> None:
+        """Record the classes of a training batch, as [rows, columns]."""
+        if labels.shape[1] == 1 and len(labels) >= 2 * MIN_ROWS and len(self._is_one_class) < MAX_BATCHES:
+            self._classes.update(labels[:, 0].astype(int).tolist())
+            self._is_one_class.append(bool((labels == self._last_class).all()))
+            self._last_class = labels[-1, 0]
+
+    def one_class_batches(self) -> float:
+        """Return the share of the batches that only continue the last one's class, or 0 if one class is very common."""
+        is_varied = max(self._classes.values(), default=0) < COMMON_CLASS * self._classes.total()
+        return float(np.mean(self._is_one_class)) if is_varied else 0.0
 
     def add(self, row_hashes: list[int], rows: NDArray[np.float32], backward_pass: int) -> None:
         """Record a training batch. `rows` is [rows, columns], and `row_hashes` has one hash for each row."""

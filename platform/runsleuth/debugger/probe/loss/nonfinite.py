@@ -16,6 +16,8 @@ from torch.autograd.graph import Node
 
 from runsleuth.debugger.evidence.facts import Line, Nonfinite, Operation
 from runsleuth.debugger.probe.graph import nodes_behind, operation_of
+from runsleuth.debugger.probe.loss.calls import MULTICLASS, LossCall
+from runsleuth.debugger.probe.source.frames import calling_line
 from runsleuth.debugger.probe.source.tracing import describe_node
 from runsleuth.torch_private import forward_order, saved_by
 
@@ -30,7 +32,7 @@ RECOMPUTED: dict[str, Callable[[Tensor], Tensor]] = {
     "Asin": torch.asin,
     "Atanh": torch.atanh,
 }
-RISKY = SAVING_THEIR_RESULT | RECOMPUTED.keys() | {"Div", "Pow"}
+RISKY = SAVING_THEIR_RESULT | RECOMPUTED.keys() | {"Div", "Pow", "Mean"}
 KEPT_PASSES = 16  # with gradient accumulation, a bad gradient reaches the weights several passes later
 MAX_WATCHED = 256  # operations of one pass
 HUGE = 1e15  # an input of this size has overflowed, whatever is done with it next
@@ -56,7 +58,17 @@ class NonfiniteDetector:
         self._last_finite_loss: float | None = None
         self._lines: dict[OperationKey, Line] = {}  # from the traced passes. Later graphs are assumed to be the same
         self._has_singular_derivatives = False
+        self._has_bad_targets = False
+        self._empty_loss: Operation | None = None
         self._passes: deque[list[_Derivative]] = deque(maxlen=KEPT_PASSES)
+
+    def on_loss(self, call: LossCall) -> None:
+        """Note a loss whose targets are not finite, or that takes the mean over no targets."""
+        if self._first or call.value.isfinite().all():
+            return
+        self._has_bad_targets = not call.target.isfinite().all()
+        if not call.target.numel() or (call.name in MULTICLASS and not (call.labels() >= 0).any()):
+            self._empty_loss = {"name": f"{call.name} over no targets", "line": calling_line()}
 
     def before_backward(
         self, loss: Tensor, *, step: int, is_traced: bool, inputs_are_finite: bool, weights: Iterable[Tensor]
@@ -71,9 +83,10 @@ class NonfiniteDetector:
                 self._watch_derivatives(loss, step)
         elif not _all_finite(weights):
             self._first = self._blame_derivative() or self._record(step, None, in_backward=False)
+        elif self._has_bad_targets or not inputs_are_finite:
+            self._first = {**self._record(step, None, in_backward=False), "from_data": True}
         else:
-            operation = self._blame_forward(loss) if inputs_are_finite else None
-            self._first = self._record(step, operation, in_backward=False)
+            self._first = self._record(step, self._empty_loss or self._blame_forward(loss), in_backward=False)
 
     def facts(self, step: int, weights: Iterable[Tensor]) -> Nonfinite | None:
         """Return where NaN or infinity began. The weights are checked too, as the script may end before a loss."""
@@ -86,6 +99,7 @@ class NonfiniteDetector:
         return {
             "step": step,
             "operation": operation,
+            "from_data": False,
             "in_backward": in_backward,
             "loss_before": self._last_finite_loss,
             "weights_spoiled": False,
@@ -156,7 +170,7 @@ def _has_singular_derivative(node: Node) -> bool:
     if operation == "Pow":
         exponent = saved_by(node, "exponent") if node.name() == "PowBackward0" else None  # a scalar exponent
         return exponent is None or exponent < 1
-    return operation != "Softmax"
+    return operation not in ("Softmax", "Mean")
 
 
 def _result(node: Node) -> Tensor | None:
@@ -167,6 +181,8 @@ def _result(node: Node) -> Tensor | None:
         return result
     if operation in RECOMPUTED:
         return RECOMPUTED[operation](saved_by(node, "self"))
+    if operation == "Mean":  # of nothing
+        return 1 / torch.as_tensor(saved_by(node, "self_sym_numel"))
     if operation == "Div":
         return 1 / torch.as_tensor(saved_by(node, "other"))
     return torch.pow(torch.as_tensor(saved_by(node, "self")), saved_by(node, "exponent"))

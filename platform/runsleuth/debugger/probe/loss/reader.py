@@ -23,6 +23,12 @@ SQUASHING = {"Softmax", "Sigmoid"}
 PRODUCTS = {"Mm", "Bmm"}
 DISTANCES = {"Cdist", "EuclideanDist", "Pdist"}
 NORMS = {"Norm", "LinalgVectorNorm"}
+FLAT = {"Round", "Sign", "Floor", "Ceil", "Trunc"}
+RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1), "Relu": (0, math.inf), "LogSoftmax": (-math.inf, 0)}
+MIN_TARGETS = 8
+OUT_OF_RANGE = 0.25  # the share of the targets' variance that a bounded output cannot reach
+DENSE = {"Addmm": 1, "Mm": 0, "Convolution": 0}  # with the place of the input among their arguments
+AFFINE = PASS_THROUGH | {"Add", "NativeBatchNorm", "CudnnBatchNorm", "Mean", "AvgPool2D"}
 ROUNDING = 1e-2  # enough for half precision
 
 
@@ -37,6 +43,9 @@ class LossReader:
             "batch_softmax": None,
             "wrong_input": None,
             "broadcast": None,
+            "flat": None,
+            "bounded": None,
+            "is_affine": False,
         }
         self.compares_embeddings = False  # the loss is made of similarities between the model's outputs
         self.has_products = False  # its scores are products with something that takes no gradient, such as a queue
@@ -55,6 +64,23 @@ class LossReader:
         if call.name in REGRESSION:
             producer = _producer(call.prediction.grad_fn) or _producer(call.target.grad_fn)
             self.gathers_q_values |= producer is not None and operation_of(producer) == "Gather"
+            self._read_range(call)
+
+    def _read_range(self, call: LossCall) -> None:
+        """Record an output activation that cannot reach the targets."""
+        last = _producer(call.prediction.grad_fn, past=RESHAPES)
+        targets = call.target.detach().float()
+        if last is not None and operation_of(last) in RANGES and targets.numel() >= MIN_TARGETS:
+            excess = (targets - targets.clamp(*RANGES[operation_of(last)])).square().mean()
+            is_bounded = excess > OUT_OF_RANGE * targets.var()
+            self.facts["bounded"] = self.facts["bounded"] or (self._describe(last) if is_bounded else None)
+
+    def read_model(self, prediction: Tensor) -> None:
+        """Record whether dense layers follow each other, and none is fed by anything but an affine map of another."""
+        dense = [node for node in nodes_behind(prediction.grad_fn) if operation_of(node) in DENSE]
+        inputs = [_producer(node.next_functions[DENSE[operation_of(node)]][0], past=AFFINE) for node in dense]
+        feeds = [operation_of(node) for node in inputs if node is not None and leaf_of(node) is None]
+        self.facts["is_affine"] = bool(feeds) and set(feeds) <= DENSE.keys()
 
     def read_log_probabilities(self, loss_name: str, given: Tensor) -> None:
         """Record a mistake if `given`, of any shape, has values above zero and so cannot be log-probabilities."""
@@ -88,6 +114,8 @@ class LossReader:
                 self._read_logits(node)
             if operation in SOFTMAXES and _normalises_rows(node, rows):
                 facts["batch_softmax"] = facts["batch_softmax"] or self._describe(node)
+            if operation in FLAT or (operation in SOFTMAXES and result_shape(node)[-1:] == (1,)):
+                facts["flat"] = facts["flat"] or self._describe(node)
             if operation in ("Sub", "Mul") and pairs_every_row(node) and not facts["broadcast"]:
                 count = result_shape(node)[0]
                 shapes = f"an operation of the loss turns {count} predictions into [{count}, {count}]"
@@ -129,11 +157,11 @@ def _squashes(node: Node) -> bool:
     return [part and operation_of(part) for part in parts] == ["Exp", "Sum"]
 
 
-def _producer(node: Node | None) -> Node | None:
-    """Return the operation that computed a tensor, looking back past any `PASS_THROUGH` operations."""
-    while node is not None and operation_of(node) in PASS_THROUGH:
+def _producer(node: Node | None, past: set[str] = PASS_THROUGH) -> Node | None:
+    """Return the operation that computed a tensor, looking back `past` some that do not matter."""
+    while node is not None and operation_of(node) in past:
         sources = sources_of(node)
-        if len(sources) > 1 and operation_of(node) not in ("Stack", "Cat"):
+        if len(sources) > 1 and operation_of(node) not in ("Stack", "Cat", "NativeBatchNorm", "CudnnBatchNorm"):
             break
         node = sources[0] if sources else None
     return node

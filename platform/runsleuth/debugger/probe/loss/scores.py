@@ -125,7 +125,10 @@ class RecentPredictions:
         if not len(labels):
             return None
         of_other_classes = predicted[labels != common_class]
+        pairs, counts = np.unique(predicted * (labels.max() + 1) + labels, return_counts=True)
+        best = dict(zip(pairs[counts.argsort()] // (labels.max() + 1), np.sort(counts).tolist(), strict=True))
         return {
+            "renamed_accuracy": sum(best.values()) / len(labels) if len(labels) >= 8 * len(best) else 0,
             "accuracy": float(np.mean(labels == predicted)),
             "commonest_prediction": float(np.bincount(predicted).max() / len(labels)),
             "commonest_label": float(np.bincount(labels).max() / len(labels)),

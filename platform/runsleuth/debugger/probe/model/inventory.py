@@ -18,7 +18,7 @@ from runsleuth.debugger.probe.graph import leaf_of, nodes_behind
 from runsleuth.debugger.probe.hooks import parameters_of
 from runsleuth.debugger.probe.model.initialisation import InitialMatrix, first_matrix
 from runsleuth.debugger.probe.model.layers import Layer, has_values
-from runsleuth.debugger.probe.source.frames import line_of, stack, user_frames
+from runsleuth.debugger.probe.source.frames import definition_of, line_of, stack, user_frames
 from runsleuth.debugger.probe.source.origins import ModuleOrigins
 
 
@@ -31,6 +31,7 @@ class _Entry:
     registered: bool
     matrix: InitialMatrix | None
     made_at: Line | None
+    defined_at: Line | None = None
     called_from: list[Line] = field(default_factory=list)
     had_gradient: bool = False  # before it was first seen here, as a teacher from an earlier phase has
     has_gradient: bool = False
@@ -122,6 +123,7 @@ class LayerInventory:
             registered=path is not None,
             matrix=first_matrix(parameters, module),
             made_at=self._origins.of(module),
+            defined_at=definition_of(module.forward),
             had_gradient=bool(self._trained) and any(parameter.grad is not None for parameter in parameters),
         )
         self._entries[id(module)] = entry
@@ -183,6 +185,7 @@ class LayerInventory:
                     "model": -1 if entry.model is None else model_numbers[entry.model],
                     "model_kind": type(entry.model).__name__,
                     "made_at": entry.made_at,
+                    "defined_at": entry.defined_at,
                     "called_from": entry.called_from,
                     "ran": entry.ran,
                     "checkpointed": entry.checkpointed,

@@ -1,0 +1,1 @@
+"""Compares the losses and accuracies that a script prints with those of its forward passes."""
