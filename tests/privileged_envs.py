@@ -1,5 +1,6 @@
 """Envs with observations that are meant for the critic alone."""
 
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -7,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from linear_envs import Regulator
-from vector_envs import RslRlClock, tensor_copies_of
+from vector_envs import RslRlClock, copies_of, tensor_copies_of
 
 PICTURE = spaces.Box(0, 255, (8, 10, 1), np.uint8)
 KEYS = {
@@ -52,6 +53,28 @@ class Bonus(gymnasium.Env):
     def step(self, action):
         is_right = (np.sum(action) > 0) == (self.state["cue"][0] > 0)
         return self.observation, float(self.state["bonus"][0] - 5 + is_right), True, False, {}
+
+
+class BonusWithMaskInInfo(Bonus):
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": np.int8([1, 1, 0])}
+
+    def step(self, action):
+        assert action != 2
+        return *super().step(action)[:4], {"action_mask": np.int8([1, 1, 0])}
+
+
+class CueReader:
+    def act(self, observation):
+        return int(observation["cue"][0] > 0)
+
+
+def with_vector_form(name):
+    """Register an env with both a single and a native vector form, and return its id."""
+    if f"{name}-v0" not in gymnasium.registry:
+        vector_form = partial(copies_of, id=privileged(name), mode="NextStep")
+        gymnasium.register(f"{name}-v0", globals()[name], vector_entry_point=vector_form, disable_env_checker=True)
+    return f"{name}-v0"
 
 
 def tensor_bonus(num_envs, **settings):

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import SyncVectorEnv
 
 import runsleuth
-from commands import latest_checkpoint, rows_in, running, train, write_experiment
-from privileged_envs import Bonus, privileged
+from commands import built, config_of, latest_checkpoint, rows_in, running, train, write_experiment
+from privileged_envs import Bonus, privileged, with_vector_form
 from runsleuth.agents.live import ModuleAgent
 from runsleuth.agents.onnx.policy import GraphPolicy, open_session
 from runsleuth.agents.trained import open_trained
@@ -158,6 +159,16 @@ def test_a_teacher_reads_only_its_policys_keys(trained, tmp_path, keys):
     path = write_experiment(tmp_path, privileged(), {"keys": keys}, teacher=teacher, training=training, **BRIEF)
     train(path, tmp_path / "run")
     assert runsleuth.evaluate(tmp_path / "run", episodes=100)["episode_return"] > 0.75
+
+
+@pytest.mark.parametrize(("name", "masked"), [("Bonus", False), ("Bonus", True), ("BonusWithMaskInInfo", False)])
+def test_an_env_keeps_its_native_vector_form_and_its_teacher_gets_the_dict(tmp_path, name, masked):
+    keys = {"model": MODEL} | ({} if masked else {"teacher": {"agent": privileged("CueReader"), "weight": 10}})
+    path = write_experiment(tmp_path, with_vector_form(name), {"masked": masked}, training=TRAINING, **keys)
+    with built(config_of(path)) as algorithm:
+        assert isinstance(algorithm.env_runner.env.unwrapped.env, SyncVectorEnv)
+        rows = [result_row(algorithm.train()) for _ in range(8)]
+    assert rows[-1]["episode_return"] > 0.7
 
 
 def test_a_run_resumes_only_with_the_critics_keys(tmp_path):

@@ -23,6 +23,7 @@ from runsleuth.envs.offer import OFFER_METHOD, Agent, reset_agent
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, is_masked, with_mask
 from runsleuth.envs.vector_contract import CheckedVectorEnv, VectorEnv, resets_on_same_step
+from runsleuth.envs.vector_only import NetworkVectorEnv
 from runsleuth.errors import WorkError, one_line
 from runsleuth.runs.episodes import RANDOM
 
@@ -140,7 +141,11 @@ class TaughtVectorEnv(VectorWrapper):
         """Return one env's observation space, and a copy of all their observations, as the teacher takes them."""
         own = _own_layer(self.env)
         space = own.single_observation_space
-        observations = numpy_copy(getattr(self.unwrapped, "own_observations", self._observations))
+        observations = self._observations
+        if isinstance(self.unwrapped, NetworkVectorEnv):  # It has flattened them.
+            unflattened = self.unwrapped.own_observations
+            observations = observations | {OBSERVATIONS: unflattened} if self._has_joined_masks else unflattened
+        observations = numpy_copy(observations)
         size = mask_size(own.single_action_space)
         if not (size and getattr(self._agents[0], "takes_action_mask", False)) or is_masked(space):
             return space, observations[OBSERVATIONS] if self._has_joined_masks else observations

@@ -20,6 +20,7 @@ from runsleuth.envs.random_state import SpaceSeeder
 from runsleuth.envs.resolver import Env, env_class, find_spec, make_env, takes_env_index, with_local_paths
 from runsleuth.envs.spaces import MASK, Description, is_masked, unmasked
 from runsleuth.envs.tuples import call_with_tuples
+from runsleuth.envs.vector_only import NetworkVectorEnv
 
 VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
 
@@ -63,7 +64,8 @@ def native_vector_env(
     with make_env(env_id, settings) as single:
         single_spaces = (single.observation_space, single.action_space)
     observations = unmasked(single_spaces[0])
-    if not isinstance(observations, spaces.Box) or not observations.shape:
+    is_dict = isinstance(observations, spaces.Dict)
+    if not (is_dict or (isinstance(observations, spaces.Box) and observations.shape)):
         return None  # Other observations are flattened one env at a time.
     if is_masked(single_spaces[0]) and isinstance(cast(spaces.Dict, single_spaces[0])[MASK], spaces.Tuple):
         return None  # So is a mask for each choice.
@@ -76,6 +78,7 @@ def native_vector_env(
         return None  # It does not take the single form's settings.
     resets_on_next_step = envs.metadata.get("autoreset_mode") == AutoresetMode.NEXT_STEP
     if resets_on_next_step and (envs.single_observation_space, envs.single_action_space) == single_spaces:
+        envs = NetworkVectorEnv(envs, count) if is_dict else envs
         return MaskedVectorEnv(envs) if adds_mask else envs
     envs.close()
     return None
