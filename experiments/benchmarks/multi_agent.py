@@ -10,7 +10,8 @@ A side's envs are stepped by so many `processes`, or with 0 by its own.
 import argparse
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from importlib import import_module
 from itertools import count, product
 from typing import Any
@@ -19,12 +20,13 @@ import numpy as np
 import torch
 
 from measuring import alone, print_table, processor, spread
-from sides import OURS, SB3, STOCK, runsleuth_config
+from sides import OURS, SB3, STOCK, runsleuth_config, sb3_model
 from workload import CLIP, ENTROPY_COEFF, GAMMA, GRAD_CLIP, LAMBDA, LR, VALUE_COEFF, Regime
 
 ENV_STEPS = {"simple_spread_v4": 120_000, "simple_adversary_v3": 80_000}
 REGIME = Regime(batch=1024, minibatch=128, epochs=8, hidden=(64, 64))
 ENVS = 16
+ACTIONS = 5  # of every agent in both envs
 EPISODES = 200
 TURN_SECONDS = 1.5
 TURNS = 3
@@ -81,7 +83,6 @@ def stable_baselines3(env_name: str, seed: int, processes: int) -> Progress:
     """SuperSuit gives all agents one policy. With two teams, their observations are padded and name their team."""
     import supersuit
     from stable_baselines3 import PPO
-    from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.utils import set_random_seed
 
     env = make(env_name)
@@ -95,24 +96,8 @@ def stable_baselines3(env_name: str, seed: int, processes: int) -> Progress:
     )
     envs.venv.reset(seed=seed * ENVS)  # SB3's own `seed` does not reach these envs.
     set_random_seed(seed)
-    hidden = list(REGIME.hidden)
-    model = PPO(
-        "MlpPolicy",
-        envs,
-        n_steps=REGIME.batch // ENVS,
-        batch_size=REGIME.minibatch * agents,
-        n_epochs=REGIME.epochs,
-        max_grad_norm=GRAD_CLIP,
-        learning_rate=LR,
-        gamma=GAMMA,
-        gae_lambda=LAMBDA,
-        clip_range=CLIP,
-        vf_coef=VALUE_COEFF,
-        ent_coef=ENTROPY_COEFF,
-        policy_kwargs={"net_arch": {"pi": hidden, "vf": hidden}, "optimizer_kwargs": {"fused": True}},
-        device="cpu",
-    )
-    model.set_logger(Logger(None, []))
+    rows = replace(REGIME, batch=REGIME.batch * agents, minibatch=REGIME.minibatch * agents)
+    model = sb3_model(PPO, envs, rows, device="cpu")
 
     def act(agent: str, observation: np.ndarray) -> int:
         if len(teams) > 1:
@@ -122,7 +107,7 @@ def stable_baselines3(env_name: str, seed: int, processes: int) -> Progress:
 
     with closing(envs):
         while True:
-            yield model.learn(REGIME.batch * agents, reset_num_timesteps=False).num_timesteps // agents, act
+            yield model.learn(rows.batch, reset_num_timesteps=False).num_timesteps // agents, act
 
 
 def stock_rllib(env_name: str, seed: int, processes: int) -> Progress:
@@ -160,39 +145,41 @@ def stock_rllib(env_name: str, seed: int, processes: int) -> Progress:
 SIDES = {OURS: runsleuth, SB3: stable_baselines3, STOCK: stock_rllib}
 
 
-def team_returns(env_name: str, act: Act | None) -> dict[str, float]:
-    """Return each team's mean return, while any other team acts at random. With no `act`, all act at random."""
+def team_return(env_name: str, team: str, act: Act, opponent: Act) -> float:
+    """Return the mean return of a team's agents, while `opponent` acts for any others."""
     env = make(env_name)
-    returns = {}
-    for team in teams_in(env):
-        members = [agent for agent in env.possible_agents if team_of(agent) == team]
-        rng = np.random.default_rng(0)
-        total = 0.0
-        for episode in range(EPISODES):
-            observations, _ = env.reset(seed=1_000_000 + episode)
-            while env.agents:
-                actions = {agent: rng.integers(env.action_space(agent).n) for agent in env.agents}
-                actions |= {agent: act(agent, observations[agent]) for agent in members if act}
-                observations, rewards, *_ = env.step(actions)
-                total += sum(rewards[agent] for agent in members)
-        returns[team] = total / EPISODES / len(members)
-    return returns
+    members = [agent for agent in env.possible_agents if team_of(agent) == team]
+    total = 0.0
+    for episode in range(EPISODES):
+        seen, _ = env.reset(seed=1_000_000 + episode)
+        while env.agents:
+            actions = {agent: (act if agent in members else opponent)(agent, seen[agent]) for agent in env.agents}
+            seen, rewards, *_ = env.step(actions)
+            total += sum(rewards[agent] for agent in members)
+    return total / EPISODES / len(members)
 
 
-def trained_returns(side: str, env_name: str, seed: int) -> dict[str, float]:
-    torch.set_num_threads(1)
-    if side not in SIDES:
-        return team_returns(env_name, None)
-    with closing(SIDES[side](env_name, seed, 0)) as training:
-        return team_returns(env_name, next(act for steps, act in training if steps >= ENV_STEPS[env_name]))
+def at_random() -> Act:
+    rng = np.random.default_rng(0)
+    return lambda *_: rng.integers(ACTIONS)
 
 
 def return_rows(envs: list[str], sides: list[str], seeds: list[int]) -> Iterator[list[object]]:
-    for env_name, side in product(envs, sides):
-        runs = [alone(trained_returns, side, env_name, seed) for seed in (seeds if side in SIDES else [0])]
-        for team in runs[0]:
-            returns = [run[team] for run in runs]
-            yield [env_name, team, side, f"{np.mean(returns):.2f}", ", ".join(f"{each:.2f}" for each in returns)]
+    """With two teams, each plays against random agents, and against the other team as SB3 has trained it."""
+    torch.set_num_threads(1)
+    for env_name, seed in product(envs, seeds):
+        teams = teams_in(make(env_name))
+        acts = {}
+        with ExitStack() as stack:
+            for side in sorted(sides, key=lambda side: side != SB3):
+                if side in SIDES:
+                    training = stack.enter_context(closing(SIDES[side](env_name, seed, 0)))
+                    acts[side] = next(act for steps, act in training if steps >= ENV_STEPS[env_name])
+                for team in teams:
+                    opponents = [at_random(), acts[SB3]] if len(teams) > 1 and SB3 in acts else [at_random()]
+                    act = acts.get(side, opponents[0])
+                    returns = [f"{team_return(env_name, team, act, opponent):.2f}" for opponent in opponents]
+                    yield [env_name, seed, side, team, *returns]
 
 
 def _rates(counts: Iterator[int]) -> list[float]:
@@ -220,7 +207,7 @@ def env_steps_a_second(env_name: str) -> list[float]:
     def step(steps: int) -> int:
         if steps == 0 or not env.agents:
             env.reset()
-        env.step(dict.fromkeys(env.agents, steps % 5))
+        env.step(dict.fromkeys(env.agents, steps % ACTIONS))
         return steps
 
     return _rates(map(step, count()))
@@ -242,7 +229,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.measure == "returns":
         rows = return_rows(options.envs, options.sides, options.seeds)
-        print_table(["env", "team", "side", "mean return", "by seed"], rows)
+        print_table(["env", "seed", "side", "team", "return", "against SB3's other team"], rows)
     else:
         print(processor())
         print_table(

@@ -136,11 +136,34 @@ class SameStepEnvs:
         return rewards.astype(np.float32), ended, truncated & ~terminated, last
 
 
+def sb3_model(algorithm: Any, envs: Any, regime: Regime, **options: Any) -> Any:
+    from stable_baselines3.common.logger import Logger
+
+    hidden = list(regime.hidden)
+    model = algorithm(
+        "MlpPolicy",
+        envs,
+        n_steps=regime.batch // envs.num_envs,
+        batch_size=regime.minibatch,
+        n_epochs=regime.epochs,
+        max_grad_norm=GRAD_CLIP,
+        learning_rate=LR,
+        gamma=GAMMA,
+        gae_lambda=LAMBDA,
+        clip_range=CLIP,
+        vf_coef=VALUE_COEFF,
+        ent_coef=ENTROPY_COEFF,
+        policy_kwargs={"net_arch": {"pi": hidden, "vf": hidden}, "optimizer_kwargs": {"fused": True}},
+        **options,
+    )
+    model.set_logger(Logger(None, []))
+    return model
+
+
 def stable_baselines3(setup: Setup, env_id: str, seed: int) -> Progress:
     import gymnasium
     from gymnasium import spaces
     from stable_baselines3 import PPO
-    from stable_baselines3.common.logger import Logger
     from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
     envs = SameStepEnvs(env_id, setup.envs, seed)
@@ -173,26 +196,8 @@ def stable_baselines3(setup: Setup, env_id: str, seed: int) -> Progress:
     else:
         vector = DummyVecEnv([lambda: gymnasium.make(env_id)] * setup.envs)
     regime = setup.regime
-    hidden = list(regime.hidden)
     algorithm = import_module("sb3_contrib").MaskablePPO if envs.masked else PPO
-    model = algorithm(
-        "MlpPolicy",
-        vector,
-        n_steps=regime.batch // setup.envs,
-        batch_size=regime.minibatch,
-        n_epochs=regime.epochs,
-        max_grad_norm=GRAD_CLIP,
-        learning_rate=LR,
-        gamma=GAMMA,
-        gae_lambda=LAMBDA,
-        clip_range=CLIP,
-        vf_coef=VALUE_COEFF,
-        ent_coef=ENTROPY_COEFF,
-        policy_kwargs={"net_arch": {"pi": hidden, "vf": hidden}, "optimizer_kwargs": {"fused": True}},
-        seed=seed,
-        device=setup.device,
-    )
-    model.set_logger(Logger(None, []))
+    model = sb3_model(algorithm, vector, regime, seed=seed, device=setup.device)
     policy = nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
     while True:
         yield model.learn(regime.batch, reset_num_timesteps=False).num_timesteps, policy

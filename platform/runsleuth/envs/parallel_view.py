@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -32,7 +33,11 @@ def as_gymnasium_env(creator: Callable[..., Any], /, **settings: Any) -> Any:
                 'since its metadata has no "is_parallelizable". Only agents that act at the same time can be trained'
             )
         env = pettingzoo.utils.aec_to_parallel(env)
-    return ParallelView(env) if pettingzoo and isinstance(env, pettingzoo.ParallelEnv) else env
+    if not (pettingzoo and isinstance(env, pettingzoo.ParallelEnv)):
+        return env
+    if type(env) is pettingzoo.utils.conversions.aec_to_parallel_wrapper:
+        env.aec_env.last = partial(env.aec_env.last, observe=False)  # Each step would discard these observations.
+    return ParallelView(env)
 
 
 def is_multi_agent(env: Env) -> bool:
