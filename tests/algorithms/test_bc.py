@@ -7,12 +7,15 @@ import pandas as pd
 import pytest
 
 import runsleuth
-from commands import rows_in, sweep, train, write_experiment
+import runsleuth.analysis
+from commands import Listener, rows_in, sweep, train, write_experiment
 from privileged_envs import privileged
 from runsleuth.agents.trained import open_trained
+from runsleuth.analysis.report.metric_charts import learner_charts
 from runsleuth.errors import InputError
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
+from runsleuth.launch import run as single_run
 from runsleuth.launch.export import export
 from teaching_parts import Named, Quiz, taught
 
@@ -42,6 +45,18 @@ def test_it_learns_the_logged_policy_and_ppo_starts_from_that(tmp_path, box):
     keys = {"init_from": "run", "training": normalized, "stop": {"iterations": 1}}
     train(write_experiment(tmp_path, QUIZ, {"box": box}, **keys), tmp_path / "ppo")
     assert rows_in(tmp_path / "ppo")[0]["success_rate"] > 0.55  # A random policy has a third at most.
+
+
+def test_the_run_says_what_it_has_read_and_its_report_shows_the_fit(tmp_path):
+    path = experiment_in(tmp_path, evaluation={"episodes": 1}, training={"updates_per_iteration": 1})
+    frame = pd.read_parquet(tmp_path / "logs.parquet").head(40)
+    frame.loc[7, "obs_1"] = 1000
+    frame.to_parquet(tmp_path / "logs.parquet")
+    listener = Listener()
+    single_run.train(str(path), listener, out=str(tmp_path / "run"), overrides=(), resume=False, address=None)
+    assert '40 rows of "obs_0" to "obs_1", "action": 36 train, and 4 are held out. Row 7 is' in "".join(listener.said)
+    frame = runsleuth.analysis.load(tmp_path / "run")
+    assert "Held-out loss" in [chart.title for chart in learner_charts(frame, list(frame["setting"].unique()))]
 
 
 def test_the_logs_need_no_key_that_only_a_critic_sees(tmp_path):

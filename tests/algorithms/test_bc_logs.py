@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from runsleuth.algorithms.bc.columns import RowDecoder
-from runsleuth.algorithms.bc.logs import RecordFile, check_logs, read_steps
+from runsleuth.algorithms.bc.logs import HeldOutEpisodes, RecordFile, check_logs, read_steps
 from runsleuth.envs.adapter import SpaceAdapter, describe_spaces, with_offered_mask
 from runsleuth.errors import InputError
 
@@ -24,7 +24,7 @@ NESTED = spaces.Dict(arm=spaces.Box(-9, 9, (12,)), grip=spaces.Discrete(3))
 
 def read(path, observations=VECTOR, actions=CHOICE, masked=False):
     decoder = RowDecoder(with_offered_mask(describe_spaces(observations, actions), masked))
-    return map(np.concatenate, zip(*read_steps(str(path), decoder, 0.1), strict=True))
+    return map(np.concatenate, zip(*read_steps(str(path), decoder, HeldOutEpisodes(0.1)), strict=True))
 
 
 def written(folder, columns):
@@ -46,6 +46,8 @@ def spread(pattern, values=SEEN, first=0):
         {"obs": list(SEEN), "action": CHOSEN, "next_obs": list(-SEEN), "reward": None, "note": "text"},
         {"Observations": SEEN[:, None].astype(np.float32).tolist(), "Actions": list(CHOSEN[:, None])},
         {"state": pa.FixedShapeTensorArray.from_numpy_ndarray(SEEN), "action": pa.array(CHOSEN, pa.int8())},
+        {"observation.state": list(SEEN), "action": CHOSEN, "observation.images.top": "a.png"},
+        {"obs": list(SEEN), "state": list(-SEEN), "action": CHOSEN},
         spread("obs_{}") | {"action": CHOSEN.astype(float)},
         spread("observation[{}]") | {"action": pd.Categorical(CHOSEN)},
         spread("obs{}", first=1) | {"action_0": pd.array(CHOSEN, "Int64")},
@@ -111,7 +113,7 @@ def test_the_networks_action_leads_back_to_the_logged_one(tmp_path, space):
 @pytest.mark.parametrize(
     ("column", "value", "message"),
     [
-        ("obs", SEEN[0, :11], "the env needs 12 entries, not 11"),
+        ("obs", SEEN[0, :11], "the env needs a length of 12, not 11"),
         ("obs", None, "a list is missing"),
         ("obs", np.full(12, 1e39), "it must be a finite number"),
         ("action", None, "it must be a finite number"),
@@ -130,9 +132,11 @@ def test_a_row_that_does_not_fit_is_refused_by_its_number(tmp_path, column, valu
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        (spread("obs_{}", SEEN[:2, :11]), '"obs_0" to "obs_10", row 0: the env needs 12 entries, not 11'),
+        (spread("obs_{}", SEEN[:2, :11]), '"obs_0" to "obs_10", row 0: the env needs a length of 12, not 11'),
         ({"obs": [0.5, 1]}, r"row 0: the env needs the shape \[12\], not one number"),
         ({"obs": ["[0.5 1]"] * 2}, "must hold numbers or lists of them, not (large_)?string"),
+        ({"obs": list(SEEN[:2]), "observation": list(SEEN[1:3])}, '"observation" and "obs" may both be meant'),
+        (spread("obs_{}0", SEEN[:2], first=1), "have a gap"),
         ({"x": [0, 1]}, 'no column "observation".* There are: x, action'),
         ({"obs": list(SEEN[:2]), "action_mask": [[1, 0, 0]] * 2}, '"action", row 1: the row\'s "action_mask" forbids'),
     ],
@@ -168,6 +172,21 @@ def test_about_a_tenth_of_the_episodes_is_held_out_whole(tmp_path, marks, episod
     assert 0.05 < np.mean(splits == "validation") < 0.15
 
 
+def test_one_of_a_few_episodes_is_held_out_whatever_their_ids(tmp_path):
+    for prefix in "abcdef":
+        episodes = [f"{prefix}{number}" for number in range(8)]
+        _, splits = read(written(tmp_path, {"obs": list(SEEN[:8]), "action": CHOSEN[:8], "episode": episodes}))
+        assert np.flatnonzero(splits == "validation").tolist() == [4]
+
+
+@pytest.mark.parametrize(("ids", "held_out"), [([0], [4]), (range(6), list(range(4, 36, 6)))])
+def test_an_id_holds_across_files_unless_each_counts_from_0(tmp_path, ids, held_out):
+    frame = pd.DataFrame({"obs": list(SEEN[: len(ids)]), "action": 0, "episode": ids})
+    for file in range(6):
+        frame.to_parquet(tmp_path / f"{file}.parquet")
+    assert np.flatnonzero(list(read(tmp_path))[1] == "validation").tolist() == held_out
+
+
 def test_the_logs_own_split_holds_also_as_folders(tmp_path):
     named = np.array(["test", "train", "validation"])[CHOSEN]
     frame = pd.DataFrame({"obs": list(SEEN), "action": CHOSEN, "split": named})
@@ -188,7 +207,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         decoder = RowDecoder(describe_spaces(VECTOR, CHOICE))
         kept = RecordFile(decoder.dtype)
         tracemalloc.start()
-        for records, _ in read_steps(str(tmp_path / "logs.parquet"), decoder, 0):
+        for records, _ in read_steps(str(tmp_path / "logs.parquet"), decoder, HeldOutEpisodes(0)):
             kept.append(records)
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

@@ -34,6 +34,10 @@ class BaseAlgorithm(FaultTolerantAlgorithm):
     def load_experience(self, folder: Path, warn: Callable[[str], None], state: Any) -> None:
         """Load what `save_experience` saved, and `warn` of anything lost. `state` is the checkpoint's `extra_state`."""
 
+    def opening_note(self) -> str | None:
+        """Return a line for the start of the run, such as what was read."""
+        return None
+
     def closing_warning(self) -> str | None:
         """Return a warning for the end of the run if something expected never happened, such as a first update."""
         return None

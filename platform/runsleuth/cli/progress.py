@@ -39,6 +39,9 @@ def _success(rate: float | None) -> str:
 def _return_of(row: dict[str, Any]) -> str:
     if "learner/ips_loss" in row:
         return f"IPS reward {-row['learner/ips_loss']:.3f}"
+    if "learner/imitation_loss" in row:
+        held_out = f"  held out {row['learner/held_out_loss']:.3f}" if "learner/held_out_loss" in row else ""
+        return f"loss {row['learner/imitation_loss']:.3f}{held_out}"
     if not row.get("episodes"):
         return "no episode ended"
     return f"return {row['episode_return']:.3f}{_success(row.get('success_rate'))}"

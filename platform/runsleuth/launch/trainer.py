@@ -111,6 +111,8 @@ class Training:
             stack.callback(self.evaluator.close)
             self.algorithm = self._build_algorithm(facts, run_context, earlier)
             stack.callback(self.algorithm.stop)
+            if note := self.algorithm.opening_note():
+                self._say(note)
             if checkpoint:
                 self.algorithm.load_experience(
                     run.path / REPLAY_FOLDER, self._say, checkpoint.progress.get("algorithm")

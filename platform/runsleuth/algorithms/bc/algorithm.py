@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium.spaces import Box, Space
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
@@ -13,7 +14,7 @@ from runsleuth.algorithms.base import BaseAlgorithm
 from runsleuth.algorithms.bc.columns import RowDecoder
 from runsleuth.algorithms.bc.keys import CloningTraining
 from runsleuth.algorithms.bc.learner import CloningLearner
-from runsleuth.algorithms.bc.logs import RecordFile, read_steps
+from runsleuth.algorithms.bc.logs import HeldOutEpisodes, RecordFile, read_steps
 from runsleuth.algorithms.config import CheckedConfig
 from runsleuth.algorithms.sampling import ArraySampling
 from runsleuth.models.base import PolicyModule
@@ -35,7 +36,7 @@ class CloningConfig(CheckedConfig):
         settings.WITH_ENV - {"num_env_runners", "gamma"}
         | settings.POLICY_MODULE
         | settings.keys_of(TRAINING)
-        | settings.names("logs logs_seed interface")
+        | settings.names("logs logs_seed interface logged_space")
         | settings.model_keys("critic normalize_observations")
     )
     TITLE = "behaviour cloning"
@@ -45,6 +46,7 @@ class CloningConfig(CheckedConfig):
         super().__init__(algo_class or Cloning)
         self.logs = ""
         self.logs_seed = 0
+        self.logged_space: Space[Any] | None = None  # the env's own observation space
         self.interface: dict[str, Any] = {}
 
 
@@ -65,12 +67,35 @@ class Cloning(ArraySampling, BaseAlgorithm, Algorithm):
         interface = self.config.interface
         decoder = RowDecoder(interface | {"action": runner_options(config)["actions"] or interface["action"]})
         self._rows, held_out = RecordFile(decoder.dtype), RecordFile(decoder.dtype)
-        for records, splits in read_steps(self.config.logs, decoder, self.config.held_out):
+        episodes, space = HeldOutEpisodes(self.config.held_out), self.config.logged_space
+        rows, outside = 0, None
+        for records, splits in read_steps(self.config.logs, decoder, episodes):
+            if outside is None and isinstance(space, Box):
+                seen = records["obs"].reshape(len(records), -1)
+                is_outside = ((seen < np.float32(space.low.ravel())) | (seen > np.float32(space.high.ravel()))).any(
+                    axis=1
+                )
+                outside = rows + is_outside.argmax() if is_outside.any() else None
+            rows += len(records)
             self._rows.append(records[splits == TRAIN])
             held_out.append(records[splits == HELD_OUT])
         evenly = np.linspace(0, held_out.count - 1, min(held_out.count, HELD_OUT_ROWS)).astype(int)
         self._held_out = held_out.read(evenly) if held_out.count else None
         held_out.close()
+
+        used = ", ".join(f'"{name}"' for name in decoder.columns_used)
+        note = f"The logs have {rows:,} rows of {used:.200}: "
+        note += f"{self._rows.count:,} train, and {held_out.count:,} are held out."
+        if episodes.share and not held_out.count:
+            cause = f"only {len(episodes.numbers)} episodes" if episodes.numbers else f'no "{HELD_OUT}" in their split'
+            note += f" They have {cause}, so the results have no held_out_loss."
+        if outside is not None:
+            note += f" Row {outside} is the first outside the env's observation space. Are the logs in its units?"
+        self._note = note
+
+    def opening_note(self) -> str:
+        """Say what was read of the logs."""
+        return self._note
 
     def training_step(self) -> None:
         """Draw the iteration's rows, and train on them. A resumed run draws the rows that an unbroken one would."""
@@ -80,14 +105,6 @@ class Cloning(ArraySampling, BaseAlgorithm, Algorithm):
         counted.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, count, reduce="lifetime_sum")
         self.metrics.aggregate([counted.reduce()], key=ENV_RUNNER_RESULTS)
         self.learn_from(self._rows.read(rng.integers(self._rows.count, size=count)), held_out=self._held_out)
-
-    def closing_warning(self) -> str | None:
-        """Say so if no episode was held out."""
-        if self._held_out is None and self.config.held_out:
-            return (
-                "None of the logs' rows is held out, as with under five episodes, so the results have no held_out_loss."
-            )
-        return None
 
     def cleanup(self) -> None:
         """Also delete the unpacked logs."""

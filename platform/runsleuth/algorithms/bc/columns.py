@@ -17,8 +17,8 @@ from runsleuth.errors import InputError
 from runsleuth.slates.parquet import READ_ROWS
 from runsleuth.slates.rows import LIST_TYPES, Array, Entries, holds_numbers
 
-# Of each list, the first name that the logs have is read.
-OBSERVATION_NAMES = ("observation", "observations", "obs", "state", "states")
+STATE_NAMES = ("observation.state", "state", "states")  # read only if there is no other observation
+OBSERVATION_NAMES = ("observation", "observations", "obs", *STATE_NAMES)
 ACTION_NAMES = ("action", "actions", "act")
 READ_BYTES = 2**21
 BOUND_TOLERANCE = 1e-6  # relative to a Box action's scale, for bounds that were rounded to float32
@@ -59,7 +59,7 @@ def _numbers(column: Entries, shape: tuple[int, ...]) -> Array:
         inner, lengths = entries.unpacked()
         found.append(int(lengths[0]))
         if len(found) == 1 and holds_numbers(entries.array.type, depth=1):
-            entries.refuse(lengths != math.prod(shape), f"the env needs {math.prod(shape)} entries", found=lengths)
+            entries.refuse(lengths != math.prod(shape), f"the env needs a length of {math.prod(shape)}", found=lengths)
         entries.refuse((lengths != lengths[0]) | (lengths == 0), f"the env needs the shape {list(shape)}")
         entries = inner
     if not holds_numbers(entries.array.type, depth=0):
@@ -75,6 +75,7 @@ class Columns:
 
     def __init__(self, batch: pa.RecordBatch, start: int, all_names: Sequence[str]) -> None:
         self._all_names = all_names
+        self.used: list[str] = []  # the names of those whose values have been read
         self._rows = np.arange(len(batch))
         self._start = start
         self._by_name: dict[str, Entries] = {}
@@ -97,6 +98,8 @@ class Columns:
                 return [self._by_name[name]]
             endings = {key.removeprefix(f"{name}_"): key for key in self._by_name if key.startswith(f"{name}_")}
             if numbers := sorted(filter(str.isdecimal, endings), key=int):
+                if int(numbers[-1]) - int(numbers[0]) >= len(numbers):
+                    raise InputError(f'the columns from "{name}_{numbers[0]}" to "{name}_{numbers[-1]}" have a gap')
                 return [self._by_name[endings[number]] for number in numbers]
         return []
 
@@ -105,7 +108,7 @@ class Columns:
         column = self._by_name.get(name)
         if column and any(is_kind(column.array.type) for is_kind in LIST_TYPES):
             inner, lengths = column.unpacked()
-            column.refuse(lengths != count, f"the env needs {count} entries", found=lengths)
+            column.refuse(lengths != count, f"the env needs a length of {count}", found=lengths)
             for index in range(count):
                 self._by_name[f"{name}_{index}"] = replace(column, array=inner.array[index::count])
 
@@ -118,9 +121,15 @@ class Columns:
                 f"There are: {', '.join(self._all_names):.300}"
             )
         name = columns[0].column + (f'" to "{columns[-1].column}' if len(columns) > 1 else "")
+        for other in (other for other in names if not other.startswith(STATE_NAMES)):
+            if (found := self.find([other])) and found[0] is not columns[0]:
+                raise InputError(f'"{name}" and "{found[0].column}" may both be meant. Drop or rename one.')
+        self.used.append(name)
         size = math.prod(shape)
         entries = Entries(name, columns[0].array, self._rows.repeat(size), self._start)
-        entries.refuse(np.array([len(columns) not in (1, size)]), f"the env needs {size} entries, not {len(columns)}")
+        entries.refuse(
+            np.array([len(columns) not in (1, size)]), f"the env needs a length of {size}, not {len(columns)}"
+        )
         values = np.hstack([_numbers(column, shape if len(columns) == 1 else ()) for column in columns])
         if description["kind"] != "box":
             low = np.ravel(description["start"])
@@ -152,6 +161,7 @@ class RowDecoder:
 
     def __init__(self, interface: Mapping[str, Any]) -> None:
         self._interface = interface
+        self.columns_used: list[str] = []  # for the latest records
         self._adapter = SpaceAdapter({**interface, "masked": False})
         self._counts = choice_counts(interface["action"]) if interface["masked"] else None
         seen, chosen = self._adapter.observations.space, self._adapter.actions.space
@@ -201,4 +211,5 @@ class RowDecoder:
             logits = records["actions"].reshape(len(records), -1) + np.cumsum([0, *self._counts[:-1]])
             is_legal = np.take_along_axis(records[MASK], logits, axis=1)
             entries.refuse(~is_legal.ravel(), f'the row\'s "{MASK}" forbids this action')
+        self.columns_used = list(columns.used)
         return records

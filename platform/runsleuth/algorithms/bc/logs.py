@@ -21,26 +21,41 @@ from runsleuth.slates.parquet import (
     SPLIT,
     TRAIN,
     ParquetLogs,
+    RowGroup,
     named_splits,
     naming_file_in_errors,
     numbered,
     versions_of,
 )
-from runsleuth.slates.rows import Array
+from runsleuth.slates.rows import Array, Entries
 
 EPISODE_NAMES = ("episode", "episode_id", "episode_index", "eps_id")
 END_NAMES = ("done", "dones", "terminated", "terminations", "terminals", "truncated", "truncations", "timeouts")
 END_FLAG = {"kind": "box", "shape": [], "dtype": "bool"}
 BLOCK_ROWS = 200  # stand for an episode, in logs that mark none
+FEWEST_EPISODES = 5  # of which the default share holds one out
+MAX_NUMBERED = 10_000
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 MINARI_METADATA = "metadata.json"
 
 Part = tuple[Array, Array]  # some records, and the split of each
 
 
-def _splits(episodes: Array, held_out: float) -> Array:
-    """Return each row's split, from its episode's number. Any run of numbers has close to its share held out."""
-    return np.where((episodes % 2**32 + 1) * GOLDEN_RATIO % 1 < held_out, HELD_OUT, TRAIN)
+class HeldOutEpisodes:
+    """Numbers episodes as they first appear, and holds out an evenly spread `share` of the numbers."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.numbers: dict[int, int] = {}  # by id. Later episodes go by their ids, so that this stays small.
+
+    def splits(self, ids: Array) -> Array:
+        """Return each row's split, from its episode's id. Both are [rows]."""
+        distinct, first_rows, places = np.unique(ids, return_index=True, return_inverse=True)
+        for episode in distinct[first_rows.argsort()].tolist():
+            if len(self.numbers) < MAX_NUMBERED:
+                self.numbers.setdefault(episode, len(self.numbers))
+        numbers = np.array([self.numbers.get(episode, episode % 2**32) for episode in distinct.tolist()])[places]
+        return np.where((numbers + 1) * GOLDEN_RATIO % 1 < self.share, HELD_OUT, TRAIN)
 
 
 class _ParquetSteps(ParquetLogs):
@@ -48,43 +63,60 @@ class _ParquetSteps(ParquetLogs):
         super().__init__(location)
         self._decoder = decoder
         self._names: list[str] = []
-        self._episodes_ended = 0
 
     def columns_to_read(self, schema: pa.Schema) -> list[str]:
         self._names = schema.names
         beginnings = (*self._decoder.columns_read(), *EPISODE_NAMES, *END_NAMES, SPLIT)
         return [name for name in schema.names if plain_name(name).startswith(beginnings)] or schema.names
 
-    def _episodes(self, columns: Columns, rows: Array) -> Array:
-        """Return each row's episode, from its id, from the flags that end episodes, or else from the row's number."""
-        if named := columns.find(EPISODE_NAMES):
-            ids = named[0].array
-            named[0].refuse(ids.is_null(nan_is_null=True).to_numpy(zero_copy_only=False), "the episode is missing")
-            try:
-                return np.asarray(ids.cast(pa.int64()))
-            except pa.ArrowException:  # They are not whole numbers.
-                return numbered(ids)
-        flags = [columns.values([name], END_FLAG)[0] != 0 for name in END_NAMES if columns.find([name])]
-        ends = np.any(flags, axis=0) if flags else (rows + 1) % BLOCK_ROWS == 0
-        episodes: Array = self._episodes_ended + ends.cumsum() - ends
-        self._episodes_ended += int(ends.sum())
-        return episodes
-
-    def parts(self, held_out: float) -> Iterator[Part]:
+    def _batches(self) -> Iterator[tuple[RowGroup, Array, Array]]:
+        """Yield the records of some rows, with each row's split if the logs give that, and else its episode's id."""
+        ended = 0
         for row_group in self.row_groups():
-            if row_group.has_split and held_out != CloningTraining().held_out:
-                raise InputError(f'training.held_out does not apply, since {row_group.path} has a "{SPLIT}"')
             start = row_group.start
-            self._episodes_ended += start == 0 and row_group.file_number > 0  # An episode ends with its file.
+            ended += start == 0  # An episode ends with its file.
             with naming_file_in_errors(row_group.path):
                 for batch in row_group.batches(self._decoder.rows_at_once):
                     columns = Columns(batch, start, self._names)
                     records = self._decoder.records(columns)
                     if row_group.has_split:
-                        yield records, named_splits(batch, start)
+                        yield row_group, records, named_splits(batch, start)
+                    elif named := columns.find(EPISODE_NAMES):
+                        yield row_group, records, _episode_ids(named[0])
                     else:
-                        yield records, _splits(self._episodes(columns, start + np.arange(len(batch))), held_out)
+                        flags = [columns.values([name], END_FLAG)[0] != 0 for name in END_NAMES if columns.find([name])]
+                        ends = np.any(flags, axis=0) if flags else (start + np.arange(len(batch)) + 1) % BLOCK_ROWS == 0
+                        yield row_group, records, ended + ends.cumsum() - ends
+                        ended += int(ends.sum())
                     start += len(batch)
+
+    def _has_few_ids(self) -> bool:
+        """Say whether all the files together have too few ids, as when each counts its own episodes from 0."""
+        ids: set[object] = set()
+        for _, _, episodes in self._batches():
+            ids.update(episodes.tolist())
+            if len(ids) >= FEWEST_EPISODES:
+                return False
+        return True
+
+    def parts(self, held_out: HeldOutEpisodes) -> Iterator[Part]:
+        counts_by_file = len(self.files) > 1 and not any(group.has_split for group in self.row_groups())
+        counts_by_file = counts_by_file and self._has_few_ids()
+        for row_group, records, marks in self._batches():
+            if not row_group.has_split:
+                yield (
+                    records,
+                    held_out.splits(marks * len(self.files) + row_group.file_number if counts_by_file else marks),
+                )
+            elif held_out.share == CloningTraining().held_out:
+                yield records, marks
+            else:
+                raise InputError(f'training.held_out does not apply, since {row_group.path} has a "{SPLIT}"')
+
+
+def _episode_ids(column: Entries) -> Array:
+    column.refuse(column.array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False), "the episode is missing")
+    return numbered(column.array)
 
 
 def _minari_folder(location: str) -> Path | None:
@@ -104,7 +136,7 @@ def _as_columns(name: str, values: Any, steps: int) -> dict[str, pa.Array]:
     return {key: column for part in parts for key, column in _as_columns(f"{name}.{part[0]}", part[1], steps).items()}
 
 
-def _minari_parts(folder: Path, decoder: RowDecoder, held_out: float) -> Iterator[Part]:
+def _minari_parts(folder: Path, decoder: RowDecoder, held_out: HeldOutEpisodes) -> Iterator[Part]:
     require_extra("minari", "a Minari dataset", "minari")
     from minari import MinariDataset  # type: ignore[import-untyped]
 
@@ -121,10 +153,10 @@ def _minari_parts(folder: Path, decoder: RowDecoder, held_out: float) -> Iterato
                 with blaming(f"episode {episode.id}"):
                     columns = Columns(batch.slice(start, decoder.rows_at_once), start, batch.schema.names)
                     records = decoder.records(columns)
-                yield records, _splits(np.full(len(records), episode.id), held_out)
+                yield records, held_out.splits(np.full(len(records), episode.id))
 
 
-def read_steps(location: str, decoder: RowDecoder, held_out: float) -> Iterator[Part]:
+def read_steps(location: str, decoder: RowDecoder, held_out: HeldOutEpisodes) -> Iterator[Part]:
     """Yield all the logged steps, a few at a time. Raise `InputError`, with the row, for one that does not fit."""
     if folder := _minari_folder(location):
         return _minari_parts(folder, decoder, held_out)
@@ -132,6 +164,8 @@ def read_steps(location: str, decoder: RowDecoder, held_out: float) -> Iterator[
         raise InputError(
             f'there is no Minari dataset at {location}. None is downloaded, so run "minari download" first.'
         )
+    if location.endswith((".hdf5", ".h5")):
+        raise InputError(f"{location} is not Parquet. If it belongs to a Minari dataset, name that dataset's folder.")
     return _ParquetSteps(location, decoder).parts(held_out)
 
 
@@ -144,7 +178,7 @@ def check_logs(location: str, interface: Mapping[str, Any], held_out: float) -> 
 
 @lru_cache(maxsize=8)
 def _check_logs(location: str, interface: str, held_out: float, _versions: object) -> None:
-    parts = read_steps(location, RowDecoder(json.loads(interface)), held_out)
+    parts = read_steps(location, RowDecoder(json.loads(interface)), HeldOutEpisodes(held_out))
     splits = {split for _, names in parts for split in np.unique(names)}
     if TRAIN not in splits:
         remedy = ". All its episodes are held out, so lower training.held_out" if splits == {HELD_OUT} else ""

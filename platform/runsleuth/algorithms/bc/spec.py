@@ -4,6 +4,7 @@ from runsleuth.algorithms import networks
 from runsleuth.algorithms.bc.keys import CloningExperiment
 from runsleuth.algorithms.bc.logs import check_logs
 from runsleuth.algorithms.spec import AlgorithmSpec, BatchSpec, RLlibClasses
+from runsleuth.envs.spaces import unmasked
 from runsleuth.errors import InputError
 from runsleuth.runs.scores import EVALUATION, is_episode_mean
 from runsleuth.schema.data_source import EnvFacts
@@ -23,7 +24,12 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
         learner=CloningLearner,
         module=networks.module_class(experiment),
         model_config=networks.model_config(experiment, facts) | {"critic": False},
-        settings={"logs": experiment.logs, "logs_seed": experiment.seed, "interface": facts.interface},
+        settings={
+            "logs": experiment.logs,
+            "logs_seed": experiment.seed,
+            "interface": facts.interface,
+            "logged_space": facts.observation_space and unmasked(facts.observation_space),
+        },
     )
 
 

@@ -28,6 +28,8 @@ def teacher_config(experiment: Experiment, observation_space: Space[Any] | None)
     points = keys.weight if isinstance(keys.weight, list) else [[0, keys.weight]]
     teacher = TeacherConfig(agent=keys.agent, weight=points, description={}, weights={}, graph=None)
     if keys.is_trained:
+        if keys.agent.endswith(".parquet"):
+            raise InputError("it must be an agent. To imitate logs, use algorithm: bc, and then init_from.")
         trained = open_source(keys.agent)
         if ranks_slates(trained.description):
             raise InputError(f"{keys.agent} ranks slates, and does not act in an env")

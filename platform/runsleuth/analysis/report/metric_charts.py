@@ -25,6 +25,25 @@ class ChartSpec:
 
 
 LEARNER_CHARTS = (
+    ChartSpec("learner/imitation_loss", "Imitation loss", "How badly the policy fits the logged actions it trains on."),
+    ChartSpec(
+        "learner/held_out_loss",
+        "Held-out loss",
+        "The same on episodes that it never trains on. If it rises while the other falls, the logs are being learned "
+        "by heart: stop sooner, raise weight_decay, or log more.",
+    ),
+    ChartSpec(
+        "learner/held_out_accuracy",
+        "Held-out accuracy",
+        "The share of held-out actions that the policy would take too.",
+        share=True,
+    ),
+    ChartSpec(
+        "teacher/loss",
+        "Imitation of the teacher",
+        "How badly the policy predicts the teacher's actions in new states. It stays high if the teacher acts on "
+        "something that the policy cannot see.",
+    ),
     ChartSpec(
         "learner/entropy",
         "Entropy",

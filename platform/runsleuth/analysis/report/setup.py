@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import pandas as pd
 
@@ -72,7 +73,7 @@ def _fixed(trials: Sequence[Trial]) -> dict[str, str]:
 
 def setup_of(trials: Sequence[Trial], frame: pd.DataFrame) -> Setup:
     """Describe the trials of one env, or of one file of logs."""
-    if trials[0].config.get("logs"):
+    if not trials[0].config.get("env.id"):
         facts = {"Logs": trials[0].env, "Evaluations": _evaluation_size(frame, "rows")}
     else:
         facts = {
@@ -80,4 +81,6 @@ def setup_of(trials: Sequence[Trial], frame: pd.DataFrame) -> Setup:
             "Wrappers": _wrappers(trials),
             "Evaluations": _evaluation_size(frame, "episodes"),
         }
+        if logs := _distinct(Path(trial.config["logs"]).name for trial in trials if trial.config.get("logs")):
+            facts["Logs"] = ", ".join(logs)
     return Setup(facts=facts | {"Versions": _versions(trials)}, fixed=_fixed(trials))
