@@ -134,6 +134,32 @@ class Crew(Base):
         return seen, rewards, dict.fromkeys(actions, False), ended, infos
 
 
+class Quirky(Shifts):
+    """Has one of the habits or the faults of envs that people write."""
+
+    STATES = {
+        "dict": lambda env: {"time": env.time, "pay": [1, 2], "picture": np.zeros((8, 8, 3))},
+        "needs agents": lambda env: [env.time, 1 / len(env.agents)],
+        "nan": lambda env: np.float32([env.time, np.nan]),
+        "grows": lambda env: np.zeros(1 + env.time),
+    }
+
+    def __init__(self, quirk):
+        self.quirk = quirk
+        if quirk in self.STATES:
+            self.state = lambda: self.STATES[quirk](self)
+        elif quirk == "attribute":
+            self.state = {"board": []}
+        elif quirk == "mask method":
+            self.action_masks = dict
+        elif quirk == "wrong shape":
+            self.seen = lambda agents: {agent: np.zeros(3) for agent in agents}
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions)
+        return seen, {"one reward": 1.0, "late pay": rewards | {"early": 1.0}}.get(self.quirk, rewards), *rest
+
+
 def in_turns():
     return parallel_to_aec(Rivals())
 

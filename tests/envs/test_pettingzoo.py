@@ -10,11 +10,13 @@ from pettingzoo.test import parallel_api_test
 
 import parallel_envs
 import runsleuth
-from commands import config_of, latest_checkpoint, rows_in, running, sweep, train, write_experiment
+from commands import Listener, config_of, latest_checkpoint, rows_in, running, sweep, train, write_experiment
 from runsleuth.agents.evaluation import mean_scores
 from runsleuth.algorithms.run_state import result_row, weights_of
 from runsleuth.analysis.report.page import write_report
-from runsleuth.errors import InputError
+from runsleuth.envs.copies import EnvFactory
+from runsleuth.errors import InputError, WorkError
+from runsleuth.launch import run as single_run
 from runsleuth.launch.export import export, export_onnx
 from runsleuth.launch.playback import play_named
 from runsleuth.launch.shared_evaluation import SharedEvaluation
@@ -23,6 +25,7 @@ from runsleuth.runs.folder import RunFolder
 SHIFTS, RIVALS, CREW, IN_TURNS = (
     f"{parallel_envs.__file__}:{name}" for name in ("Shifts", "Rivals", "Crew", "in_turns")
 )
+QUIRKY = f"{parallel_envs.__file__}:Quirky"
 TEAMS = {"copiers": "copier_*", "contrarian": "contrarian_0"}
 DAY_AND_NIGHT = {"day": ["early", "steady"], "night": "late"}
 MEAN_RETURN = (2 + 60 + 300) / 3
@@ -34,6 +37,7 @@ QUICK_LEARNING = {"lr": 0.02, "gamma": 0, "num_epochs": 4}
     [
         parallel_envs.Shifts(),
         parallel_envs.Rivals(),
+        parallel_envs.Quirky("attribute"),
         *map(parallel_envs.Crew, ("observation", "info", "later infos")),
         parallel_envs.Crew(driver_actions="tuple"),
         simple_adversary_v3.parallel_env(),
@@ -203,6 +207,44 @@ def test_one_policy_exports_as_any_other_and_a_run_can_start_from_it(tmp_path):
     assert rows_in(tmp_path / "next")[-1]["eval/episode_return"] == pytest.approx(8 / 3)
 
 
+def rows_of_an_episode(env_id, settings):
+    with EnvFactory(env_id, settings).make(0) as env:
+        steps = [env.reset()[0], *(env.step(dict.fromkeys(parallel_envs.WAGES, 0))[0] for _ in range(6))]
+        return [step["early"]["observations"][1].tolist() for step in steps]  # those of `steady`
+
+
+@pytest.mark.parametrize(
+    ("quirk", "first", "last"),
+    [
+        ("attribute", [], []),
+        ("dict", [1, 2, 0], [1, 2, 6]),
+        ("needs agents", [0, 0.5], [5, 0.5]),
+        ("nan", [0, 0], [6, 0]),
+    ],
+)
+def test_a_state_is_taken_in_the_forms_that_people_write(quirk, first, last):
+    rows = rows_of_an_episode(QUIRKY, {"quirk": quirk})
+    assert (rows[0], rows[-1]) == ([*first, 10, 0], [*last, 10, 6])
+
+
+def test_a_state_that_changes_size_and_pay_for_an_absent_agent_are_named():
+    with pytest.raises(WorkError, match=r"state\(\) fails.*2 entries, and had 1"):
+        rows_of_an_episode(QUIRKY, {"quirk": "grows"})
+    with pytest.warns(UserWarning, match="has not acted"):
+        rows_of_an_episode(QUIRKY, {"quirk": "late pay"})
+
+
+def test_an_env_from_pettingzoos_registry_trains_and_its_groups_are_printed(tmp_path):
+    listener = Listener()
+    single_run.train(
+        str(write_experiment(tmp_path, "pettingzoo:classic/rps-v2", {"max_cycles": 3})),
+        listener,
+        out=str(tmp_path / "run"),
+    )
+    assert "Policies: player for player_0, player_1." in listener.said
+    assert rows_in(tmp_path / "run")[-1]["episode_return"] == 0  # The game is zero-sum.
+
+
 def test_the_critic_explains_a_reward_that_only_the_state_shows(tmp_path):
     with running(tmp_path, RIVALS, {"largest_tip": 4}, training=QUICK_LEARNING) as algorithm:
         rows = [result_row(algorithm.train()) for _ in range(6)]
@@ -223,7 +265,7 @@ def test_masks_and_bounds_hold_in_training_evaluation_and_export(tmp_path, mask_
 @pytest.mark.parametrize(
     ("env", "keys", "message"),
     [
-        ({"id": "pettingzoo.classic.tictactoe.tictactoe:env"}, {}, "turn-based PettingZoo env"),
+        ({"id": "pettingzoo:classic/tictactoe-v3"}, {}, "turn-based PettingZoo env"),
         ({"id": RIVALS}, {"algorithm": "dqn"}, "dqn cannot train several agents"),
         ({"id": RIVALS}, {"algorithm": "appo"}, "appo cannot train several agents"),
         ({"id": RIVALS}, {"teacher": "random"}, "teacher cannot be used"),
@@ -240,6 +282,11 @@ def test_masks_and_bounds_hold_in_training_evaluation_and_export(tmp_path, mask_
         ({"id": CREW}, {"policies": {"all": "*"}}, "have different spaces"),
         ({"id": CREW, "config": {"driver_actions": "tuple"}}, {}, "PettingZoo env needs the array path.*Tuple"),
         ({"id": CREW, "config": {"mask_in": "later infos"}}, {}, "a mask from the reset"),
+        ({"id": QUIRKY, "config": {"quirk": "mask method"}}, {}, "action_masks is not read"),
+        ({"id": QUIRKY, "config": {"quirk": "wrong shape"}}, {}, 'observation of "early" does not fit'),
+        ({"id": QUIRKY, "config": {"quirk": "one reward"}}, {}, "each a dict"),
+        ({"id": "mpe2.simple_spread_v4"}, {}, 'Did you mean "mpe2:simple_spread_v4"'),
+        ({"id": "pettingzoo.classic:rps_v1"}, {}, "use rps_v2 instead"),
         ({"id": "CartPole-v1"}, {"policies": TEAMS}, "policies needs a PettingZoo env"),
     ],
 )

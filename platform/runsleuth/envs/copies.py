@@ -78,6 +78,13 @@ class AgentRows(NetworkView):
             self._spaces[name] = {key: batch_space(part, len(env.groups[name])) for key, part in row.items()}
         self.observation_space = spaces.Dict({name: spaces.Dict(parts) for name, parts in self._spaces.items()})
 
+    def _for_network(self, policy: str, agent: Any, own: Any, state: Any) -> Any:
+        space = self.env.view.observation_space[agent]
+        try:
+            return self._adapters[policy].for_network(own if state is None else with_state(own, state, space))
+        except InputError as error:
+            raise InputError(f'the observation of "{agent}" does not fit its space: {error}') from error
+
     def shown(self, observation: Any) -> Any:
         """Return each policy's rows. Those of an agent that is absent are zeros."""
         view = self.env.view
@@ -89,12 +96,7 @@ class AgentRows(NetworkView):
             for row, agent in enumerate(agents):
                 rows[OUTCOMES][row] = agent in observation, self.env.rewards.get(agent, 0), agent not in present
                 if agent in present:
-                    own = (
-                        present[agent]
-                        if state is None
-                        else with_state(present[agent], state, view.observation_space[agent])
-                    )
-                    seen = self._adapters[name].for_network(own)
+                    seen = self._for_network(name, agent, present[agent], state)
                     for key, values in seen.items() if isinstance(seen, dict) else [(OBSERVATIONS, seen)]:
                         rows[key][row] = values
         return shown

@@ -1,21 +1,27 @@
 """Shows a PettingZoo env as one Gymnasium env, whose observations, actions, rewards and infos are dicts by agent."""
 
 import sys
+import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+import tree
 from gymnasium import Space, spaces
+from numpy.typing import NDArray
 
 from runsleuth.envs.layers import Env
-from runsleuth.envs.masks import mask_size
+from runsleuth.envs.masks import MASK_METHOD, mask_size
+from runsleuth.envs.parts import blaming
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, beside_mask, flat_mask, is_masked, with_mask
-from runsleuth.errors import InputError, WorkError
+from runsleuth.errors import InputError, WorkError, one_line
 
 ByAgent = dict[Any, Any]
 IMAGE_AXES = 3
+NO_STATE = np.zeros(0, np.float32)
 
 
 class AgentSpaces(spaces.Dict):
@@ -25,6 +31,8 @@ class AgentSpaces(spaces.Dict):
 def as_gymnasium_env(creator: Callable[..., Any], /, **settings: Any) -> Any:
     """Return the env that `creator` makes, inside a `ParallelView` if it is PettingZoo's."""
     env = creator(**settings)
+    if type(env).__module__.startswith("supersuit.vector"):
+        raise InputError("it is one of SuperSuit's vector envs. Return the parallel env, from before it is made one")
     pettingzoo = sys.modules.get("pettingzoo")
     if pettingzoo and isinstance(env, pettingzoo.AECEnv):
         if not getattr(env, "metadata", {}).get("is_parallelizable"):
@@ -45,16 +53,20 @@ def is_multi_agent(env: Env) -> bool:
     return isinstance(env.unwrapped, ParallelView)
 
 
-def _state_space(env: Any) -> Space[Any] | None:
-    """Return the space of an env's `state()`, or None if it has none or that is a picture."""
-    try:
-        state = env.state()
-    except NotImplementedError:
-        return None
-    if isinstance(state, Mapping | tuple):
-        space: Space[Any] = env.state_space
-        return space
-    return None if state is None or np.ndim(state) >= IMAGE_AXES else spaces.Box(-np.inf, np.inf, np.shape(state))
+def _flat_state(env: Any) -> NDArray[np.float32]:
+    """Return the numbers in an env's `state()`, without its pictures. NaN and infinity count as 0."""
+    parts = [np.asarray(part, np.float32) for part in tree.flatten(env.state()) if part is not None]
+    state = np.concatenate([NO_STATE, *(part.ravel() for part in parts if part.ndim < IMAGE_AXES)])
+    state[~np.isfinite(state)] = 0
+    return state
+
+
+def _first_state(env: Any) -> NDArray[np.float32]:
+    """Return the state, which is empty if the env has none. Many envs keep some attribute of their own in its place."""
+    if callable(env.state) and callable(env.unwrapped.state):
+        with blaming("state() fails"), suppress(NotImplementedError):
+            return _flat_state(env)
+    return NO_STATE
 
 
 class ParallelView(gymnasium.Env[ByAgent, ByAgent]):
@@ -83,7 +95,10 @@ class ParallelView(gymnasium.Env[ByAgent, ByAgent]):
         self.action_space = AgentSpaces({agent: parallel_env.action_space(agent) for agent in agents})
         self.observation_space = AgentSpaces({agent: self._observation_space(agent) for agent in agents})
         self._masked = {agent for agent in agents if is_masked(self.observation_space[agent])}
-        self.state_space = _state_space(parallel_env)
+        if hasattr(self, MASK_METHOD) and not self._masked:
+            raise InputError(f'{MASK_METHOD} is not read here. Give each agent an "{MASK}" in its observation or info')
+        self._state = _first_state(parallel_env)
+        self.state_space = spaces.Box(-np.inf, np.inf, self._state.shape) if len(self._state) else None
         self._observations: ByAgent = {}
         self.final_observations: ByAgent = {}
 
@@ -101,6 +116,18 @@ class ParallelView(gymnasium.Env[ByAgent, ByAgent]):
             rest = beside_mask(space.spaces)
             return with_mask(spaces.Dict(rest) if isinstance(rest, dict) else rest, size)
         return with_mask(space, size) if size and self._has_info_masks else space
+
+    def state(self) -> NDArray[np.float32]:
+        """Return the env's state, [entries]. If it cannot give one once its agents are gone, the last one stands in."""
+        try:
+            state = _flat_state(self._env)
+            if state.shape != self._state.shape:
+                raise ValueError(f"it has {len(state)} entries, and had {len(self._state)} at first")
+            self._state = state
+        except Exception as error:
+            if self._env.agents:
+                raise WorkError(f"state() fails: {one_line(error)}") from error
+        return self._state
 
     def spaces_of(self, agent: Any) -> Env:
         """Return an env that has only an agent's spaces, to which a policy can be fitted."""
@@ -143,7 +170,12 @@ class ParallelView(gymnasium.Env[ByAgent, ByAgent]):
         acting = self._observations
         if not (isinstance(actions, Mapping) and acting.keys() <= actions.keys()):
             raise WorkError(f"the actions must be a dict with one for each of {list(acting)}, not {actions!r:.100}")
-        observations, rewards, terminated, truncated, infos = self._env.step({name: actions[name] for name in acting})
+        stepped = self._env.step({agent: actions[agent] for agent in acting})
+        if len(stepped) != 5 or not all(isinstance(part, dict | Mapping) for part in stepped):
+            raise WorkError("step must return (observations, rewards, terminations, truncations, infos), each a dict")
+        observations, rewards, terminated, truncated, infos = stepped
+        if any(rewards[agent] for agent in rewards.keys() - acting.keys()):
+            warnings.warn("a reward for an agent that has not acted in that step is ignored", stacklevel=1)
         self.final_observations = {
             agent: self._shown(agent, observations[agent], infos.get(agent, {})) if agent in observations else before
             for agent, before in acting.items()

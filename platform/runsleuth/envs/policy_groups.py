@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from statistics import fmean
+from textwrap import shorten
 from typing import Any, cast
 
 import gymnasium
@@ -45,7 +46,8 @@ def _groups_by_patterns(view: ParallelView, patterns: Patterns) -> Groups:
     groups: Groups = {name: [] for name in patterns}
     for name, globs in patterns.items():
         for glob in globs:
-            matches = [agent for agent in view.possible_agents if fnmatchcase(str(agent), glob)]
+            matches = [agent for agent in view.possible_agents if str(agent) == glob]
+            matches = matches or [agent for agent in view.possible_agents if fnmatchcase(str(agent), glob)]
             if not matches:
                 raise InputError(f'policies.{name}: "{glob}" matches none of the agents {view.possible_agents!s:.200}')
             groups[name] += [agent for agent in matches if agent not in groups[name]]
@@ -85,6 +87,12 @@ class PolicyGroups(Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
         self.view = cast(ParallelView, env.unwrapped)
         groups = _groups_by_patterns(self.view, patterns) if patterns else _groups_by_spaces(self.view)
         self.groups = dict(sorted(groups.items()))
+
+    def summary(self) -> str:
+        """Say which agents each policy has, and what its critic sees."""
+        agents = "; ".join(f"{name} for {shorten(', '.join(map(str, own)), 80)}" for name, own in self.groups.items())
+        state = " Critics also see the env's state()." if self.view.state_space is not None else ""
+        return f"Policies: {agents}.{state}"
 
     def policy_interfaces(self) -> dict[str, Interface]:
         """Return each policy's interface, in which the env's state is for the critic alone."""

@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -41,6 +42,8 @@ def _unknown_env(env_id: str, name: str, module: object) -> InputError:
     if name.startswith("TrainingDebugger"):
         version = "v1" if name.endswith("1") else "v0"
         return InputError(f'unknown env "{env_id}". Did you mean "{OUR_ENVS}:TrainingDebugger-{version}"?')
+    if re.fullmatch(r"\w+(\.\w+)+", env_id) and not env_id.endswith(".py"):
+        return InputError(f'unknown env "{env_id}". Did you mean "{":".join(env_id.rsplit(".", 1))}"?')
     classes = [key for key, value in vars(module).items() if inspect.isclass(value)] if module else []
     nearest = get_close_matches(name, [*classes, *gymnasium.registry], n=1)
     hint = f'Did you mean "{nearest[0]}"?' if nearest else "Give a Gymnasium id, my_module:MyEnv or ./my_env.py:MyEnv."
@@ -54,12 +57,16 @@ def find_spec(env_id: str) -> EnvSpec:
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
     creator = getattr(module, name, None)
-    if inspect.ismodule(creator):  # PettingZoo's envs are modules, as in `from mpe2 import simple_tag_v4`.
+    if not callable(creator):  # PettingZoo's envs are modules, as in `from mpe2 import simple_tag_v4`.
         creator = getattr(creator, "parallel_env", None) or getattr(creator, "env", None)
     if callable(creator):
         return EnvSpec(f"runsleuth/{name}", entry_point=creator)
     if name in gymnasium.registry:
         return gymnasium.registry[name]
+    pettingzoo: Any = sys.modules.get("pettingzoo") if source else None
+    for kind in ("parallel", "aec"):
+        if name in getattr(pettingzoo, f"{kind}_registry", ()):
+            return EnvSpec(name, entry_point=partial(pettingzoo.make, kind, name))
     raise _unknown_env(env_id, name, module)
 
 

@@ -18,8 +18,9 @@ from runsleuth.envs.layers import layers_of
 from runsleuth.envs.mask_order import mask_order_problem
 from runsleuth.envs.masks import MaskedVectorEnv, MaskError
 from runsleuth.envs.offer import offer_of
-from runsleuth.envs.parallel_view import AgentSpaces, is_multi_agent
+from runsleuth.envs.parallel_view import AgentSpaces
 from runsleuth.envs.parts import blaming
+from runsleuth.envs.policy_groups import PolicyGroups
 from runsleuth.envs.resolver import Env, is_vector_only
 from runsleuth.envs.rewards import UNATTRIBUTED
 from runsleuth.envs.spaces import MASK, choice_counts, describe, is_masked
@@ -185,7 +186,8 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         with blaming(f'env "{env_id}" cannot be trained on'):
             interface = describe_interface(env)
             SpaceAdapter(interface)
-        observation_space, has_agents = env.observation_space, is_multi_agent(env)
+        observation_space = env.observation_space
+        policies_summary = env.summary() if isinstance(env, PolicyGroups) else None
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)
@@ -211,7 +213,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         split=split,
         observation_space=observation_space,
         action_space=action_space,
-        is_multi_agent=has_agents,
+        policies_summary=policies_summary,
         ineffective_setting=mask_problem or wrapper_problem,
         info_keys=info_keys,
     )

@@ -96,9 +96,8 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
         record_start(run, experiment, iteration, facts.outputs, env=facts.provenance)
         watcher.started(experiment, facts, mirror.location)
-        gpu_notice = why_gpus_are_idle(asked, experiment.workers, resources)
-        if gpu_notice:
-            watcher.say(gpu_notice)
+        for notice in filter(None, (facts.policies_summary, why_gpus_are_idle(asked, experiment.workers, resources))):
+            watcher.say(notice)
         stop = StopRequest()
         with explaining_wait("Waiting for the workers to start", watcher.say):
             training = Training(experiment, facts, run, checkpoint, RunContext(resources, watcher.say, stop.is_set))

@@ -30,7 +30,7 @@ class EnvFacts:
     has_native_vector_env: bool = False  # whether it has a native vector env that `env.vectorization` allows
     native_metadata: Mapping[str, Any] = field(default_factory=dict)  # of that vector env
     is_vector_only: bool = False  # whether that is its only form
-    is_multi_agent: bool = False  # whether it is a PettingZoo env
+    policies_summary: str | None = None  # of a PettingZoo env, for the user
     returns_tensors: bool = False
     is_differentiable: bool = False  # whether it returns tensors and has `detach_state`
     slow_step: StepTime | None = None  # None for a fast env, or where there is nothing to choose
@@ -40,6 +40,11 @@ class EnvFacts:
     stock_reason: str | None = None  # why this experiment needs RLlib's stock runner instead of the array runner
     info_keys: tuple[str, ...] = ()  # that the env gave, if the experiment names any, for a later refusal to list
     outputs: tuple[str, ...] = ()  # the dotted keys of the files that the env wrote while it was tried
+
+    @property
+    def is_multi_agent(self) -> bool:
+        """Whether it is a PettingZoo env."""
+        return self.policies_summary is not None
 
 
 class Evaluator(Protocol):
