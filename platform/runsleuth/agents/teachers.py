@@ -45,7 +45,8 @@ def _naming_failures(teacher: TeacherConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise WorkError(f'the teacher "{teacher["agent"]}" failed: {one_line(error)}') from error
+        problem = error if isinstance(error, WorkError) else one_line(error)
+        raise WorkError(f'the teacher "{teacher["agent"]}" failed: {problem}') from error
 
 
 def _as_actions(given: Any, *shape: int) -> Array:

@@ -64,17 +64,19 @@ class Cloning(ArraySampling, BaseAlgorithm, Algorithm):
         """Build the learners, and unpack the logs. The runner's env has served once RLlib knows its spaces."""
         super().setup(config)
         self.env_runner.stop()
+        self._note = self._unpack_logs()
+
+    def _unpack_logs(self) -> str:
+        """Keep the training rows and some held-out ones, and return a line on what was read."""
         interface = self.config.interface
-        decoder = RowDecoder(interface | {"action": runner_options(config)["actions"] or interface["action"]})
+        decoder = RowDecoder(interface | {"action": runner_options(self.config)["actions"] or interface["action"]})
         self._rows, held_out = RecordFile(decoder.dtype), RecordFile(decoder.dtype)
         episodes, space = HeldOutEpisodes(self.config.held_out), self.config.logged_space
         rows, outside = 0, None
         for records, splits in read_steps(self.config.logs, decoder, episodes):
             if outside is None and isinstance(space, Box):
                 seen = records["obs"].reshape(len(records), -1)
-                is_outside = ((seen < np.float32(space.low.ravel())) | (seen > np.float32(space.high.ravel()))).any(
-                    axis=1
-                )
+                is_outside = (seen != seen.clip(space.low.ravel(), space.high.ravel()).astype(seen.dtype)).any(axis=1)
                 outside = rows + is_outside.argmax() if is_outside.any() else None
             rows += len(records)
             self._rows.append(records[splits == TRAIN])
@@ -91,7 +93,7 @@ class Cloning(ArraySampling, BaseAlgorithm, Algorithm):
             note += f" They have {cause}, so the results have no held_out_loss."
         if outside is not None:
             note += f" Row {outside} is the first outside the env's observation space. Are the logs in its units?"
-        self._note = note
+        return note
 
     def opening_note(self) -> str:
         """Say what was read of the logs."""
