@@ -59,7 +59,7 @@ class NumpyActor:
         rows = len(batch.observations)
         features = batch.observations.reshape(rows, -1).astype(np.float32, copy=False)
         if self._order is not None:
-            features = features.take(self._order, axis=1)
+            features = features[:, self._order]
         if self._mean is not None:
             features = ((features - self._mean) * self._scale).clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
         inputs = self._policy(features[:, : self._policy_width])
