@@ -16,7 +16,7 @@ from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
 from torch import Tensor, nn
 
 from runsleuth.adjoint import clip_rows
-from runsleuth.algorithms.replay.backprop import Affine, Backprop
+from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.algorithms.shac import loss
 from runsleuth.algorithms.shac.module import SHACModule
 from runsleuth.envs.actions import BoxActionAdapter
@@ -225,13 +225,15 @@ class SHACLearner(TensorEnvLearner, ArrayOnlyLearner):
 
 def _frozen(network: Dense) -> Callable[[Tensor], Tensor]:
     """Return the network as a function of [rows, features] alone. That makes each step's graph smaller."""
-    *hidden, last = (Affine.of(layer.weight, layer.bias) for layer in network.linears)
+    *hidden, last = (
+        functools.partial(torch.addmm, layer.bias.detach(), mat2=layer.weight.detach().T) for layer in network.linears
+    )
     activation = torch.tanh_ if network.activation == "tanh" else torch.relu_
 
     def outputs(features: Tensor) -> Tensor:
         for layer in hidden:
-            features = activation(layer.apply(features))
-        return last.apply(features)
+            features = activation(layer(features))
+        return last(features)
 
     return outputs
 

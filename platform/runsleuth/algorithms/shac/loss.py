@@ -50,7 +50,8 @@ def centered_rewards(steps: Steps, gamma: float, means: Tensor) -> Tensor:
     """
     mean_reward, termination_rate = means
     shares = (1 - gamma * (1 - steps.terminated.double())) / (1 - gamma * (1 - termination_rate))
-    return (steps.rewards.double() - mean_reward * shares.nan_to_num(1, 1)).float()  # 0 / 0 needs a gamma of 1.
+    subtracted: Tensor = mean_reward * shares.nan_to_num(1, 1)  # 0 / 0 needs a gamma of 1.
+    return (steps.rewards.double() - subtracted).float()
 
 
 @torch.no_grad()
