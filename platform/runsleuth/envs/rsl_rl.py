@@ -51,7 +51,7 @@ class RslRlAdapter:
         critic_only = list(self._groups.keys() - {POLICY_GROUP})
         self.metadata = {AUTORESET_MODE: AutoresetMode.SAME_STEP, UNIT_ACTIONS: True, CRITIC_ONLY: critic_only}
         boxes = {name: Box(-np.inf, np.inf, tuple(group.shape[1:])) for name, group in self._groups.items()}
-        self.single_observation_space = Dict(boxes) if CRITIC_GROUP in boxes else boxes[POLICY_GROUP]
+        self.single_observation_space = Dict(list(boxes.items())) if CRITIC_GROUP in boxes else boxes[POLICY_GROUP]
         self.single_action_space = Box(-np.inf, np.inf, (env.num_actions,))
 
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[Any, dict[str, Any]]:

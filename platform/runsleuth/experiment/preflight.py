@@ -1,6 +1,7 @@
 """Checks an experiment against its env or its logs, and tries the user's own parts, before Ray starts."""
 
 from dataclasses import replace
+from typing import Any
 
 from runsleuth.algorithms import networks
 from runsleuth.algorithms.registry import algorithm_of
@@ -30,7 +31,7 @@ def _with_critic_only(experiment: Experiment, facts: EnvFacts) -> EnvFacts:
     critic = ObservationSplit.of(facts.interface["observation"], keys).critic
     if critic and images_in(critic) and algorithm.critic_only != "images":
         raise InputError(f"model.critic_only has an image, and {experiment.algorithm} trains no CNN for it. Use ppo.")
-    interface = facts.interface | {CRITIC_ONLY: keys}
+    interface: dict[str, Any] = facts.interface | {CRITIC_ONLY: keys}
     if POLICIES in interface:
         each = {name: replace(facts, interface=own) for name, own in interface[POLICIES].items()}
         interface[POLICIES] = {name: _with_critic_only(experiment, own).interface for name, own in each.items()}
