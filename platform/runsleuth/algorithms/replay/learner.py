@@ -12,7 +12,7 @@ from ray.rllib.core.learner.training_data import TrainingData
 from torch import Tensor
 
 from runsleuth.adjoint import clip_unpadded_rows
-from runsleuth.algorithms.replay.module import ReplayModule, TargetUpdater
+from runsleuth.algorithms.replay.module import ReplayModule
 from runsleuth.learners.base import ArrayOnlyLearner, Batch
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.models.architecture import has_user_network
@@ -40,8 +40,8 @@ class ReplayLearner(ArrayOnlyLearner):
     def build(self) -> None:
         """Build the learner, with no metrics yet."""
         super().build()
-        self._pending: list[tuple[int, Metrics]] = []  # the means over so many updates
-        self._prepared: tuple[Update, TargetUpdater] | None = None
+        self._pending: list[Metrics] = []  # for each update, the means over those that came with it
+        self._prepared: tuple[Update, Callable[[], None]] | None = None
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Restore a state. That replaces the optimizers' tensors, so the update must be prepared again."""
@@ -87,8 +87,8 @@ class ReplayLearner(ArrayOnlyLearner):
             update = self.new_update()
             if self.cuda_graphs and not has_user_network(network.model_config):  # A user's may branch on data.
                 update = self.cuda_graphs.replaying(update)
-            self._prepared = (update, network.target_updater())
-        update, target = self._prepared
+            self._prepared = (update, network.target_updater(self.config.tau))
+        update, update_target = self._prepared
         batches = zip(*(column.split(self.config.batch_size) for column in table.values()), strict=True)
         records = []
         # Small operations cost less in inference mode. An encoder needs autograd, and a CUDA graph gains nothing.
@@ -96,9 +96,9 @@ class ReplayLearner(ArrayOnlyLearner):
             for count, columns in enumerate(batches, start=updates_before + 1):
                 records.append(update(dict(zip(table, columns, strict=True))))
                 if count % self.config.target_network_update_freq == 0:
-                    target.update(self.config.tau)
+                    update_target()
         recorded = {name: torch.cat([record[name] for record in records], dim=-1) for name in records[0]}
-        self._pending.append((len(records), self.means_of(recorded)))
+        self._pending += [self.means_of(recorded)] * len(records)
         return {}
 
     def end_iteration(self, timesteps: dict[str, Any]) -> dict[str, Any]:
@@ -106,8 +106,5 @@ class ReplayLearner(ArrayOnlyLearner):
         pending, self._pending = self._pending, []
         if not pending:
             self.before_gradient_based_update(timesteps=timesteps)
-        updates = sum(count for count, _ in pending)
-        totals: Metrics = {}
-        for count, means in pending:
-            totals = {name: totals.get(name, 0) + mean * (count / updates) for name, mean in means.items()}
-        return self.end_arrays(totals, timesteps)
+        means = {name: torch.stack([each[name] for each in pending]).mean() for name in next(iter(pending), ())}
+        return self.end_arrays(means, timesteps)

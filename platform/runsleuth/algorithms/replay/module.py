@@ -4,7 +4,7 @@ Their policy has the names and the layout of `ActorCritic`'s, so evaluation and 
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
@@ -69,25 +69,15 @@ class ReplayModule(ActorCritic):
         gradients = torch.autograd.grad(features, weights, adjoint, materialize_grads=True)
         copy_each([cast(Tensor, weight.grad) for weight in weights], list(gradients))
 
-    def target_updater(self) -> "TargetUpdater":
-        """Return the object that updates the target from the online networks."""
-        return TargetUpdater(self.target, nn.ModuleDict({name: getattr(self, name) for name in self.target}))
+    def target_updater(self, tau: float) -> Callable[[], None]:
+        """Return a function that moves each of the target's weights a fraction `tau` of the way to the online one."""
+        online = nn.ModuleDict({name: getattr(self, name) for name in self.target})
+        targets, sources = ([weight.detach() for weight in side.parameters()] for side in (self.target, online))
+        buffers = list(zip(self.target.buffers(), online.buffers(), strict=True))
 
+        def update() -> None:
+            lerp_each(targets, sources, tau)
+            for target, source in buffers:  # These, such as batch statistics, lag already.
+                target.copy_(source)
 
-class TargetUpdater:
-    """Updates target networks towards their online networks, by Polyak averaging."""
-
-    def __init__(self, target: nn.Module, online: nn.Module) -> None:
-        self._target_weights: list[Tensor] = list(target.parameters())
-        self._online_weights: list[Tensor] = list(online.parameters())
-        self._buffers = list(zip(target.buffers(), online.buffers(), strict=True))
-
-    @torch.no_grad()
-    def update(self, tau: float) -> None:
-        """Move each weight a fraction `tau` of the way.
-
-        Buffers, such as batch statistics, lag already and are copied.
-        """
-        lerp_each(self._target_weights, self._online_weights, tau)
-        for target, online in self._buffers:
-            target.copy_(online)
+        return update

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from runsleuth.algorithms.replay.backprop import Affine, Backprop
+from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.models.dense import Dense
 
 TWINS = 2
@@ -25,5 +25,5 @@ class TwinCritics(nn.Module):
 
     def backprop(self, rows: int) -> Backprop:
         """Return a `Backprop` for both networks. Its one head gives [2, rows, 1]."""
-        layers = [Affine.of(weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
+        layers = list(zip(self.weights, self.biases, strict=True))
         return Backprop(layers[:-1], layers[-1:], self.activation, rows)
