@@ -93,6 +93,19 @@ class Rivals(Base):
         return self.deal(), rewards, ended, dict.fromkeys(actions, False), {agent: {} for agent in actions}
 
 
+class Duel(Rivals):
+    """The contrarian pays each copier 100 for a right answer, and has won if both end on a wrong one."""
+
+    def step(self, actions):
+        seen, right, terminated, truncated, _ = super().step(actions)
+        rewards = {agent: 100 * right[agent] for agent in self.possible_agents[:2]}
+        rewards["contrarian_0"] = -sum(rewards.values())
+        infos = {
+            agent: {"is_success": reward > 0 if "copier" in agent else not reward} for agent, reward in rewards.items()
+        }
+        return seen, rewards, terminated, truncated, infos
+
+
 class Crew(Base):
     """Each `picker` is paid 1 for its one legal action of 5, and the `driver` for keeping within [2, 3]. 3 steps."""
 

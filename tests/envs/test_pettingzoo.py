@@ -11,7 +11,7 @@ from pettingzoo.test import parallel_api_test
 import parallel_envs
 import runsleuth
 from commands import Listener, config_of, latest_checkpoint, rows_in, running, sweep, train, write_experiment
-from runsleuth.agents.evaluation import mean_scores
+from runsleuth.agents.standings import standings
 from runsleuth.algorithms.run_state import result_row, weights_of
 from runsleuth.analysis.report.page import write_report
 from runsleuth.envs.copies import EnvFactory
@@ -37,6 +37,7 @@ QUICK_LEARNING = {"lr": 0.02, "gamma": 0, "num_epochs": 4}
     [
         parallel_envs.Shifts(),
         parallel_envs.Rivals(),
+        parallel_envs.Duel(),
         parallel_envs.Quirky("attribute"),
         *map(parallel_envs.Crew, ("observation", "info", "later infos")),
         parallel_envs.Crew(driver_actions="tuple"),
@@ -147,14 +148,27 @@ def test_runs_that_group_the_agents_differently_are_compared_each_with_its_own_g
     train(path, tmp_path / "run")
     names = [str(rivals), str(tmp_path / "run"), "random"]
     shared = SharedEvaluation(names, None, 50, 0, (), default_env=RIVALS, reserved_names=["random"])
-    returns = [mean_scores(shared.play(name).episodes)["episode_return"] for name in names]
-    assert returns == pytest.approx([4, 4, 2], abs=0.4)
+    rows = standings({name: shared.play(name) for name in names})
+    assert [row["episode_return"] for row in rows] == pytest.approx([4, 4, 2], abs=0.4)
+    assert rows[-1]["against_best"]["policies/copiers/episode_return"]["mean"] == pytest.approx(-2, abs=0.5)
 
 
 @pytest.mark.slow
 def test_the_report_charts_each_policys_return(rivals, tmp_path):
     write_report([str(rivals)], str(tmp_path / "report.html"), None)
     assert "eval/policies/contrarian/episode_return" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("policies", [TEAMS, None])
+def test_a_zero_sum_game_that_is_learned_raises_no_alarm_and_shows_who_wins(tmp_path, policies):
+    keys = {"policies": policies, "training": QUICK_LEARNING | {"lr": 0.005}, "stop": {"iterations": 12}}
+    train(write_experiment(tmp_path, f"{parallel_envs.__file__}:Duel", **keys), tmp_path / "run")
+    last = rows_in(tmp_path / "run")[-1]
+    assert last["episode_return"] == pytest.approx(0, abs=1e-9)
+    assert runsleuth.diagnose(tmp_path / "run") == {"findings": []}
+    if policies:
+        successes = [last[f"eval/{owner}success_rate"] for owner in ("", "policies/copiers/", "policies/contrarian/")]
+        assert successes == pytest.approx([2 / 3, 1, 0])
 
 
 def test_a_resume_keeps_each_policys_optimizer_and_refuses_other_policies(rivals):

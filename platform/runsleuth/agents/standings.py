@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from runsleuth.agents.evaluation import AgentEpisodes, mean_scores
+from runsleuth.runs.scores import POLICY_RETURNS
 
 RANKED_BY = "episode_return"
 LARGEST_DIFFERENCE = {RANKED_BY: math.inf, "success_rate": 1}  # of each score that is compared
@@ -43,7 +44,7 @@ def paired_difference(played: AgentEpisodes, rival: AgentEpisodes, score: str) -
         differences.append(float(value) - float(rival_value))
     groups = played.groups or range(len(differences))
     difference = mean_with_interval(differences, groups[: len(differences)])
-    most = LARGEST_DIFFERENCE[score]
+    most = LARGEST_DIFFERENCE[score.rpartition("/")[2]]
     return {name: float(np.clip(estimate, -most, most)) for name, estimate in difference.items()}
 
 
@@ -55,9 +56,10 @@ def standings(played: Mapping[str, AgentEpisodes]) -> list[dict[str, Any]]:
     means = {name: mean_scores(results.episodes) for name, results in played.items()}
     returns = {name: scores[RANKED_BY] for name, scores in means.items()}
     ranked = sorted(played, key=lambda name: -returns[name] if math.isfinite(returns[name]) else math.inf)
+    compared = [*LARGEST_DIFFERENCE, *(score for score in means[ranked[0]] if score.startswith(POLICY_RETURNS))]
     rows = []
     for name in ranked:
-        differences = {score: paired_difference(played[name], played[ranked[0]], score) for score in LARGEST_DIFFERENCE}
+        differences = {score: paired_difference(played[name], played[ranked[0]], score) for score in compared}
         against_best = {score: difference for score, difference in differences.items() if difference}
         rows.append({"agent": name, **means[name], "against_best": against_best})
     return rows

@@ -19,7 +19,7 @@ class RewardComponentCallback(TallyCallback):
     - `reward_components` has each component's mean for one episode. What the env left unexplained is `unattributed`.
     - `success_rate` is the share of successes, among the episodes that said whether they succeeded.
     - `metrics` has the mean of each entry of `info["metrics"]`, among the episodes whose last step had it.
-    - `policies` has each policy's `<name>/episode_return`, on a PettingZoo env.
+    - `policies` has each policy's `<name>/episode_return` and `<name>/success_rate`, on a PettingZoo env.
     - `best_worker` has the `index` of the runner that earned most for each step, and its `reward_per_step`.
     """
 

@@ -71,8 +71,8 @@ def _print_differences(rows: Sequence[Mapping[str, Any]]) -> None:
     others = [row for row in others if "episode_return" in row["against_best"]]  # only finite returns compare
     if not others:
         return
-    scores = [score for score in COMPARED_HEADINGS if all(score in row["against_best"] for row in others)]
-    heading = [f"{COMPARED_HEADINGS[score]} (95% interval)" for score in scores]
+    scores = [score for score in others[0]["against_best"] if all(score in row["against_best"] for row in others)]
+    heading = [f"{COMPARED_HEADINGS.get(score, score)} (95% interval)" for score in scores]
     table = [[row["agent"], *(_with_interval(row["against_best"][score]) for score in scores)] for row in others]
     console().print(f"\nAgainst {best['agent']}, on the same episodes:", style="bold")
     print_wide_table(["", *heading], table)

@@ -22,8 +22,7 @@ def _components(row: dict[str, Any], prefix: str, digits: int) -> str:
     return "  ".join(f"{name} {value:+.{digits}f}" for name, value in values.items() if round(value, digits))
 
 
-def _metrics(row: dict[str, Any]) -> str:
-    prefix = "metrics/"
+def _metrics(row: dict[str, Any], prefix: str) -> str:
     return "  ".join(f"{name.removeprefix(prefix)} {row[name]:.4g}" for name in row if name.startswith(prefix))
 
 
@@ -106,7 +105,9 @@ class TrainingReport:
             f"a step, best worker ({row.get('best_worker/index')})": _components(
                 row, "best_worker/reward_per_step/", 3
             ),
-            "metrics": _metrics(row),
+            "policies": _metrics(row, "policies/"),
+            "policies in evaluation": _metrics(row, "eval/policies/"),
+            "metrics": _metrics(row, "metrics/"),
             "of late": _components(row, "tracking/", 2).replace("+", ""),
         }
         for label, values in details.items():

@@ -18,7 +18,7 @@ from runsleuth.envs.parallel_view import ByAgent, ParallelView, is_multi_agent
 from runsleuth.envs.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.envs.rewards import RewardKeys, Weighing, components_in, weigh, weighted
 from runsleuth.envs.spaces import OBSERVATIONS, is_masked
-from runsleuth.envs.steps import plain_number, policy_return_column, read_info
+from runsleuth.envs.steps import OWN_COLUMN, plain_number, read_info
 from runsleuth.errors import InputError
 
 Patterns = Mapping[str, Sequence[str]]  # an experiment's `policies`
@@ -75,8 +75,8 @@ def _as_space(parts: Any) -> Any:
 class PolicyGroups(Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
     """Goes around a `ParallelView`, and gives its steps the one reward and the one info of a single env.
 
-    The rewards add up to the mean return of the agents that took part, and likewise each component. The metrics are
-    means over the agents' last steps, and the episode is a success if each agent that says so had one.
+    The rewards add up to the mean return of the agents that took part, and likewise each component. The metrics and
+    the success are means over the agents' last steps.
 
     Attributes:
         rewards: those of the agents that acted in the latest step, weighted.
@@ -153,16 +153,23 @@ class PolicyGroups(Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
         return observations, reward, terminated, truncated, info | (self._outcome() if terminated or truncated else {})
 
     def _outcome(self) -> dict[str, Any]:
-        """Return the success and the metrics of the episode. Among the metrics is each policy's mean return."""
+        """Return the episode's metrics, with the share of agents that succeeded, and each policy's own scores."""
         values = defaultdict(list)
-        for last in self._last_infos.values():
-            for name, value in last.get(METRICS_KEY, {}).items():
-                values[name].append(value)
-        for name, agents in self.groups.items():
-            values[policy_return_column(name)] = [self._returns[agent] for agent in agents if agent in self._returns]
-        successes = [last[SUCCESS_KEY] for last in self._last_infos.values() if SUCCESS_KEY in last]
-        metrics = {name: fmean(each) for name, each in values.items() if each}
-        return {METRICS_KEY: metrics} | ({SUCCESS_KEY: all(successes)} if successes else {})
+        for policy, agents in self.groups.items():
+            for agent in filter(self._returns.__contains__, agents):
+                last = self._last_infos[agent]
+                values[OWN_COLUMN + policy_column(policy, "episode_return")].append(self._returns[agent])
+                if SUCCESS_KEY in last:
+                    for column in ("success_rate", policy_column(policy, "success_rate")):
+                        values[OWN_COLUMN + column].append(last[SUCCESS_KEY])
+                for name, value in last.get(METRICS_KEY, {}).items():
+                    values[name].append(value)
+        return {METRICS_KEY: {name: fmean(each) for name, each in values.items()}}
+
+
+def policy_column(policy: str, score: str) -> str:
+    """Return the column of a score's mean over one policy's agents."""
+    return f"{POLICIES}/{policy}/{score}"
 
 
 def _finite(value: float) -> float:

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import gymnasium
@@ -18,6 +17,7 @@ from runsleuth.envs.spaces import MASK, choice_counts, describe, flat_mask, has_
 from runsleuth.errors import WorkError
 
 PLAIN_NUMBERS = (float, int, np.floating, np.integer)
+OWN_COLUMN = "runsleuth:"  # before a metric that stands for a column outside `metrics/`, such as a policy's return
 MAPPINGS = (dict, Mapping)  # `isinstance` is much faster with dict than with an abstract class.
 
 
@@ -40,14 +40,9 @@ def plain_number(value: Any, kind: str, name: object = None) -> float:
     raise WorkError(f"the env's {subject} must be one number, not {value!r:.100}")
 
 
-def policy_return_column(policy: str) -> str:
-    """Return the column of a policy's mean return, which is also its name among a PettingZoo episode's metrics."""
-    return f"policies/{policy}/episode_return"
-
-
 def metric_column(name: str) -> str:
     """Return the column of an entry of `info["metrics"]`."""
-    return name if fnmatchcase(str(name), policy_return_column("*")) else f"{METRICS_KEY}/{name}"
+    return name.removeprefix(OWN_COLUMN) if str(name).startswith(OWN_COLUMN) else f"{METRICS_KEY}/{name}"
 
 
 def read_metrics(metrics: object) -> dict[str, float]:

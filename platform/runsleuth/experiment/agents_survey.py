@@ -4,10 +4,9 @@ from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.envs.copies import AgentRows
 from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.parts import blaming
-from runsleuth.envs.policy_groups import PolicyGroups
+from runsleuth.envs.policy_groups import PolicyGroups, policy_column
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.rewards import RewardKeys
-from runsleuth.envs.steps import policy_return_column
 from runsleuth.errors import InputError, suggest
 from runsleuth.models.architecture import has_user_network
 from runsleuth.runs.scores import EVALUATION, POLICY_RETURNS
@@ -29,7 +28,7 @@ def _refuse_settings(experiment: Experiment, policies: list[str]) -> None:
 
 
 def _check_metrics(experiment: Experiment, policies: list[str]) -> None:
-    columns = list(map(policy_return_column, policies))
+    columns = [policy_column(name, score) for name in policies for score in ("episode_return", "success_rate")]
     for key, metric in experiment.named_metrics():
         column = metric.removeprefix(EVALUATION)
         if column.startswith(POLICY_RETURNS) and column not in columns:

@@ -269,7 +269,7 @@ def collapse(run: History) -> Iterator[Observation]:
 def _largest_value(run: History) -> float:
     """Return a generous bound on the size of a discounted return, from what the episodes were paid."""
     returns = run.training.returns
-    if not len(returns):
+    if not len(returns) or run.agents_may_compete:  # Large rewards may cancel in the agents' mean.
         return math.inf
     horizon = 1 / max(1 - run.config.get("training.gamma", 1), 1 / LONGEST_HORIZON)
     paid = np.abs(run.training.column("episode_return"))
@@ -366,14 +366,15 @@ class Check(NamedTuple):
 
     observe: Callable[[History], Iterator[Observation]]
     explained_by: tuple[str, ...] = ()  # earlier kinds, beside which this one would only name a symptom
+    judges_scores: bool = True  # Against opponents that learn too, a level or falling score is no fault.
 
 
 CHECKS = {
-    "diverged": Check(diverged),
+    "diverged": Check(diverged, judges_scores=False),
     "gamed_reward": Check(gamed_reward),
     "dominant_component": Check(dominant_component),
     "collapse": Check(collapse, ("gamed_reward",)),
-    "stuck_phase": Check(stuck_phase),
+    "stuck_phase": Check(stuck_phase, judges_scores=False),
     "no_learning": Check(no_learning, ("diverged", "gamed_reward", "dominant_component", "collapse")),
     "evaluation_gap": Check(evaluation_gap, ("gamed_reward", "dominant_component")),
 }

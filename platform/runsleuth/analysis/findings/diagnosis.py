@@ -27,7 +27,8 @@ def findings_of(trial: Trial) -> list[Finding]:
     history = History(trial)
     findings: dict[str, Finding] = {}
     for kind, check in CHECKS.items():
-        seen = None if findings.keys() & check.explained_by else next(check.observe(history), None)
+        is_skipped = findings.keys() & check.explained_by or (check.judges_scores and history.agents_may_compete)
+        seen = None if is_skipped else next(check.observe(history), None)
         blamed = {finding["component"] for finding in findings.values()} - {None}
         if seen and seen.component not in blamed:  # Two findings on one component would advise two weights.
             findings[kind] = Finding(

@@ -1,5 +1,6 @@
 """Sorts a run's results into the curves that can be compared with each other."""
 
+import fnmatch
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from runsleuth.analysis.findings.curves import Curve
 from runsleuth.analysis.trial import Trial
-from runsleuth.runs.scores import COMPONENTS, EVALUATION, Floats
+from runsleuth.runs.scores import COMPONENTS, EVALUATION, POLICY_RETURNS, Floats
 
 LIMITS = {"stop.env_steps": "env_steps", "stop.iterations": "iteration", "stop.seconds": "seconds"}
 TASK_KEYS = ("env.config", "env.wrappers", "env.reward_", "evaluation.env")
@@ -109,6 +110,18 @@ class History:
     def _count(self, key: str) -> int:
         count = self.config.get(key)
         return max(count, 1) if isinstance(count, int) else 1
+
+    @cached_property
+    def policy_returns(self) -> list[str]:
+        """Return the column of each policy's return. A run on a single agent's env has none."""
+        return fnmatch.filter(self.training.rows.column_names, f"{POLICY_RETURNS}*/episode_return")
+
+    @property
+    def agents_may_compete(self) -> bool:
+        """Say whether the run has several policies, or one whose agents' returns always add up to the same."""
+        returns = self.training.returns.values
+        is_constant_sum = bool(self.policy_returns) and np.allclose(returns, returns[:1])
+        return len(self.policy_returns) > 1 or is_constant_sum
 
     @property
     def phase_keys(self) -> list[dict[str, Any]]:

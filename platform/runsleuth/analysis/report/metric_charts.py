@@ -107,8 +107,8 @@ METRIC_EXPLANATIONS = {
     "explore.",
     "metrics/": 'The mean of this entry of info["metrics"] over training episodes, which explore and follow the '
     "curriculum.",
-    "eval/policies/": "The mean return of this policy's agents in an evaluation, among the run's other policies.",
-    "policies/": "The mean return of this policy's agents over training episodes.",
+    "eval/policies/": "The mean over this policy's agents in an evaluation, among the run's other policies.",
+    "policies/": "The mean over this policy's agents in training episodes.",
 }
 
 
