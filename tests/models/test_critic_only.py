@@ -203,8 +203,8 @@ def test_init_from_refuses_a_policy_that_saw_other_keys(trained, tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "keys", "critic_only", "message"),
     [
-        ("ppo", ["cue"], ["bonus"], "needs a Dict observation, and this one is a box"),
-        ("ppo", ["bonus", "cue"], ["Bonus"], r"names \"Bonus\", and the observation has only \['bonus', 'cue'\]"),
+        ("ppo", ["cue"], ["bonus"], "needs a Dict observation, and after any env.wrappers it is a box"),
+        ("ppo", ["bonus", "cue"], "Bonus", r"names \"Bonus\", and the observation has only \['bonus', 'cue'\]"),
         ("ppo", ["bonus", "cue"], ["cue", "bonus"], "names every key"),
         ("dqn", ["bonus", "cue"], ["bonus"], "needs a critic beside the policy, and dqn has none"),
         ("reinforce", ["bonus", "cue"], ["bonus"], "needs a critic beside the policy, and reinforce has none"),

@@ -34,7 +34,8 @@ class ObservationSplit:
         if not critic_only:
             return ObservationSplit(observation, [slice(0, flat_width(observation))], None, [])
         if "keys" not in observation:
-            raise InputError(f"model.critic_only needs a Dict observation, and this one is a {observation['kind']}")
+            kind = observation["kind"]
+            raise InputError(f"model.critic_only needs a Dict observation, and after any env.wrappers it is a {kind}")
         keys = observation["keys"]
         for key in critic_only:
             if key not in keys:

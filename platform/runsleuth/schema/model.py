@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from runsleuth.models.architecture import NATURE_CNN
 from runsleuth.schema.fields import (
@@ -31,7 +31,7 @@ class Model(Section):
     memory: Literal["lstm", "gru"] | None = None
     memory_size: Count = 128
     module: Part | None = None
-    critic_only: list[str] = []
+    critic_only: Annotated[list[str], BeforeValidator(lambda keys: [keys] if isinstance(keys, str) else keys)] = []
 
     @property
     def implied(self) -> dict[str, Any]:
