@@ -89,6 +89,19 @@ def test_a_loss_in_another_unit_is_a_finding_while_none_is_in_the_usual_unit():
     assert "divides by the number of validation rows" in diagnosis.summary
 
 
+@broken("wrong_metric", blames="accuracy = right /", says="over only the last training batch")
+def test_one_batchs_count_is_divided_by_the_size_of_the_data_set():
+    model, data = mlp(), blobs(distance=0.5)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(5):
+        for inputs, labels in batches(data, 16):
+            logits = model(inputs)
+            descend(optimizer, functional.cross_entropy(logits, labels))
+        right = (logits.argmax(1) == labels).sum()
+        accuracy = right / 512
+        print(f"accuracy {accuracy:.3f}")
+
+
 @broken("wrong_metric", blames="(model(inputs).argmax(1, keepdim", says="== is given [64, 1] and [64]")
 def test_predictions_are_compared_with_every_label():
     model = mlp()

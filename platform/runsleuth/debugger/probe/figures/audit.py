@@ -21,7 +21,9 @@ MAX_PASSES = 30_000  # Figures that are printed after these are not read.
 MAX_LABELS = 16
 MAX_SCORES = 1_000_000  # The accuracy of a larger prediction is not computed.
 TESTED = 5  # the latest figures of each label
-ENOUGH = 3  # figures, which do not all fit a formula by chance
+# To fit a formula by more than chance, figures near the truth must be ENOUGH, each FINE units of its last digit. Those
+# far from it must have RARE combinations of digits between them.
+ENOUGH, FINE, RARE = 3, 200, 1000
 FAR = 0.2  # Two definitions of accuracy seldom differ by this much.
 NEAR = 0.03
 MOSTLY_RIGHT = 0.25  # an error rate
@@ -179,15 +181,16 @@ def _misreport(tested: list[Scores], line: Line, passes: Passes) -> list[Misrepo
     if math.isnan(truth):
         return []
     gap = last.gap() if figure.metric == "accuracy" else 0
-    is_far = gap > FAR if figure.metric == "accuracy" else not truth / 2 < figure.value < 2 * truth
-    digits = figure.value / figure.precision
+    is_far = not any(truth / 1.5 < value < 1.5 * truth for value in (figure.value, figure.value / 100))
+    units = min(figure.value / figure.precision, 1e9)
+    is_no_chance = units ** len(tested) > RARE if is_far else len(tested) >= ENOUGH and units > FINE
     mistakes = [scores.mistakes() for scores in tested]
     shared = [words for words in mistakes[-1] if all(words in each for each in mistakes)]
     shown = f"{truth:.1%}" if figure.metric == "accuracy" else f"{truth:.4g}"
     message = f'the script prints {figure.value:.4g} as its "{figure.label}", where its batches give {shown}'
-    if shared and ((len(tested) >= ENOUGH and digits > 200) or (is_far and digits > 20)):
+    if shared and is_no_chance:
         is_scale = mistakes[-1][shared[0]]
         return [{"message": f"{message}: {shared[0]}", "line": line, "kind": "scale" if is_scale else "formula"}]
     if gap > NEAR and (passes["rows"] == passes["labels"]).all():
-        return [{"message": message, "line": line, "kind": "far" if is_far else "near"}]
+        return [{"message": message, "line": line, "kind": "far" if gap > FAR else "near"}]
     return []

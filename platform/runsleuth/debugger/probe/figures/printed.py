@@ -45,7 +45,7 @@ def figures_in(line: str) -> Iterator[Figure]:
         metrics = [METRICS[word] for word in words if word in METRICS]
         is_plain &= len(words) == len(training + validation + metrics)
         digits, _, exponent = number.partition("e")
-        precision = 10.0 ** min(int(exponent or 0) - len(digits.partition(".")[2]), 99)
+        precision = 10.0 ** min(max(int(exponent or 0) - len(digits.partition(".")[2]), -99), 99)
         if training or validation or metrics:
             metric = metrics[0] if is_plain and len(metrics) == 1 and not (training and validation) else None
             is_mean = bool(re.search("mean|avg|average", text))
