@@ -10,7 +10,7 @@ from pettingzoo.test import parallel_api_test
 
 import parallel_envs
 import runsleuth
-from commands import Listener, config_of, latest_checkpoint, rows_in, running, sweep, train, write_experiment
+from commands import Listener, config_of, latest_checkpoint, rows_in, running, train, write_experiment
 from runsleuth.agents.standings import standings
 from runsleuth.algorithms.run_state import result_row, weights_of
 from runsleuth.analysis.report.page import write_report
@@ -20,6 +20,7 @@ from runsleuth.launch import run as single_run
 from runsleuth.launch.export import export, export_onnx
 from runsleuth.launch.playback import play_named
 from runsleuth.launch.shared_evaluation import SharedEvaluation
+from runsleuth.launch.sweep import study
 from runsleuth.runs.folder import RunFolder
 
 SHIFTS, RIVALS, CREW, IN_TURNS = (
@@ -328,8 +329,10 @@ def test_a_sweep_ranks_settings_by_one_policys_return(tmp_path, cluster):
     path = write_experiment(
         tmp_path, RIVALS, policies=TEAMS, training=QUICK_LEARNING, sweep=search, stop={"iterations": 5}
     )
-    result, fates = sweep(path, tmp_path / "sweep")
-    assert set(fates.values()) == {"finished"}
+    listener = Listener()
+    result = study.sweep(str(path), listener, out=str(tmp_path / "sweep"))
+    assert any(line.startswith("Policies: contrarian for contrarian_0; ") for line in listener.said)
+    assert set(listener.fates.values()) == {"finished"}
     assert result["leaderboard"][0]["values"] == {"training.lr": 0.02}
 
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from statistics import fmean
-from textwrap import shorten
 from typing import Any, cast
 
 import gymnasium
@@ -87,12 +86,6 @@ class PolicyGroups(Weighing, gymnasium.Wrapper[Any, Any, Any, Any]):
         self.view = cast(ParallelView, env.unwrapped)
         groups = _groups_by_patterns(self.view, patterns) if patterns else _groups_by_spaces(self.view)
         self.groups = dict(sorted(groups.items()))
-
-    def summary(self) -> str:
-        """Say which agents each policy has, and what its critic sees."""
-        agents = "; ".join(f"{name} for {shorten(', '.join(map(str, own)), 80)}" for name, own in self.groups.items())
-        state = " Critics also see the env's state()." if self.view.state_space is not None else ""
-        return f"Policies: {agents}.{state}"
 
     def policy_interfaces(self) -> dict[str, Interface]:
         """Return each policy's interface, in which the env's state is for the critic alone."""

@@ -56,7 +56,8 @@ def find_spec(env_id: str) -> EnvSpec:
     """Return Gymnasium's spec for an id, after importing the module or file that the id names."""
     source, _, name = env_id.rpartition(":")
     module = import_source(source) if source else None
-    creator = getattr(module, name, None)
+    with blaming(f'cannot load env "{env_id}"'):  # A package may import its envs only when asked.
+        creator = getattr(module, name, None)
     if not callable(creator):  # PettingZoo's envs are modules, as in `from mpe2 import simple_tag_v4`.
         creator = getattr(creator, "parallel_env", None) or getattr(creator, "env", None)
     if callable(creator):

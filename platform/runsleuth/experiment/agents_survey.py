@@ -1,5 +1,7 @@
 """Refuses what cannot be trained on a PettingZoo env, and gives such an env its policies."""
 
+from textwrap import shorten
+
 from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.envs.copies import AgentRows
 from runsleuth.envs.parallel_view import is_multi_agent
@@ -34,6 +36,20 @@ def _check_metrics(experiment: Experiment, policies: list[str]) -> None:
         if column.startswith(POLICY_RETURNS) and column not in columns:
             hint = suggest(column, columns) if columns else "Only a PettingZoo env has policies."
             raise InputError(f"{key}: there is no column {metric}. {hint}")
+
+
+def summary_of_policies(experiment: Experiment, env: Env) -> str | None:
+    """Tell the user which agents each policy has, what critics see, and how teams are scored. None for one agent."""
+    if not isinstance(env, PolicyGroups):
+        return None
+    groups = "; ".join(f"{name} for {shorten(', '.join(map(str, agents)), 80)}" for name, agents in env.groups.items())
+    summary = f"Policies: {groups}."
+    if env.view.state_space is not None:
+        summary += " Critics also see the env's state()."
+    if len(env.groups) > 1 and not (experiment.evaluation.metric or (experiment.sweep and experiment.sweep.metric)):
+        example = policy_column(next(iter(env.groups)), "episode_return")
+        summary += f" Rankings go by the mean over all agents. If they compete, set evaluation.metric, as to {example}."
+    return summary
 
 
 def with_policies(experiment: Experiment, env: Env) -> Env:

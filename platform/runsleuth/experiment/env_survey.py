@@ -20,7 +20,6 @@ from runsleuth.envs.masks import MaskedVectorEnv, MaskError
 from runsleuth.envs.offer import offer_of
 from runsleuth.envs.parallel_view import AgentSpaces
 from runsleuth.envs.parts import blaming
-from runsleuth.envs.policy_groups import PolicyGroups
 from runsleuth.envs.resolver import Env, is_vector_only
 from runsleuth.envs.rewards import UNATTRIBUTED
 from runsleuth.envs.spaces import MASK, choice_counts, describe, is_masked
@@ -29,7 +28,7 @@ from runsleuth.envs.time_limits import unreachable_limit
 from runsleuth.envs.vector import VectorEnv, native_vector_env
 from runsleuth.envs.wrappers import blaming_layer, running_statistics_problem
 from runsleuth.errors import InputError
-from runsleuth.experiment.agents_survey import with_policies
+from runsleuth.experiment.agents_survey import summary_of_policies, with_policies
 from runsleuth.experiment.env_evaluator import EnvEvaluator, make_evaluation_env
 from runsleuth.experiment.first_steps import finding_faulty_layer, try_steps
 from runsleuth.experiment.reported_names import check_before_launch
@@ -187,7 +186,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
             interface = describe_interface(env)
             SpaceAdapter(interface)
         observation_space = env.observation_space
-        policies_summary = env.summary() if isinstance(env, PolicyGroups) else None
+        policies_summary = summary_of_policies(experiment, env)
         action_space = _kind_of(env.action_space)
         provenance: dict[str, Any] = getattr(env.unwrapped, "provenance", dict)()
         _check_phases(experiment, env)

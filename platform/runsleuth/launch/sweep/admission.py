@@ -103,6 +103,7 @@ class Preflights:
         self._experiment = experiment
         self._resolved: dict[str, Experiment] = {}  # by setting
         self.errors: dict[str, InputError] = {}  # by trial
+        self.notices: set[str | None] = set()  # for the user
 
     def resolved(self, trial: PlannedTrial) -> Experiment | None:
         """Return the experiment of the trial's setting with each `auto` resolved, or None if the trial cannot start."""
@@ -112,7 +113,8 @@ class Preflights:
         if setting not in self._resolved:
             try:
                 unresolved = trial_experiment(self._experiment, trial.seed, trial.values)
-                self._resolved[setting], _ = resolved_trial(self._context, unresolved)
+                self._resolved[setting], facts = resolved_trial(self._context, unresolved)
+                self.notices.add(facts.policies_summary)
             except InputError as error:
                 self.errors[trial.name] = error
                 return None

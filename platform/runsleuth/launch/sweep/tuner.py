@@ -291,6 +291,8 @@ def run_trials(
         # Record the plan and each trial, and run those that can start.
         admission = Admission(experiment, mirror, resources, preflights, recorder, list(planned))
         configs = admission.admit(trials)
+        for notice in sorted(filter(None, preflights.notices)):
+            watcher.say(notice)
         _explain_idle_gpus(trials, admission, watcher)
         if joins and configs:  # The sweep may vary the workers.
             await_resources(max((config["bundles"] for config in configs), key=len), watcher.say)
