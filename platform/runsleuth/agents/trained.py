@@ -15,6 +15,7 @@ from runsleuth.agents.policy import Policy
 from runsleuth.agents.team import Team
 from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.adapter import POLICIES
+from runsleuth.envs.offer import Agent
 from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.parts import blaming
 from runsleuth.envs.resolver import Env
@@ -86,7 +87,7 @@ class TrainedAgent:
         groups, policies = env.get_wrapper_attr("groups"), self.policies
         if policies and policies.keys() != groups.keys():
             raise InputError(f"the agent has the policies {list(policies)}, and this env needs {list(groups)}")
-        members = {}
+        members: dict[object, Agent] = {}
         for name, agents in groups.items():
             with blaming(f'for "{agents[0]}"'):
                 policy = policies.get(name, self).agent(env.get_wrapper_attr("spaces_of")(agents[0]))
@@ -140,7 +141,7 @@ def open_trained(name: str, choice: str | None = None) -> TrainedAgent:
             raise InputError(f"{mirror.path} holds a sweep. Name one of the trials in it.")
         record = relocated(RunFolder(mirror.path).record(), mirror.path)
         checkpoint, note = choose_checkpoint(RunFolder(mirror.path), mirror.location, chosen or choice or LAST)
-    source = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
+    source: dict[str, Any] = {key: record[key] for key in ("experiment", "evaluation_base", "env") if key in record}
     source["env_steps"] = checkpoint.progress["env_steps"]
     moved = moved_paths(record, mirror.path)
     fingerprints = {moved.get(path, path): digest for path, digest in record.get("fingerprints", {}).items()}

@@ -80,7 +80,7 @@ class MultiAgentRunner(ArrayEnvRunner):
 
     def _reset(self) -> None:
         self._observation, _ = self.env.reset(seed=self.seed_for(TRAINING_ENV_STREAM))
-        groups, *_ = self.env.unwrapped.call("groups")  # type: ignore[attr-defined]
+        groups, *_ = self.env.unwrapped.call("groups")
         modules = zip(groups.items(), getattr(self.module, "policies", [self.module]), strict=True)
         self._policies = {name: PolicyRows(self, module, agents, self._rng) for (name, agents), module in modules}
         for name, rows in self._policies.items():

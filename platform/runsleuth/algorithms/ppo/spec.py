@@ -39,8 +39,8 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
         classes = replace(classes, runner=MultiAgentRunner)
     if POLICIES in facts.interface:
         config = classes.model_config | {POLICIES: facts.interface[POLICIES]}
-        several = {"algorithm": SeveralPoliciesPPO, "learner": SeveralPoliciesLearner, "module": SeveralPolicies}
-        return replace(classes, **several, model_config=config)
+        classes = replace(classes, algorithm=SeveralPoliciesPPO, learner=SeveralPoliciesLearner)
+        return replace(classes, module=SeveralPolicies, model_config=config)
     if facts.returns_tensors:
         classes = replace(classes, algorithm=TensorPPO, runner=TensorEnvRunner, learner=TensorPPOLearner)
     if experiment.teacher:
