@@ -59,7 +59,7 @@ class BaseLearner(AdjointClipMixin):
 
     def build(self) -> None:
         """Build the learner. The driver's means take their class from the learner's."""
-        self.metrics.stats_cls_lookup = {**self.metrics.stats_cls_lookup, "mean": _QuickMean}
+        self.metrics.stats_cls_lookup = {**(self.metrics.stats_cls_lookup or {}), "mean": _QuickMean}
         super().build()
 
     @property
