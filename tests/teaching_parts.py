@@ -103,6 +103,11 @@ class FirstLegal:
         return 5 + np.argmax(observation["action_mask"])
 
 
+class Insists:
+    def act(self, observation):
+        return 5
+
+
 class Strays:
     def act(self, observation):
         return 4 if observation[0] else 5

@@ -59,9 +59,10 @@ def test_the_run_says_what_it_has_read_and_its_report_shows_the_fit(tmp_path):
     assert "Held-out loss" in [chart.title for chart in learner_charts(frame, list(frame["setting"].unique()))]
 
 
-def test_the_logs_need_no_key_that_only_a_critic_sees(tmp_path):
+@pytest.mark.parametrize("column", ["cue", "obs"])
+def test_the_logs_need_no_key_that_only_a_critic_sees(tmp_path, column):
     cues = np.random.default_rng(0).uniform(-1, 1, (100, 2))
-    pd.DataFrame({"cue": list(cues), "action": cues[:, 0] > 0}).to_parquet(tmp_path / "logs.parquet")
+    pd.DataFrame({column: list(cues), "action": cues[:, 0] > 0}).to_parquet(tmp_path / "logs.parquet")
     keys = {"model": {"critic_only": ["bonus"]}, "training": {"normalize_observations": True}}
     train(write_experiment(tmp_path, privileged(), algorithm="bc", logs="logs.parquet", **keys), tmp_path / "run")
     weights = open_trained(str(tmp_path / "run")).weights

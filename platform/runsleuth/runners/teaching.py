@@ -5,6 +5,7 @@ No-Regret Online Learning", with no row kept beyond its batch. A trained network
 other teacher is code, which `agents.teachers` asks before each step.
 """
 
+import sys
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,6 +34,7 @@ from runsleuth.runners.tensor_runner import TensorEnvRunner
 
 Array = NDArray[Any]
 TEACHER_KEY = "teacher"  # in a runner's metrics, and before the names of its columns in a run's results
+MOSTLY_ILLEGAL = 0.5
 
 
 class _TeacherNetwork:
@@ -67,6 +69,7 @@ class TaughtRunner(BaseRunner):
 
     module: PolicyModule
     _is_dismissed = False
+    _has_warned = False
     _weight = 0.0
 
     @cached_property
@@ -153,6 +156,12 @@ class TaughtRunner(BaseRunner):
             columns = {TEACHER_ACTIONS: actions, TEACHER_WEIGHTS: taught * self._weight}
             metrics["loss"] = imitation_loss(inputs, actions, self.module.counts)[taught].mean().item()
             metrics["illegal_fraction"] = (1 - taught.sum() / live.sum()).item()
+        if metrics["illegal_fraction"] > MOSTLY_ILLEGAL and not self._has_warned:
+            self._has_warned = True
+            share = metrics["illegal_fraction"]
+            print(
+                f"warning: the mask forbids {share:.0%} of the teacher's actions, which teach nothing", file=sys.stderr
+            )
         self.metrics.log_dict(metrics, key=TEACHER_KEY, window=1)
         return columns
 

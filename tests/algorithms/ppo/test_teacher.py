@@ -77,6 +77,11 @@ def test_an_illegal_answer_is_not_imitated_and_a_teacher_may_ask_for_the_mask(tm
     assert set(batches(tmp_path, env, taught("FirstLegal"))[0][TEACHER_ACTIONS]) == {1}
 
 
+def test_a_teacher_whose_answers_are_mostly_illegal_is_warned_of_once(tmp_path, capsys):
+    batches(tmp_path, {"id": QUIZ, "config": {"forbidden": 0}}, taught("Insists"))
+    assert capsys.readouterr().err.count("forbids 100% of the teacher's actions") == 1
+
+
 @pytest.mark.parametrize("box", [False, True])
 def test_the_student_learns_what_no_reward_teaches(tmp_path, box):
     keys = {"training": QUICK, "stop": {"iterations": 8}, "evaluation": {"episodes": 30}}
@@ -173,7 +178,7 @@ def test_remote_runners_and_a_sweeps_trials_are_taught(cluster, tmp_path):
     ("keys", "message"),
     [
         ({"teacher": "peek"}, 'teacher: "peek" is not a run folder.*Did you mean "peeks"'),
-        ({"teacher": "runs/none"}, "teacher: .*runs/none is not the folder of a run"),
+        ({"teacher": "runs/none"}, "teacher: .*runs/none is not the folder of a run.*--set teacher=null"),
         ({"teacher": taught("Mumbles")}, "Mumbles.* must be one number, not None"),
         ({"teacher": taught("Absent")}, 'line \\d+: the teacher "Absent" is not a class'),
         ({"teacher": "peeks", "env": {"id": "teaching_parts:Quiz-v0", "vectorization": "native"}}, "with act_batch"),

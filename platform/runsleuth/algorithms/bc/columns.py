@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from runsleuth.envs.actions import BoxActionAdapter, nested
 from runsleuth.envs.adapter import SpaceAdapter
-from runsleuth.envs.critic_only import CRITIC_ONLY
+from runsleuth.envs.critic_only import CRITIC_ONLY, POLICY_KEY, policy_interface
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, choice_counts
 from runsleuth.errors import InputError
 from runsleuth.slates.parquet import READ_ROWS
@@ -179,11 +179,14 @@ class RowDecoder:
         for prefix in prefixes if description["kind"] == "tuple" else ():
             columns.spread(plain_name(prefix), len(description["parts"]))
         unseen = tuple(f".{key}." for key in self._interface.get(CRITIC_ONLY, ()))
+        only_key = policy_interface(self._interface).get(POLICY_KEY)
         arrays = []
         for path, leaf in _leaves(description):
             names = [prefix + path for prefix in prefixes]
             if "keys" in description and plain_name(path) not in ACTION_NAMES:
                 names.append(path[1:])
+            if only_key is not None:  # Its value stands for the observation.
+                names += [prefix + path.removeprefix(f".{only_key}") for prefix in prefixes]
             is_left_out = f"{path}.".startswith(unseen)  # There is no critic, so the logs need not have its keys.
             arrays.append(np.zeros((len(columns), *_shape(leaf))) if is_left_out else columns.values(names, leaf)[0])
         return np.asarray(self._adapter.observations.for_network_batch(nested(description, iter(arrays))))

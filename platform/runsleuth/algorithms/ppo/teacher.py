@@ -30,7 +30,10 @@ def teacher_config(experiment: Experiment, observation_space: Space[Any] | None)
     if keys.is_trained:
         if keys.agent.endswith(".parquet"):
             raise InputError("it must be an agent. To imitate logs, use algorithm: bc, and then init_from.")
-        trained = open_source(keys.agent)
+        try:
+            trained = open_source(keys.agent)
+        except InputError as error:
+            raise InputError(f"{str(error).rstrip('.')}. To go on without it, add --set teacher=null") from error
         if ranks_slates(trained.description):
             raise InputError(f"{keys.agent} ranks slates, and does not act in an env")
         teacher["description"], teacher["graph"] = dict(trained.description), trained.graph
