@@ -6,7 +6,7 @@
 Two supervised models read the env's observation. One gives the chance that each cause is present. The other predicts
 how much each test would tell: an inspection, or a restart with a cause's likeliest cure. The checklist names a cause
 that is nearly certain, makes the most telling test while one is worth making, and else names the likeliest answer.
-Both learn from the labels of `train`, and see no reward.
+Both learn from the labels of `train`, with the extra cases, and see no reward.
 """
 
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class BranchingChecklist:
         self.choices = choices
         self._rng = np.random.default_rng(seed)
         torch.manual_seed(seed)
-        self._bank = load_state_bank()
+        self._bank = load_state_bank(extra_cases=True)
         self._right = self._bank.right_diagnoses()
         sessions = RepairSessions(self._bank, RepairSettings(evidence_noise=choices.evidence_noise), SLOTS)
         self._layout = sessions.layout

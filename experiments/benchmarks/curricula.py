@@ -26,10 +26,9 @@ from runsleuth.callbacks.phases import Phase
 from runsleuth.callbacks.tasks import TaskCurriculum
 from runsleuth.envs.tasks import TaskMix
 from runsleuth.experiment.env_evaluator import make_evaluation_env
-from training import EXPERIMENTS, iterations, rows
+from training import EXPERIMENTS, iterations
 
 WAYS = ["tasks", "alone", "phases", "even", "tasks+useless", "even+useless"]
-DEBUGGER_STEPS = 1_000_000
 EPISODES = 20  # of the greedy policy on the hard task, in each evaluation
 Task = dict[str, Any]
 
@@ -154,47 +153,28 @@ def steps_to_target(study: Study, way: str, seed: int) -> float:
     return math.inf
 
 
-def debugger_success(way: str, seed: int) -> float:
-    """The share of validation cases that are solved after an eighth of the shipped experiment, in per cent."""
-    steps = DEBUGGER_STEPS
-    changes = [
-        f"seed={seed}",
-        f"stop.env_steps={steps}",
-        f"training.lr=[[0, 2e-3], [{steps // 2}, 2e-3], [{steps}, 5e-5]]",
-    ]
-    changes += [f"training.entropy_coeff.1.0={steps}", f"training.log_barrier_coeff.1.0={steps}"]
-    tasks = json.dumps([{"max_faults": faults} for faults in (1, 2, 3)])
-    changes += {"phases": [], "alone": ["curriculum=null"], "tasks": ["curriculum=null", f"curriculum.tasks={tasks}"]}[
-        way
-    ]
-    *_, last = rows(EXPERIMENTS / "several_faults.yaml", changes)
-    return 100 * last["eval/success_rate"]
-
-
 def shown(study: str, value: float) -> str:
-    if study not in STUDIES:
-        return f"{value:.1f}"
     return f"{value / 1000:,.0f}" if math.isfinite(value) else f"over {STUDIES[study].most_steps / 1000:,.0f}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("study", choices=[*STUDIES, "debugger"])
+    parser.add_argument("study", choices=STUDIES)
     parser.add_argument("results", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     parser.add_argument("--ways", nargs="+")
     asked = parser.parse_args()
     asked.results.touch()
-    name, study = asked.study, STUDIES.get(asked.study)
+    name, study = asked.study, STUDIES[asked.study]
     lines = map(json.loads, asked.results.read_text().splitlines())
     results = {(way, seed): value for of_study, way, seed, value in lines if of_study == name}
-    for way, seed in product(asked.ways or (WAYS if study else WAYS[:3]), asked.seeds):
+    for way, seed in product(asked.ways or WAYS, asked.seeds):
         if (way, seed) not in results:
-            results[way, seed] = steps_to_target(study, way, seed) if study else debugger_success(way, seed)
+            results[way, seed] = steps_to_target(study, way, seed)
             with asked.results.open("a") as file:
                 print(json.dumps([name, way, seed, results[way, seed]]), file=file)
     table = []
     for way in dict.fromkeys(way for way, _ in results):
         values = [value for (of_way, _), value in sorted(results.items()) if of_way == way]
         table.append([way, shown(name, median(values)), ", ".join(shown(name, value) for value in values)])
-    print_table([name, "median, in thousand steps" if study else "median, % solved", "each seed"], table)
+    print_table([name, "median, in thousand steps", "each seed"], table)

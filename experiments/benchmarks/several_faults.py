@@ -1,124 +1,118 @@
-"""The agents of `TrainingDebugger-v1`, and whether its curriculum helps.
+"""The agents of `TrainingDebugger-v1`, and what each part of `experiments/several_faults.yaml` adds.
 
-    python experiments/benchmarks/several_faults.py runs/several-faults
+    python experiments/benchmarks/several_faults.py runs/several-faults [--agents PPO checklist] [--seeds 0 1]
+    python experiments/benchmarks/several_faults.py runs/parts --agents PPO "no teacher" --splits validation --steps 2e6
 
-It trains `experiments/several_faults.yaml` at five seeds, with its curriculum and without, into that folder. A run that
-is there is resumed. It then prints the share of episodes that each agent solves.
+Each agent's episodes are kept in the folder, and none that is there is played again. The tables cover all of them.
 """
 
 import argparse
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 import torch
-from scipy import stats
 
 from branching_checklist import BranchingChecklist
 from runsleuth.agents.baselines import make_baseline
 from runsleuth.agents.evaluation import play
 from runsleuth.agents.standings import mean_with_interval
-from runsleuth.agents.trained import open_trained
-from runsleuth.debugger.catalog import BASELINE_NAMES, V1_ENV_ID
+from runsleuth.debugger.catalog import V1_ENV_ID
 from runsleuth.envs.offer import Agent
 from runsleuth.envs.resolver import make_env
+from runsleuth.experiment.loader import load_experiment
+from training import EXPERIMENTS, iterations
 
-EXPERIMENT = Path(__file__).parents[1] / "several_faults.yaml"
-SEEDS = range(5)
+EXPERIMENT = EXPERIMENTS / "several_faults.yaml"
 PPO = "PPO"
-FLAT = "PPO, no curriculum"
 CHECKLIST = "checklist"
-CHANGES = {PPO: [], FLAT: ["--set", "curriculum=null"]}
-FOLDERS = {PPO: "curriculum", FLAT: "no-curriculum"}
-# Each column of a table is a query of the episodes.
-BY_FAULTS = {
+BASELINES = ("rules", "oracle", "random")
+CHANGES = {
+    PPO: [],
+    "no teacher": ["teacher=null"],
+    "no answers for the critic": ["env.config.show_answers=false", "model.critic_only=[]"],
+    "no extra cases": ["env.config.extra_cases=false"],
+    "with tasks": ["curriculum.tasks=[{max_faults: 1}, {max_faults: 2}, {max_faults: 3}]"],
+}
+# Each column of shares is a query of the episodes.
+COLUMNS = {
     "all": "faults >= 0",
     "healthy": "faults == 0",
-    "1 fault": "faults == 1",
-    "2": "faults == 2",
-    "3": "faults == 3",
-}
-BY_BUDGET = {
+    "3 faults": "faults == 3",
     "2 or 3 inspections": "inspections <= 3",
-    "4 or 5": "4 <= inspections <= 5",
-    "6 to 8": "inspections >= 6",
     "no restart": "restarts == 0",
-    "1 or 2": "1 <= restarts <= 2",
-    "3 or 4": "restarts >= 3",
 }
 
 
-def trained(folder: Path, name: str, seed: int) -> Path:
-    run = folder / f"{FOLDERS[name]}-seed-{seed}"
-    command = ["runsleuth", "train", EXPERIMENT, "--set", f"seed={seed}", *CHANGES[name], "--out", run, "--resume"]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # Runs side by side use the cores better than threads do.
-    subprocess.run([sys.executable, "-m", *command], check=True, stdout=sys.stderr, env=one_thread)
-    return run
+def trained(changes: list[str], steps: float | None) -> Agent:
+    """Train the experiment. `steps` shortens it, and its schedules in proportion."""
+    if steps:
+        whole = load_experiment(EXPERIMENT)
+        share = steps / whole.stop.env_steps
+        schedules = {"training.lr": whole.training.lr, "teacher.weight": whole.teacher.weight}
+        shortened = [f"{key}={[[round(share * at), value] for at, value in old]}" for key, old in schedules.items()]
+        changes = [f"stop.env_steps={steps}", *shortened, *changes]
+    with closing(iterations(EXPERIMENT, changes)) as run:
+        return next(policy() for experiment, row, policy in run if row["env_steps"] >= experiment.stop.env_steps)
 
 
-def episodes_of(agent: Agent | str | Path, split: str) -> pd.DataFrame:
-    """Play a baseline's name, a run or an agent on each case of a split, and return a row for each episode."""
-    env = make_env(V1_ENV_ID, {"split": split})
-    if isinstance(agent, str):
-        agent = make_baseline(agent, env)
-    elif isinstance(agent, Path):
-        agent = open_trained(str(agent)).agent(env)
-    return pd.DataFrame([episode.scores | episode.facts for episode in play(agent, env)])
+def episodes_of(name: str, seed: int, splits: list[str], steps: float | None) -> pd.DataFrame:
+    """Make an agent, and play each case of the splits once. The env has none of training's aids."""
+    if name == CHECKLIST:
+        agent = BranchingChecklist(seed=seed)
+    elif name in CHANGES:
+        agent = trained([f"seed={seed}", *CHANGES[name]], steps)
+    rows = []
+    for split in splits:
+        env = make_env(V1_ENV_ID, {"split": split})
+        if name in BASELINES:
+            agent = make_baseline(name, env)
+        elif name in CHANGES:
+            agent.check_fits(env)
+        rows += [episode.scores | episode.facts | {"split": split} for episode in play(agent, env)]
+    return pd.DataFrame(rows).assign(agent=name, seed=seed).astype({"solved": float})
 
 
-def with_margin(values: pd.Series, workloads: pd.Series, sign: str = "") -> str:
-    """Write a mean in percent, with half the width of its 95% interval over the workloads."""
-    estimate = mean_with_interval(100 * values.to_numpy(float), workloads.tolist())
-    return f"{estimate['mean']:{sign}.1f} ± {estimate['high'] - estimate['mean']:.1f}"
+def with_margin(values: pd.Series, workloads: pd.Series, digits: int = 1) -> str:
+    """Write a mean, with half the width of its 95% interval over the workloads."""
+    estimate = mean_with_interval(values.to_numpy(float), workloads.tolist())
+    return f"{estimate['mean']:.{digits}f} ± {estimate['high'] - estimate['mean']:.{digits}f}"
 
 
-def print_shares(episodes: pd.DataFrame, columns: dict[str, str]) -> None:
-    print(f"\n| split | agent | {' | '.join(columns)} |\n" + "|---" * (2 + len(columns)) + "|")
-    for (split, agent), played in episodes.groupby(["split", "agent"], sort=False):
-        parts = [played.query(query) for query in columns.values()]
-        print(f"| `{split}` | {agent} | {' | '.join(with_margin(part.solved, part.workload) for part in parts)} |")
-
-
-def print_comparisons(episodes: pd.DataFrame) -> None:
-    for split, played in episodes.groupby("split", sort=False):
-        by_case = played.pivot_table("solved", index=["workload", "case"], columns="agent").reset_index()
-        print(f"\nOn {split}, in points of the share solved:")
-        for rival in (CHECKLIST, "rules", FLAT):
-            lead = with_margin(by_case[PPO] - by_case[rival], by_case.workload, sign="+")
-            print(f"  PPO minus {rival}: {lead}, paired and over workloads")
-        by_seed = 100 * played.pivot_table("solved", index="seed", columns="agent")
-        for agent in (PPO, FLAT, CHECKLIST):
-            print(f"  {agent}, by seed: {', '.join(f'{share:.1f}' for share in by_seed[agent].dropna())}")
-        low, high = stats.ttest_ind(by_seed[PPO], by_seed[FLAT], equal_var=False).confidence_interval()
-        print(f"  the curriculum's gain, by Welch's interval over seeds: {low:+.1f} to {high:+.1f}")
-        print(f"  returns: {played.groupby('agent', sort=False).episode_return.mean().round(3).to_dict()}")
+def print_tables(episodes: pd.DataFrame) -> None:
+    episodes = episodes.assign(solved=100 * episodes.solved)
+    print(f"| split | agent | {' | '.join(COLUMNS)} | return | each seed |\n" + "|---" * (4 + len(COLUMNS)) + "|")
+    for (split, agent), played in episodes.groupby(["split", "agent"]):
+        shares = [with_margin(part.solved, part.workload) for part in map(played.query, COLUMNS.values())]
+        seeds = ", ".join(f"{share:.1f}" for share in played.groupby("seed").solved.mean())
+        print(f"| `{split}` | {agent} | {' | '.join(shares)} | {played.episode_return.mean():.3f} | {seeds} |")
+    print("\nPPO minus each rival, paired by case, in points solved and in return:")
+    for split, played in episodes.groupby("split"):
+        by_case = played.pivot_table(["solved", "episode_return"], index=["workload", "case"], columns="agent")
+        workloads = by_case.index.get_level_values("workload")
+        for rival in sorted(set(played.agent) - {PPO}) if PPO in set(played.agent) else ():
+            lead = by_case.xs(PPO, axis=1, level="agent") - by_case.xs(rival, axis=1, level="agent")
+            solved, earned = with_margin(lead.solved, workloads), with_margin(lead.episode_return, workloads, 3)
+            print(f"  {split}, {rival}: {solved}, {earned}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--splits", nargs="+", default=["test", "unseen"])
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--agents", nargs="+", choices=[*CHANGES, CHECKLIST, *BASELINES])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--splits", nargs="+", default=["validation", "test", "unseen"])
+    parser.add_argument("--steps", type=float)
     options = parser.parse_args()
 
-    with ThreadPoolExecutor(options.jobs) as pool:
-        runs = {(name, seed): pool.submit(trained, options.folder, name, seed) for name in CHANGES for seed in SEEDS}
-    agents: dict[tuple[str, int], Agent | str | Path] = {key: run.result() for key, run in runs.items()}
     torch.set_num_threads(1)
-    agents |= {(CHECKLIST, seed): BranchingChecklist(seed=seed) for seed in SEEDS}
-    agents |= {(name, 0): name for name in BASELINE_NAMES}
-    tables = [
-        episodes_of(agent, split).assign(split=split, agent=name, seed=seed)
-        for split in options.splits
-        for (name, seed), agent in agents.items()
-    ]
-    episodes = pd.concat(tables, ignore_index=True).astype({"solved": float})
-    print_shares(episodes, BY_FAULTS)
-    print_shares(episodes, BY_BUDGET)
-    print_comparisons(episodes)
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name, seed in product(options.agents or [PPO, CHECKLIST, *BASELINES], options.seeds):
+        file = options.folder / f"{name}-{0 if name in BASELINES else seed}.parquet"
+        if not file.exists():
+            episodes_of(name, seed, options.splits, options.steps).to_parquet(file)
+    print_tables(pd.concat(map(pd.read_parquet, options.folder.glob("*.parquet")), ignore_index=True))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ app = typer.Typer(
 # The sizes of the built-in banks, by format. Each is a whole number of cycles through the faults and the splits.
 DEFAULT_CASES = {1: 2530, 2: 4600}
 FORMAT_HELP = "The bank's format: 1 (the default) for TrainingDebugger-v0, or 2 for v1."
+DEFAULT_PAIR_CASES = 302
+PAIRS_HELP = "With --format 2, build training workloads of one fault each, for the env's extra_cases."
 PROGRESS_LINES = 20  # are printed in place of a bar when the output is not a terminal
 
 BankFolder = Annotated[str | None, typer.Argument(metavar="[DIR]", help="A bank's folder. Default: the built-in bank.")]
@@ -44,12 +46,14 @@ def build(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The random seed from which the cases are drawn.")] = 0,
     bank_format: Annotated[int, typer.Option("--format", min=1, max=2, help=FORMAT_HELP)] = 1,
+    pairs: Annotated[bool, typer.Option("--pairs", help=PAIRS_HELP)] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Inject faults into training runs, and measure every fix."""
 
     def work() -> Result:
-        _build_with_progress(user_path(out), cases or DEFAULT_CASES[bank_format], seed, bank_format)
+        default_cases = DEFAULT_PAIR_CASES if pairs else DEFAULT_CASES[bank_format]
+        _build_with_progress(user_path(out), cases or default_cases, seed, bank_format, pairs)
         return _summary(out, bank_format)
 
     run_command(work, _show_summary, as_json)
@@ -80,12 +84,12 @@ def log_slates(
     run_command(work, show, as_json)
 
 
-def _build_with_progress(folder: Path, cases: int, seed: int, bank_format: int) -> None:
+def _build_with_progress(folder: Path, cases: int, seed: int, bank_format: int, pairs: bool) -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     from runsleuth.debugger.cases.builder import BankBuild
 
-    bank_build = BankBuild(folder, cases, seed, bank_format)
+    bank_build = BankBuild(folder, cases, seed, bank_format, pairs)
     output = console()
     missing = len(bank_build.missing())
     done = cases - missing

@@ -6,7 +6,7 @@ import typer
 
 AGENT_HELP = (
     "A run folder, an exported policy, my_module:MyAgent, random, or a baseline that the env offers. "
-    "The debugger env offers rules and oracle, and also takes llm:MODEL."
+    "The debugger env offers rules and oracle, tutor on v1, and also takes llm:MODEL."
 )
 
 Out = Annotated[

@@ -84,6 +84,8 @@ RESTART = "restart_run"
 DIAGNOSIS_PREFIX = "mark_diagnosed:"
 NOTES_PREFIX = "noted_"  # In v1, the prefix of the features that keep an inspection's latest result.
 
+FEATURES, ANSWERS = "features", "answers"  # the keys of v1's `observations` under `show_answers`
+
 SPLITS = ("train", "validation", "test", "unseen")
 MAX_DIFFICULTY = 5
 MAX_FAULTS = 3  # in a case of v1

@@ -11,12 +11,10 @@ from runsleuth.debugger import catalog
 from runsleuth.debugger.bank.banks import ABSENT
 from runsleuth.debugger.bank.storage import BANK_FILE, load_state_bank, write_bank
 from runsleuth.debugger.bank.summary import summarize_bank
-from runsleuth.debugger.cases.states import UNSEEN_PAIRS
+from runsleuth.debugger.cases.states import UNSEEN_PAIRS, known_faults
 from runsleuth.debugger.diagnose.checks.table import CHECKS
 from runsleuth.debugger.evidence.features import features
 from runsleuth.errors import InputError
-
-BEYOND_V1 = {"update_lost", "untrained_targets", "target_in_inputs", "weights_not_loaded"}
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +28,10 @@ def test_the_shipped_bank_is_large_and_small_and_has_every_fault_of_v1(state_ban
     assert state_bank.path.stat().st_size < 25e6
     assert state_bank.causes == catalog.CAUSES + catalog.V1_CAUSES
     assert state_bank.fixes == catalog.FIXES + catalog.V1_FIXES
+    faults = {fault.name for fault in known_faults()}
+    assert len(faults & {check.name for check in CHECKS}) == 25
     for _, part in frame.groupby("split"):
-        assert set(part.faults.explode().dropna()) == {check.name for check in CHECKS} - BEYOND_V1
+        assert set(part.faults.explode().dropna()) == faults
         assert set(part.task) == {"classification", "regression", "next_token", "reconstruction"}
         assert part.adapted.any()
     assert frame.oddity.notna().mean() >= 0.5

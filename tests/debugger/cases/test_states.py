@@ -126,3 +126,14 @@ def test_a_built_workload_has_eight_states_of_which_only_the_twin_is_sound(tmp_p
 def test_cases_that_fill_no_whole_workload_are_refused(tmp_path):
     with pytest.raises(InputError, match="makes 8 cases, so --cases cannot be 100"):
         builder.BankBuild(tmp_path, cases=100, seed=0, bank_format=2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+def test_a_built_pair_joins_the_shipped_bank_as_a_twin_and_one_fault(tmp_path, state_bank):
+    build = builder.BankBuild(tmp_path, cases=2, seed=0, bank_format=2, pairs=True)
+    with pytest.raises(InputError, match="has pairs True, not False"):
+        builder.BankBuild(tmp_path, cases=8, seed=0, bank_format=2)
+    assert len(list(build.measure())) == 2
+    build.finish()
+    assert load_state_bank(extra_cases=tmp_path).answers == [*state_bank.answers, "healthy", "lr_too_high"]

@@ -13,7 +13,7 @@ from runsleuth.runs.episodes import read_episodes
 
 NO_DIAGNOSIS = "none given"
 TRAINED_AGENT = "agent"
-ORACLE = "oracle"  # it is always right, and would add nothing to a chart of accuracy
+ALWAYS_RIGHT = ("oracle", "tutor")  # They read the answers, and would add nothing to a chart of accuracy
 V1_COLUMNS = {"case", "solved", "fault_names", "faults", "inspections", "restarts"}
 
 
@@ -30,7 +30,7 @@ def stored_diagnoses(trials: Sequence[Trial]) -> tuple[pd.DataFrame, list[dict[s
             continue
         replays_by_trial.append([replay | {"trial": trial.name} for replay in stored["replays"]])
         for agent, columns in stored["played"].items():
-            if ("cause" in columns or columns.keys() >= V1_COLUMNS) and agent != ORACLE:
+            if ("cause" in columns or columns.keys() >= V1_COLUMNS) and agent not in ALWAYS_RIGHT:
                 tables.append(pd.DataFrame(columns).assign(agent=agent, trial=trial.name))
     episodes = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
     replays = replays_by_trial[0] if replays_by_trial else []

@@ -8,13 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import NDArray
-
 from runsleuth.debugger.catalog import (
     BUDGET_UNITS,
     CODE_BUG,
     CODE_FIX_PREFIX,
     DIAGNOSIS_PREFIX,
+    FEATURES,
     HEALTHY,
     INSPECTIONS,
     RESTART,
@@ -146,9 +145,11 @@ class RulesAgent:
         self._feature_names = feature_names
         self._action_names = list(action_names)
 
-    def act(self, observation: Mapping[str, NDArray[Any]]) -> int:
+    def act(self, observation: Mapping[str, Any]) -> int:
         """Return the index of the next action. The agent keeps no state, as the observation shows what it has done."""
-        features = dict(zip(self._feature_names, observation[OBSERVATIONS].tolist(), strict=True))
+        seen = observation[OBSERVATIONS]
+        vector = seen[FEATURES] if isinstance(seen, Mapping) else seen
+        features = dict(zip(self._feature_names, vector.tolist(), strict=True))
         legal = {name for name, allowed in zip(self._action_names, observation[MASK], strict=True) if allowed}
         return self._action_names.index(self.choose(features, legal))
 

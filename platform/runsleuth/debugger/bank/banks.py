@@ -1,7 +1,8 @@
 """These classes hold a bank's cases with their answers, as arrays that an env can index."""
 
+import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -102,6 +103,22 @@ class StateBank(MeasuredRuns):
         right: NDArray[np.bool_] = self.repairs != ABSENT
         right[:, self.causes.index(HEALTHY)] = self.fault_count == 0
         return right
+
+    def extended(self, extra: "StateBank") -> "StateBank":
+        """Return this bank with another's training cases after its own, whose indices and splits stay as they are."""
+        if (extra.causes, extra.fixes) != (self.causes, self.fixes):
+            raise InputError(f"the banks {extra.path} and {self.path} have different causes or fixes")
+        if (extra.split != "train").any() or np.isin(extra.workload, self.workload).any():
+            raise InputError(
+                f"the bank {extra.path} must hold only training workloads that {self.path} lacks. "
+                '"runsleuth bank build --format 2 --pairs" makes such a bank.'
+            )
+        extra = replace(extra, repairs=np.where(extra.repairs == ABSENT, ABSENT, extra.repairs + len(self)))
+        arrays = [name for name, value in vars(extra).items() if isinstance(value, np.ndarray)]
+        joined: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(extra, name)]) for name in arrays}
+        table = pa.concat_tables([self.table, extra.table], promote_options="default")
+        sha256 = hashlib.sha256((self.sha256 + extra.sha256).encode()).hexdigest()
+        return replace(self, **joined, table=table, sha256=sha256, _decoded={})
 
     def select(self, split: str, min_faults: int, max_faults: int) -> NDArray[np.int64]:
         """Return the indices of a split's cases with `min_faults` to `max_faults` faults, in a fixed order."""

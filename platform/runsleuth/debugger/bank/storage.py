@@ -29,6 +29,7 @@ NEWEST_FORMAT = 2
 BANK_FILE = "cases.parquet"
 PREBUILT = Path(__file__).parent / "prebuilt"
 SHIPPED = {1: PREBUILT, 2: PREBUILT / "v1"}  # by format
+SHIPPED_PAIRS = PREBUILT / "v1-pairs"
 METADATA_KEY = b"runsleuth"
 
 Location = str | os.PathLike[str] | None  # a bank's folder or its file. None is the bank that ships with the package
@@ -60,13 +61,22 @@ def load_bank(location: Location = None) -> Bank:
     return bank
 
 
-def load_state_bank(location: Location = None) -> StateBank:
-    """Open a bank of format 2, which `TrainingDebugger-v1` plays."""
+def load_state_bank(location: Location = None, extra_cases: bool | Location = False) -> StateBank:
+    """Open a bank of format 2, which `TrainingDebugger-v1` plays.
+
+    `extra_cases` is a second bank, whose training cases are added. True is the one that ships with the package.
+    """
     bank = open_bank(SHIPPED[2] if location is None else location)
     if not isinstance(bank, StateBank):
         advice = '"runsleuth bank build --format 2" makes one for v1.'
         raise InputError(f"the bank {bank.path} has format 1, for TrainingDebugger-v0. {advice}")
-    return bank
+    if extra_cases is None or extra_cases is False:
+        return bank
+    if extra_cases is True:
+        extra_cases = SHIPPED_PAIRS
+    if not isinstance(extra_cases, str | os.PathLike):
+        raise InputError(f'"extra_cases" must be true, false or the folder of a bank, not {extra_cases!r}')
+    return bank.extended(load_state_bank(extra_cases))
 
 
 def open_bank(location: str | os.PathLike[str]) -> Bank | StateBank:

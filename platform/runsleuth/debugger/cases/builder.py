@@ -38,17 +38,20 @@ FORMATS = {
     ),
     2: BankFormat(states.STATES, states.measure_workload, states.causes, states.fix_names),
 }
+PAIRS = BankFormat(states.PAIR, states.measure_pair, states.causes, states.fix_names)  # of format 2
 
 
 class BankBuild:
     """This is the build of one bank in a folder, new or resumed. Exhaust `measure()`, and then call `finish()`."""
 
-    def __init__(self, folder: Path, cases: int, seed: int, bank_format: int = 1) -> None:
+    def __init__(self, folder: Path, cases: int, seed: int, bank_format: int = 1, pairs: bool = False) -> None:
+        if pairs and bank_format != 2:
+            raise InputError("--pairs needs --format 2")
         self._format = bank_format
-        self._spec = FORMATS[bank_format]
+        self._spec = PAIRS if pairs else FORMATS[bank_format]
         size = self._spec.cases_per_task
         if cases % size:
-            raise InputError(f"a workload of format {bank_format} makes {size} cases, so --cases cannot be {cases}")
+            raise InputError(f"each workload makes {size} cases, so --cases cannot be {cases}")
         self._tasks = cases // size
         self._folder = folder
         self._parts = folder / PARTS_FOLDER
@@ -70,7 +73,7 @@ class BankBuild:
             return
         task = ray.remote(num_cpus=1)(_measure_in_worker)
         with ray_session():
-            numbers = {task.remote(self._format, index, self._seed): index for index in missing}
+            numbers = {task.remote(self._spec, index, self._seed): index for index in missing}
             pending = list(numbers)
             while pending:
                 [done], pending = ray.wait(pending)
@@ -103,6 +106,7 @@ class BankBuild:
         plan = {
             "format_version": PARTS_VERSION,
             "format": self._format,
+            "pairs": self._spec is PAIRS,
             "seed": self._seed,
             "causes": self._spec.causes(),
             "fixes": self._spec.fixes(),
@@ -111,15 +115,15 @@ class BankBuild:
         if not plan_file.exists():
             make_writable_folder(self._parts)
             write_atomically(plan_file, json.dumps(plan).encode())
-        for key, recorded in read_json(plan_file, PARTS_VERSION).items():
+        for key, recorded in ({"pairs": False} | read_json(plan_file, PARTS_VERSION)).items():
             if recorded != plan.get(key):
                 raise InputError(f"the unfinished build in {self._folder} has {key} {recorded}, not {plan.get(key)}")
 
 
-def _measure_in_worker(bank_format: int, index: int, seed: int) -> Sequence[MeasuredRun]:
+def _measure_in_worker(spec: BankFormat, index: int, seed: int) -> Sequence[MeasuredRun]:
     torch.set_num_threads(1)  # the models are tiny, and sums must not depend on the machine's core count
     torch.set_flush_denormal(True)  # vanishing gradients are otherwise many times slower to compute
     gc.freeze()  # or every full collection walks all of torch's and Ray's objects again
     # For kernels this small, oneDNN's set-up costs more than it saves.
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    return FORMATS[bank_format].measure(index, seed)
+    return spec.measure(index, seed)

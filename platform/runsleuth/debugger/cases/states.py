@@ -32,6 +32,8 @@ from runsleuth.debugger.catalog import CAUSES, MAX_FAULTS, V1_CAUSES
 from runsleuth.errors import WorkError
 
 STATES = 2**MAX_FAULTS  # of one workload
+PAIR = 2  # the states of a workload with one fault
+FIRST_PAIR = 1_000_000  # Such workloads are numbered from here, so that they can join a bank of the others.
 MAX_ATTEMPTS = 400
 ATTEMPTS_PER_SETTING = 5
 # These faults harm few workloads, so each is drawn this many times as often as another.
@@ -74,6 +76,7 @@ class WorkloadPlan:
 
     split: str
     first_fault: Fault  # Workloads cycle through the faults for this, so that each is in the bank often enough.
+    fault_count: int = MAX_FAULTS
 
 
 def known_faults() -> list[Fault]:
@@ -93,9 +96,24 @@ def fix_names() -> list[str]:
 
 def measure_workload(index: int, seed: int) -> list[State]:
     """Measure the states of workload number `index` of the bank with this seed. It depends on no other workload."""
-    rng = np.random.default_rng([seed, index, STATES])
     faults = known_faults()
     plan = WorkloadPlan(SPLIT_CYCLE[index % len(SPLIT_CYCLE)], first_fault=faults[index % len(faults)])
+    return _measure(np.random.default_rng([seed, index, STATES]), plan, index)
+
+
+def measure_pair(index: int, seed: int) -> list[State]:
+    """Measure a training workload with only one fault, which gives two states in about a third of the time.
+
+    Agents mostly fail at telling a last fault from a healthy run, so these teach nearly as much as all eight states.
+    Code bugs are the easiest to tell, and come half as often as other faults.
+    """
+    faults = [*known_faults(), *(fault for fault in known_faults() if not fault.bug)]
+    plan = WorkloadPlan("train", first_fault=faults[index % len(faults)], fault_count=1)
+    return _measure(np.random.default_rng([seed, index, PAIR]), plan, FIRST_PAIR + index)
+
+
+def _measure(rng: Generator, plan: WorkloadPlan, index: int) -> list[State]:
+    faults = known_faults()
     oddity_kind = pick(rng, ODDITY_KINDS)
     for attempt in range(MAX_ATTEMPTS):
         if attempt % ATTEMPTS_PER_SETTING == 0:
@@ -167,7 +185,7 @@ class _Workload:
         self._injections: list[Injection] = []
 
     def inject(self, rng: Generator, candidates: Sequence[Fault]) -> bool:
-        """Take the first candidate and two others that do harm. Return whether that made a usable workload."""
+        """Take the first candidate and any others that the plan needs. Return whether the workload is usable."""
         first_fault, *others = candidates
         if not self._try_fault(rng, first_fault):
             return False
@@ -175,9 +193,9 @@ class _Workload:
         if not is_near_its_best(self._twin.skill, best_skill):
             return False
         for fault in others:
-            if len(self._injections) < MAX_FAULTS:
+            if len(self._injections) < self._plan.fault_count:
                 self._try_fault(rng, fault)
-        return len(self._injections) == MAX_FAULTS
+        return len(self._injections) == self._plan.fault_count
 
     def states(self, index: int) -> list[State]:
         """Measure the evidence and every fix in each state. `index` is the workload's number."""

@@ -9,6 +9,7 @@ from runsleuth.debugger.agents.repair_rules import RepairRulesAgent
 from runsleuth.debugger.catalog import DIAGNOSIS_PREFIX, HEALTHY, MAX_FAULTS
 from runsleuth.debugger.env.log import Entry, replay_of
 from runsleuth.debugger.env.repair_sessions import RepairSessions
+from runsleuth.debugger.env.tutor import Tutor
 from runsleuth.envs.offer import EvaluationOffer
 
 HELD_OUT = {"split": "validation", "min_faults": 0, "max_faults": MAX_FAULTS, "evidence_noise": 0}
@@ -104,7 +105,11 @@ def repair_offer(env: _V1Env) -> EvaluationOffer:
         cases=[{"case": position} for position in range(len(pool))],
         groups=env.sessions.bank.workload[pool].tolist(),
         scores={"solved": scorer.solved, "repaired": scorer.share_repaired, "recovery_rate": scorer.recovered},
-        baselines={"rules": RepairRulesAgent(env.feature_names, env.action_names), "oracle": _Oracle(env)},
+        baselines={
+            "rules": RepairRulesAgent(env.feature_names, env.action_names),
+            "tutor": Tutor(env.sessions),
+            "oracle": _Oracle(env),
+        },
         facts=scorer.facts,
         replay=scorer.replay,
     )

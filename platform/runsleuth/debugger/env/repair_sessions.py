@@ -1,15 +1,20 @@
 """The rules of `TrainingDebugger-v1`, in which naming a cause repairs it and the episode continues."""
 
+from typing import Any
+
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
 from runsleuth.debugger.bank.banks import ABSENT, StateBank
-from runsleuth.debugger.catalog import HEALTHY
+from runsleuth.debugger.catalog import ANSWERS, FEATURES, HEALTHY, MAX_FAULTS
 from runsleuth.debugger.env.random_streams import hashed
 from runsleuth.debugger.env.repair_views import RepairViews
 from runsleuth.debugger.env.sessions import BaseSessions, DiagnosisResults
 from runsleuth.debugger.env.settings import Range, RepairSettings
 from runsleuth.debugger.env.views import Budgets, Effects, Indices
+from runsleuth.envs.spaces import OBSERVATIONS
+from runsleuth.errors import InputError
 
 # A case's index is hashed for two purposes, and each has its own salt.
 ORDER_SALT = 1
@@ -21,9 +26,28 @@ class RepairSessions(BaseSessions[StateBank, RepairSettings]):
 
     views: RepairViews
 
-    def __init__(self, bank: StateBank, settings: RepairSettings, count: int) -> None:
+    def __init__(self, bank: StateBank, settings: RepairSettings, count: int, show_answers: bool = False) -> None:
+        if not isinstance(show_answers, bool):
+            raise InputError(f'"show_answers" must be true or false, not {show_answers!r}')
+        self._right = bank.right_diagnoses() if show_answers else None
         self._healthy = bank.causes.index(HEALTHY)
         super().__init__(bank, settings, RepairViews(bank, count), bank.answers)
+
+    def observation_space(self) -> spaces.Dict:
+        """Return the space of one slot's observation, with the answers beside the features if they are shown."""
+        space = super().observation_space()
+        if self._right is not None:
+            answers = spaces.Box(0, MAX_FAULTS, (len(self.bank.causes) + 2,), np.float32)
+            space[OBSERVATIONS] = spaces.Dict({ANSWERS: answers, FEATURES: space[OBSERVATIONS]})
+        return space
+
+    def observe(self) -> dict[str, Any]:
+        """Return every slot's observation. Its answers are the right causes, the number of faults, and `recovered`."""
+        seen = super().observe()
+        if self._right is not None:
+            answers = np.column_stack([self._right[self.case], self.bank.fault_count[self.case], self.recovered])
+            seen[OBSERVATIONS] = {ANSWERS: answers.astype(np.float32), FEATURES: seen[OBSERVATIONS]}
+        return seen
 
     def _select_cases(self, settings: RepairSettings) -> tuple[Indices, Indices]:
         cases = self.bank.select(settings.split, settings.min_faults, settings.max_faults)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
 from runsleuth.debugger.bank.banks import Bank, MeasuredRuns
@@ -119,7 +120,11 @@ class BaseSessions(ABC, Generic[BankT, SettingsT]):
         self.recovered[slots] = False
         self._weights[:, slots] = self._next_weights
 
-    def observe(self) -> dict[str, NDArray[Any]]:
+    def observation_space(self) -> spaces.Dict:
+        """Return the space of one slot's observation."""
+        return self.layout.observation_space()
+
+    def observe(self) -> dict[str, Any]:
         """Return a copy of every slot's observation. Call it after each reset and step, as it updates the mask."""
         return self.views.observe()
 

@@ -68,6 +68,8 @@ class BaseSettings:
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """Return these settings with some changed. If `reward_weights` is given, those it omits take their defaults."""
         changes = dict(changes)
+        for name in changes.keys() & {"extra_cases", "show_answers"}:
+            raise InputError(f'"{name}" can only be given when TrainingDebugger-v1 is made')
         if "reward_weights" in changes:
             changes["reward_weights"] = _read_reward_weights(changes["reward_weights"])
         _refuse_other_versions(changes, self)

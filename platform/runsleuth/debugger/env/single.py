@@ -11,7 +11,6 @@ from typing import Any, Generic, TypeVar
 
 import gymnasium
 import numpy as np
-from numpy.typing import NDArray
 
 from runsleuth.debugger.bank.case import Case, State
 from runsleuth.debugger.bank.storage import Location, load_bank, load_state_bank
@@ -25,9 +24,13 @@ from runsleuth.debugger.env.settings import RepairSettings, Settings, is_whole_n
 from runsleuth.envs.offer import EvaluationOffer
 from runsleuth.errors import InputError
 
-Observation = dict[str, NDArray[Any]]
+Observation = dict[str, Any]
 SessionsT = TypeVar("SessionsT", bound=BaseSessions[Any, Any])
 ONLY_SLOT = np.zeros(1, np.int64)  # the indices of a batch of one, for methods that take an array of slots
+
+
+def _only_row(batch: Observation) -> Observation:
+    return {key: _only_row(value) if isinstance(value, dict) else value[0] for key, value in batch.items()}
 
 
 class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SessionsT]):
@@ -40,7 +43,8 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SessionsT])
     """
 
     metadata = {"render_modes": ["ansi"], "render_fps": 1}  # noqa: RUF012  (Gymnasium declares it so)
-    path_settings = ("bank",)  # The launcher makes these relative to the experiment file, and ships them.
+    # The launcher makes these relative to the experiment file, and ships them.
+    path_settings: tuple[str, ...] = ("bank",)
 
     def __init__(self, bank: Location = None, render_mode: str | None = None, **settings: Any) -> None:
         if render_mode not in (None, "ansi"):
@@ -50,7 +54,7 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SessionsT])
         layout = self.sessions.layout
         self.action_names = list(layout.action_names)
         self.feature_names = list(layout.feature_names)
-        self.observation_space = layout.observation_space()
+        self.observation_space = self.sessions.observation_space()
         self.action_space = layout.action_space()
         self.log: list[Entry] = []
         self.first_budgets: dict[str, int] = {}
@@ -139,7 +143,7 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SessionsT])
 
     def _observe(self) -> Observation:
         """Return what the agent sees now."""
-        return {key: value[0] for key, value in self.sessions.observe().items()}
+        return _only_row(self.sessions.observe())
 
 
 class TrainingDebugger(DebuggerEnv[Sessions]):
@@ -197,13 +201,20 @@ class TrainingDebuggerV1(DebuggerEnv[RepairSessions]):
         bank: the folder of a bank of format 2, or None for the one that ships with the package.
         render_mode: "ansi" for a debugging log.
         **settings: `split`, `min_faults`, `max_faults`, `inspections`, `restarts`, `max_steps`, `reward_weights`,
-            and `evidence_noise`, an aid to training.
+            and three aids to training. Besides `evidence_noise`, these two cannot change later. `extra_cases` is True
+            for the shipped bank of further training workloads, or the folder of another. `show_answers` makes
+            `observations` a dict of `features`, the usual vector, and `answers`, which is for a critic alone.
     """
+
+    path_settings = ("bank", "extra_cases")
 
     @staticmethod
     def make_sessions(bank: Location, settings: Mapping[str, Any], count: int) -> RepairSessions:
         """Load the bank, and return a batch of `count` episodes under the rules of v1."""
-        return RepairSessions(load_state_bank(bank), RepairSettings().updated(settings), count)
+        settings = dict(settings)
+        cases = load_state_bank(bank, settings.pop("extra_cases", False))
+        show_answers = settings.pop("show_answers", False)
+        return RepairSessions(cases, RepairSettings().updated(settings), count, show_answers)
 
     def case(self) -> State:
         """Return the run as repaired so far, with its true faults. Agents must not read it."""

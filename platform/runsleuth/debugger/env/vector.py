@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from runsleuth.debugger.bank.storage import Location
 from runsleuth.debugger.env.sessions import Step
 from runsleuth.debugger.env.single import DebuggerEnv, TrainingDebugger, TrainingDebuggerV1
+from runsleuth.debugger.env.tutor import Tutor
 from runsleuth.debugger.env.views import Flags
+from runsleuth.envs.offer import EvaluationOffer
 from runsleuth.errors import InputError
 
 Array = NDArray[Any]
@@ -46,7 +48,7 @@ class TrainingDebuggerVector(VectorEnv[dict[str, Array], Array, Array]):
         layout = self.sessions.layout
         self.action_names = list(layout.action_names)
         self.feature_names = list(layout.feature_names)
-        self.single_observation_space = layout.observation_space()
+        self.single_observation_space = self.sessions.observation_space()
         self.single_action_space = layout.action_space()
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
@@ -114,3 +116,7 @@ class TrainingDebuggerV1Vector(TrainingDebuggerVector):
     """Gives the same results as a `SyncVectorEnv` of `TrainingDebuggerV1`s with the same seeds."""
 
     single_env = TrainingDebuggerV1
+
+    def offer_evaluation(self) -> EvaluationOffer:
+        """Offer the tutor, so that it can teach all the envs at once."""
+        return EvaluationOffer(baselines={"tutor": Tutor(self.sessions)})

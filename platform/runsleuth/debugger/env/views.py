@@ -65,6 +65,11 @@ class AgentViews:
         # These share their memory with the observations.
         self._sections = {name: self._observations[:, span] for name, span in self.layout.sections.items()}
 
+    @property
+    def tried(self) -> Flags:
+        """Return the fixes that have been restarted with, [slots, fixes]."""
+        return self._sections["tried"] > 0
+
     def reset(self, slots: Indices, evidence: NDArray[np.float32], budgets: Budgets) -> None:
         """Start sessions in `slots`, [n], on runs whose features are `evidence`, [n, run features]."""
         for budget, amount in budgets.items():
