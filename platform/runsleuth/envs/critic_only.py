@@ -15,7 +15,7 @@ from runsleuth.envs.observations import flat_width
 from runsleuth.envs.spaces import OBSERVATIONS, Description, channel_axis, is_masked
 from runsleuth.errors import InputError
 
-CRITIC_ONLY = "critic_only"  # lists the keys in an interface, and in the metadata of a vector env that has its own
+CRITIC_ONLY = "critic_only"  # lists the keys in an interface, and in the metadata of an env that names its own
 POLICY_KEY = "policy_key"  # in the result of `policy_interface`: the one key that is left, or None for several
 
 

@@ -12,6 +12,7 @@ from runsleuth.agents.evaluation import COMMON_SCORES
 from runsleuth.algorithms.ppo.teacher import try_teacher, vector_form_problem
 from runsleuth.envs.adapter import OFFERED_MASK, SpaceAdapter, describe_interface, first_difference, with_offered_mask
 from runsleuth.envs.copies import EnvFactory
+from runsleuth.envs.critic_only import CRITIC_ONLY
 from runsleuth.envs.hangs import watching_env
 from runsleuth.envs.held_out import SPLIT, held_out_settings
 from runsleuth.envs.layers import layers_of
@@ -185,6 +186,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         with blaming(f'env "{env_id}" cannot be trained on'):
             interface = describe_interface(env)
             SpaceAdapter(interface)
+        named = {CRITIC_ONLY: env.metadata[CRITIC_ONLY]} if env.metadata.get(CRITIC_ONLY) else {}
         observation_space = env.observation_space
         policies_summary = summary_of_policies(experiment, env)
         action_space = _kind_of(env.action_space)
@@ -207,7 +209,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
         raise InputError(f"the evaluation env does not fit: {difference}")
     facts = EnvFacts(
         subject=env_id,
-        interface=with_offered_mask(interface, offers_mask),
+        interface=with_offered_mask(interface | named, offers_mask),
         provenance=provenance,
         split=split,
         observation_space=observation_space,

@@ -13,10 +13,19 @@ from runsleuth.debugger.bank.storage import PREBUILT, SHIPPED_PAIRS, load_state_
 from runsleuth.debugger.cases.workloads import split_of
 from runsleuth.debugger.env.layout import Kind
 from runsleuth.errors import InputError
+from runsleuth.experiment import build_config
 
 
 def test_the_shipped_data_stays_under_25_megabytes():
     assert sum(path.stat().st_size for path in PREBUILT.parents[1].rglob("*") if path.suffix != ".pyc") < 25e6
+
+
+@pytest.mark.parametrize("vectorization", ["auto", "sync"])
+def test_no_policy_sees_the_answers_though_the_file_does_not_hide_them(tmp_path, vectorization):
+    file = tmp_path / "shown.yaml"
+    env = f"id: '{DEBUGGER_V1}', vectorization: {vectorization}, config: {{show_answers: true}}"
+    file.write_text(f"env: {{{env}}}\nstop: {{iterations: 1}}\n")
+    assert build_config(file).model_config["critic_only"] == ["answers"]
 
 
 def test_each_extra_case_is_of_a_training_setting_and_its_repair_leads_to_its_own_twin(state_bank):

@@ -14,13 +14,14 @@ import numpy as np
 
 from runsleuth.debugger.bank.case import Case, State
 from runsleuth.debugger.bank.storage import Location, load_bank, load_state_bank
-from runsleuth.debugger.catalog import RESTART
+from runsleuth.debugger.catalog import ANSWERS, RESTART
 from runsleuth.debugger.env.evaluation import evaluation_offer
 from runsleuth.debugger.env.log import Entry, render_log
 from runsleuth.debugger.env.repair_evaluation import repair_offer
 from runsleuth.debugger.env.repair_sessions import RepairSessions
 from runsleuth.debugger.env.sessions import BaseSessions, Sessions
 from runsleuth.debugger.env.settings import RepairSettings, Settings, is_whole_number
+from runsleuth.envs.critic_only import CRITIC_ONLY
 from runsleuth.envs.offer import EvaluationOffer
 from runsleuth.errors import InputError
 
@@ -55,6 +56,8 @@ class DebuggerEnv(gymnasium.Env[Observation, np.int64], ABC, Generic[SessionsT])
         self.action_names = list(layout.action_names)
         self.feature_names = list(layout.feature_names)
         self.observation_space = self.sessions.observation_space()
+        if settings.get("show_answers"):
+            self.metadata = {**self.metadata, CRITIC_ONLY: [ANSWERS]}
         self.action_space = layout.action_space()
         self.log: list[Entry] = []
         self.first_budgets: dict[str, int] = {}
