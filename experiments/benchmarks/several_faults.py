@@ -33,7 +33,6 @@ CHANGES = {
     "no teacher": ["teacher=null"],
     "no answers for the critic": ["env.config.show_answers=false", "model.critic_only=[]"],
     "no extra cases": ["env.config.extra_cases=false"],
-    "with tasks": ["curriculum.tasks=[{max_faults: 1}, {max_faults: 2}, {max_faults: 3}]"],
 }
 # Each column of shares is a query of the episodes.
 COLUMNS = {

@@ -104,7 +104,7 @@ def measure_workload(index: int, seed: int) -> list[State]:
 def measure_pair(index: int, seed: int) -> list[State]:
     """Measure a training workload with only one fault, which gives two states in about a third of the time.
 
-    Agents mostly fail at telling a last fault from a healthy run, so these teach nearly as much as all eight states.
+    Agents mostly fail at telling a last fault from a healthy run, which is what these two states show.
     Code bugs are the easiest to tell, and come half as often as other faults.
     """
     faults = [*known_faults(), *(fault for fault in known_faults() if not fault.bug)]
