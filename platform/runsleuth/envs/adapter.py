@@ -92,6 +92,8 @@ def first_difference(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> 
         if isinstance(before, list) and isinstance(now, list) and set(before) != set(now):
             odd = min(set(before) ^ set(now))
             return f'"{odd}" is among the {key} only {"in training" if odd in before else "here"}'
+        if isinstance(before, dict) and isinstance(now, dict) and before.get("keys") != now.get("keys"):
+            before, now = (f"a dict of {side['keys']}" if "keys" in side else side for side in (before, now))
         if before != now:
             return f"{key} was {before!s:.90} in training and {now!s:.90} here"
     return None
