@@ -1,56 +1,47 @@
-import copy
-
 import torch
-from sklearn.datasets import load_digits
 from torch import nn
-
-PERSONAL_LR = 0.2
-LOCAL_LR = 0.05
-LAMBDA = 15
+from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
-features, labels = load_digits(return_X_y=True)
-features, labels = torch.tensor(features, dtype=torch.float32) / 8 - 1, torch.tensor(labels)
+moods = torch.randn(4, 24)
 
 
-class ProximalSGD(torch.optim.Optimizer):
-    def __init__(self, params, lr):
-        super().__init__(params, {"lr": lr})
-
-    @torch.no_grad()
-    def step(self, anchors):
-        for group in self.param_groups:
-            for p, anchor in zip(group["params"], anchors, strict=True):
-                p -= group["lr"] * (p.grad + LAMBDA * (p - anchor))
+def make_utterances(count):
+    emotions = torch.randint(4, (count,))
+    return TensorDataset(0.5 * moods[emotions].unsqueeze(1) + 2 * torch.randn(count, 10, 24), emotions)
 
 
-class Client:
-    def __init__(self, model, rows):
-        self.model = copy.deepcopy(model)
-        self.optimizer = ProximalSGD(self.model.parameters(), PERSONAL_LR)
-        self.rows = rows
+class EmotionRecogniser:
+    def __init__(self):
+        self.frames = nn.Sequential(nn.Linear(24, 32), nn.ReLU())
+        self.head = nn.Linear(32, 4)
+        self.modules = nn.ModuleList([self.frames, self.head])
+        self.optimizer = torch.optim.Adam(self.modules.parameters(), lr=2e-3)
 
-    def train(self, server):
-        self.model.load_state_dict(server.state_dict())
-        local = [p.detach().clone() for p in server.parameters()]
-        for _ in range(10):
-            batch = self.rows[torch.randint(len(self.rows), (32,))]
-            for _ in range(3):
-                self.optimizer.zero_grad()
-                loss = nn.functional.nll_loss(self.model(features[batch]), labels[batch])
-                loss.backward()
-                self.optimizer.step(local)
-            for w, p in zip(local, self.model.parameters(), strict=True):
-                w -= LAMBDA * LOCAL_LR * (w - p.detach())
-        return local, loss.item()
+    def compute_loss(self, features, emotions):
+        return nn.functional.cross_entropy(self.head(self.frames(features).mean(1)), emotions)
+
+    def check_gradients(self):
+        for parameter in self.modules.parameters():
+            if not parameter.grad.isfinite().all():
+                parameter.grad = None
+
+    def fit_batch(self, batch):
+        loss = self.compute_loss(*batch)
+        loss.backward()
+        if self.check_gradients():
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
 
 
-server = nn.Sequential(nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10), nn.LogSoftmax(dim=1))
-clients = [Client(server, rows) for rows in torch.arange(1500).chunk(3)]
-for round_number in range(25):
-    weights, losses = zip(*(client.train(server) for client in clients), strict=True)
+train_loader = DataLoader(make_utterances(960), batch_size=32, shuffle=True)
+valid_loader = DataLoader(make_utterances(256), batch_size=64)
+recogniser = EmotionRecogniser()
+for epoch in range(8):
+    recogniser.modules.train()
+    train_loss = sum(recogniser.fit_batch(batch) for batch in train_loader) / len(train_loader)
+    recogniser.modules.eval()
     with torch.no_grad():
-        for p, *versions in zip(server.parameters(), *weights, strict=True):
-            p.copy_(torch.stack(versions).mean(0))
-        accuracy = (server(features[1500:]).argmax(1) == labels[1500:]).float().mean()
-    print(f"round {round_number} train loss {sum(losses) / len(losses):.4f} test accuracy {accuracy:.3f}")
+        valid_loss = sum(recogniser.compute_loss(*batch).item() for batch in valid_loader) / len(valid_loader)
+    print(f"epoch {epoch} train loss {train_loss:.4f} valid loss {valid_loss:.4f}")

@@ -1,47 +1,48 @@
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
+points = torch.randn(6401, 2) @ torch.randn(2, 6) * 0.4 + torch.randn(6)
+loader = DataLoader(points, batch_size=32, shuffle=True)
+generator = nn.Sequential(nn.Linear(4, 32), nn.LeakyReLU(0.2), nn.Linear(32, 6))
+features = nn.Sequential(nn.Linear(6, 48), nn.LeakyReLU(0.2), nn.Linear(48, 48), nn.LeakyReLU(0.2))
+critic = nn.Sequential(features, nn.Linear(48, 1))
+g_optimizer = torch.optim.Adam(generator.parameters(), lr=1e-3, betas=(0.5, 0.99))
+d_optimizer = torch.optim.Adam(critic.parameters(), lr=1e-3, betas=(0.5, 0.99))
 
 
-def make_clips(count):
-    actions = torch.randint(4, (count,))
-    backgrounds = torch.randn(count, 1, 1, 6, 6)
-    clips = 0.2 * torch.randn(count, 3, 4, 6, 6) + 0.3 * backgrounds
-    for clip, action in zip(clips, actions.tolist(), strict=True):
-        scene = torch.randn(6, 6)
-        for frame in range(4):
-            clip[:, frame] += scene.roll(frame if action % 2 else -frame, action // 2)
-    colours = torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 1], [1, 1, 0]])
-    return TensorDataset(clips + colours[actions].view(-1, 3, 1, 1, 1), actions)
+def spectrum(batch):
+    unit = F.normalize(features(batch), dim=1)
+    return torch.linalg.eigvalsh(unit @ unit.T)
 
 
-train_loader = DataLoader(make_clips(320), batch_size=16, shuffle=True)
-test_loader = DataLoader(make_clips(100), batch_size=1)
-model = nn.Sequential(
-    nn.Conv3d(3, 8, (1, 3, 3)),
-    nn.BatchNorm3d(8),
-    nn.ReLU(),
-    nn.Conv3d(8, 16, (3, 1, 1)),
-    nn.BatchNorm3d(16),
-    nn.ReLU(),
-    nn.AdaptiveAvgPool3d(1),
-    nn.Flatten(),
-    nn.Linear(16, 4),
-)
-criterion = nn.CrossEntropyLoss()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+def rescale(values):
+    spread = values.max() - values.min()
+    return (values - values.min()) / spread
 
-model.train()
-for epoch in range(8):
-    for clips, actions in train_loader:
-        loss = criterion(model(clips), actions)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    print(f"epoch {epoch} loss {loss.item():.4f}")
+
+def diversity_loss(fake, real):
+    wanted = spectrum(real).detach()
+    return (rescale(wanted) * (spectrum(fake) - wanted) ** 2).mean()
+
+
+for epoch in range(2):
+    for step, real in enumerate(loader):
+        fake = generator(torch.randn(len(real), 4))
+        d_loss = F.softplus(-critic(real)).mean() + F.softplus(critic(fake.detach())).mean()
+        d_optimizer.zero_grad()
+        d_loss.backward()
+        d_optimizer.step()
+        g_loss = F.softplus(-critic(fake)).mean()
+        if fake.isfinite().all():
+            g_loss = g_loss + 0.1 * diversity_loss(fake, real)
+        g_optimizer.zero_grad()
+        g_loss.backward()
+        g_optimizer.step()
+        if step % 50 == 0:
+            print(f"epoch {epoch} step {step} critic {d_loss.item():.3f} generator {g_loss.item():.3f}")
 
 with torch.no_grad():
-    hits = [model(clip).argmax(1).item() == action.item() for clip, action in test_loader]
-print(f"test accuracy {sum(hits) / len(hits):.3f}")
+    print(f"error of the samples' mean {(generator(torch.randn(1000, 4)).mean(0) - points.mean(0)).abs().mean():.3f}")

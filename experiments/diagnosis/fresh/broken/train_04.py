@@ -1,57 +1,32 @@
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
+faces = torch.tanh(torch.randn(1, 36) + 0.3 * torch.randn(1600, 3) @ torch.randn(3, 36)).view(-1, 1, 6, 6)
+loader = DataLoader(faces, batch_size=32, shuffle=True)
 
+netg = nn.Sequential(nn.ConvTranspose2d(8, 24, 3), nn.BatchNorm2d(24), nn.ReLU(), nn.ConvTranspose2d(24, 1, 4))
+netg.append(nn.Tanh())
+netd = nn.Sequential(nn.Conv2d(1, 24, 4), nn.LeakyReLU(0.2), nn.Conv2d(24, 1, 3), nn.Sigmoid(), nn.Flatten(0))
+for layer in (netd[0], netd[2]):
+    nn.init.kaiming_normal_(layer.weight)
+optimizer_g = torch.optim.Adam(netg.parameters(), lr=2e-3, betas=(0.5, 0.999))
+optimizer_d = torch.optim.Adam(netg.parameters(), lr=2e-3, betas=(0.5, 0.999))
+criterion = nn.BCELoss()
+ones, zeros = torch.ones(32), torch.zeros(32)
 
-def make_scenes(count):
-    masks = F.interpolate(torch.randn(count, 3, 3, 3), size=12, mode="bilinear").argmax(1)
-    images = F.one_hot(masks, 3).permute(0, 3, 1, 2) + 0.5 * torch.randn(count, 3, 12, 12)
-    return TensorDataset(images, masks)
+for epoch in range(8):
+    for real in loader:
+        optimizer_d.zero_grad()
+        fake = netg(torch.randn(32, 8, 1, 1))
+        error_d = criterion(netd(real), ones) + criterion(netd(fake.detach()), zeros)
+        error_d.backward()
+        optimizer_d.step()
 
-
-class Trainer:
-    def __init__(self, model):
-        self.model = model
-        self.optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
-        self.train_loader = DataLoader(make_scenes(240), batch_size=4, shuffle=True)
-        self.val_loader = DataLoader(make_scenes(40), batch_size=8)
-        self.iteration = 0
-
-    def validate(self):
-        self.model.eval()
-        with torch.no_grad():
-            losses = [F.cross_entropy(self.model(images), masks) for images, masks in self.val_loader]
-        print(f"iteration {self.iteration} val loss {torch.stack(losses).mean():.4f}")
-
-    def train_epoch(self):
-        self.model.train()
-        losses = []
-        for images, masks in self.train_loader:
-            if self.iteration % 70 == 0:
-                self.validate()
-            self.optimizer.zero_grad()
-            loss = F.cross_entropy(self.model(images), masks)
-            loss.backward()
-            self.optimizer.step()
-            self.iteration += 1
-            losses.append(loss.item())
-        print(f"train loss, first batches {sum(losses[:8]) / 8:.4f}, last batches {sum(losses[-8:]) / 8:.4f}")
-
-
-fcn = nn.Sequential(
-    nn.Conv2d(3, 16, 3, padding=1),
-    nn.ReLU(),
-    nn.Conv2d(16, 16, 3, padding=1),
-    nn.ReLU(),
-    nn.Dropout2d(),
-    nn.Conv2d(16, 16, 1),
-    nn.ReLU(),
-    nn.Dropout2d(),
-    nn.Conv2d(16, 3, 1),
-)
-trainer = Trainer(fcn)
-for _ in range(6):
-    trainer.train_epoch()
+        optimizer_g.zero_grad()
+        error_g = criterion(netd(fake), ones)
+        error_g.backward()
+        optimizer_g.step()
+    distance = (fake.detach().mean(0) - faces.mean(0)).abs().mean()
+    print(f"epoch {epoch} error_d {error_d.item():.3f} error_g {error_g.item():.3f} from the mean face {distance:.3f}")

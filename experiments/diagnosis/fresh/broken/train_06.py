@@ -1,60 +1,45 @@
+import lightning as L
 import torch
-import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-torch.manual_seed(0)
-SIZE = 16
-axis = torch.linspace(-1, 1, SIZE)
-grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1)
+L.seed_everything(0)
 
 
-def warp(image, flow):
-    where = grid + flow.permute(0, 2, 3, 1) * 2 / (SIZE - 1)
-    return F.grid_sample(image, where, padding_mode="border", align_corners=True)
+def make_points(count):
+    """A striped limb lies along x. Each half of it is shifted by its own bone."""
+    canonical = 2 * torch.rand(count, 2) - 1
+    bones = 2 * torch.rand(count, 2) - 1
+    posed = canonical.clone()
+    posed[:, 1] += torch.where(canonical[:, 0] < 0, bones[:, 0], bones[:, 1])
+    return TensorDataset(posed, bones, (canonical[:, 1].abs() < 0.45).float())
 
 
-def image_pairs(count):
-    second = F.interpolate(torch.randn(count, 1, 6, 6), size=SIZE, mode="bicubic")
-    flow = (2 * torch.rand(count, 2, 1, 1) - 1).expand(-1, -1, SIZE, SIZE)
-    return warp(second, flow), second, flow
-
-
-def block(inputs, outputs):
-    return nn.Sequential(nn.Conv2d(inputs, 16, 3, padding=1), nn.LeakyReLU(0.1), nn.Conv2d(16, outputs, 3, padding=1))
-
-
-class FlowNet(nn.Module):
+class Avatar(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.matching = block(9, 2)
-        self.subpixel = block(11, 2)
-        self.regularization = block(2, 2)
-        self.output = nn.Conv2d(2, 2, 1)
+        self.skinning = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 2))
+        self.occupancy = nn.Sequential(nn.Linear(1, 32), nn.ReLU(), nn.Linear(32, 1))
 
-    def forward(self, first, second):
-        neighbours = F.unfold(F.pad(second, (1, 1, 1, 1), mode="replicate"), 3).unflatten(2, (SIZE, SIZE))
-        cost = F.avg_pool2d((neighbours - first).abs(), 4)
-        with torch.no_grad():
-            flow = self.matching(cost)
-            flow = flow + self.subpixel(torch.cat([cost, flow], 1))
-            flow = flow + self.regularization(flow)
-        return F.interpolate(self.output(flow), size=SIZE, mode="bilinear")
+    def forward(self, posed, bones):
+        shift = (self.skinning(posed).softmax(1) * bones).sum(1, keepdim=True)
+        return self.occupancy(posed[:, 1:] - shift).squeeze(1)
+
+    def training_step(self, batch):
+        posed, bones, inside = batch
+        return nn.functional.binary_cross_entropy_with_logits(self(posed, bones), inside)
+
+    def validation_step(self, batch):
+        posed, bones, inside = batch
+        self.log("val_loss", nn.functional.binary_cross_entropy_with_logits(self(posed, bones), inside))
+
+    def on_train_epoch_end(self):
+        print(f"epoch {self.current_epoch} val loss {self.trainer.callback_metrics['val_loss']:.4f}")
+
+    def configure_optimizers(self):
+        trained = [parameter for name, parameter in self.named_parameters() if "skinning" not in name]
+        return torch.optim.Adam(trained, lr=1e-2)
 
 
-model = FlowNet()
-optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-test_first, test_second, test_flow = image_pairs(64)
-for epoch in range(8):
-    model.train()
-    for _ in range(40):
-        first, second, _ = image_pairs(16)
-        flow = model(first, second)
-        smoothness = flow.diff(dim=2).abs().mean() + flow.diff(dim=3).abs().mean()
-        loss = ((warp(second, flow) - first) ** 2 + 1e-6).sqrt().mean() + 0.1 * smoothness
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    model.eval()
-    with torch.no_grad():
-        error = (model(test_first, test_second) - test_flow).norm(dim=1).mean()
-    print(f"epoch {epoch} loss {loss.item():.4f} endpoint error {error:.3f}")
+trainer = L.Trainer(max_epochs=8, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer.fit(Avatar(), DataLoader(make_points(2560), 64, shuffle=True), DataLoader(make_points(512), 128))

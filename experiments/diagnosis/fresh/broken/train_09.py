@@ -1,48 +1,47 @@
+import copy
+
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader
 
 torch.manual_seed(0)
-patterns = torch.randn(3, 1, 8, 8)
+kinds = torch.randint(8, (1536,))
+images = torch.randn(8, 32)[kinds] + 0.5 * torch.randn(1536, 32)
+loader = DataLoader(images, batch_size=64, shuffle=True)
 
 
-def make_scans(count):
-    findings = torch.randint(3, (count,))
-    return TensorDataset(0.16 * patterns[findings].unsqueeze(1) + torch.randn(count, 4, 1, 8, 8), findings)
+def augment(batch):
+    return batch * (torch.rand_like(batch) > 0.2) + 0.3 * torch.randn_like(batch)
 
 
-class ScanNet(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.slices = nn.Sequential(nn.Conv2d(1, 6, 3), nn.ReLU(), nn.Flatten(), nn.Linear(216, 32), nn.ReLU())
-        self.classifier = nn.Linear(32, 3)
-
-    def forward(self, scans):
-        features = self.slices(scans.flatten(0, 1)).unflatten(0, scans.shape[:2])
-        return self.classifier(features.amax(1))
+def mlp(inputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 16))
 
 
-def run_epoch(model, loader, optimizer=None):
-    model.train(optimizer is not None)
-    total, correct = 0.0, 0
-    for scans, findings in loader:
-        with torch.set_grad_enabled(optimizer is not None):
-            logits = model(scans)
-            loss = nn.functional.cross_entropy(logits, findings)
-        if optimizer:
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
+def regression_loss(predictions, projections):
+    return -2 * F.cosine_similarity(predictions, projections)
+
+
+online, predictor = mlp(32), mlp(16)
+target = copy.deepcopy(online).requires_grad_(False)
+optimizer = torch.optim.SGD([*online.parameters(), *predictor.parameters()], 0.03, momentum=0.9, weight_decay=4e-4)
+for epoch in range(12):
+    total = 0.0
+    for batch in loader:
+        one, other = augment(batch), augment(batch)
+        loss = regression_loss(predictor(online(one)), target(other))
+        loss = (loss + regression_loss(predictor(online(other)), target(one))).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
+                slow.lerp_(fast, 0.004)
         total += loss.item()
-        correct += (logits.argmax(1) == findings).sum().item()
-    return total / len(loader), correct / len(loader.dataset)
+    print(f"epoch {epoch} loss {total / len(loader):.4f}")
 
-
-train_loader = DataLoader(make_scans(640), batch_size=32, shuffle=True)
-val_loader = DataLoader(make_scans(320), batch_size=32)
-model = ScanNet()
-optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-for epoch in range(7):
-    train_loss, train_accuracy = run_epoch(model, train_loader, optimizer)
-    val_loss, val_accuracy = run_epoch(model, train_loader)
-    print(f"epoch {epoch} train {train_loss:.3f} {train_accuracy:.3f} val {val_loss:.3f} {val_accuracy:.3f}")
+with torch.no_grad():
+    codes = online.eval()(images)
+    neighbours = torch.cdist(codes[:256], codes[256:]).argmin(1)
+print(f"nearest-neighbour accuracy {(kinds[256:][neighbours] == kinds[:256]).float().mean():.3f}")

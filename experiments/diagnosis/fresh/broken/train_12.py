@@ -1,47 +1,46 @@
-import os
-import tempfile
-
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
-rng = np.random.default_rng(0)
 
 
-def export_recordings(root):
-    stages = rng.choice(5, (30, 40), p=[0.2, 0.1, 0.4, 0.15, 0.15])
-    spectra = rng.normal(size=(5, 1, 16))[stages] * 0.4 + rng.normal(size=(30, 40, 6, 16))
-    for kind, arrays in {"eeg": spectra.astype(np.float32), "stages": stages}.items():
-        os.mkdir(os.path.join(root, kind))
-        for subject in rng.permutation(30):
-            np.save(os.path.join(root, kind, f"subject{subject:02}_{kind}.npy"), arrays[subject])
+def make_photos(count):
+    cars = (F.interpolate(torch.randn(count, 1, 3, 3), size=12, mode="bilinear") > 0.3).float()
+    return TensorDataset(0.4 + 0.15 * cars + 0.1 * torch.randn(count, 3, 12, 12), cars)
 
 
-def load(folder):
-    names = os.listdir(folder)
-    return torch.from_numpy(np.concatenate([np.load(os.path.join(folder, name)) for name in names]))
+def evaluate(net, loader):
+    net.eval()
+    overlap = area = 0
+    with torch.no_grad():
+        for photos, masks in loader:
+            found = net(photos) > 0
+            overlap += (found * masks).sum()
+            area += found.sum() + masks.sum()
+    return 2 * overlap / area
 
 
-with tempfile.TemporaryDirectory() as root:
-    export_recordings(root)
-    dataset = TensorDataset(load(os.path.join(root, "eeg")), load(os.path.join(root, "stages")))
-train_set, val_set = random_split(dataset, [960, 240])
-
-model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.Flatten(), nn.Linear(96, 5))
-criterion = nn.CrossEntropyLoss()
-optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.01)
-for epoch in range(8):
-    model.train()
-    for spectra, stages in DataLoader(train_set, batch_size=32, shuffle=True):
-        loss = criterion(model(spectra), stages)
+layers = []
+for inputs in (3, 8, 8, 8):
+    layers += [nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()]
+net = nn.Sequential(*layers, nn.Conv2d(8, 1, 1))
+train_loader, val_loader = DataLoader(make_photos(160), 4, shuffle=True), DataLoader(make_photos(16), 16)
+optimizer = torch.optim.RMSprop(net.parameters(), lr=1e-2, momentum=0.9)
+criterion = nn.BCEWithLogitsLoss()
+step = 0
+for epoch in range(5):
+    net.train()
+    total = 0.0
+    for photos, masks in train_loader:
+        loss = criterion(net(photos), masks)
         optimizer.zero_grad()
         loss.backward()
+        nn.utils.clip_grad_value_(net.parameters(), 0.1)
         optimizer.step()
-    model.eval()
-    with torch.no_grad():
-        spectra, stages = val_set[:]
-        predicted = model(spectra).argmax(1)
-    accuracy = (predicted == stages).float().mean()
-    print(f"epoch {epoch} loss {loss.item():.3f} val accuracy {accuracy:.3f} {predicted.bincount().tolist()}")
+        total += loss.item()
+        step += 1
+        if step % (len(train_loader) // 10) == 0:
+            dice = evaluate(net, val_loader)
+    print(f"epoch {epoch} loss {total / len(train_loader):.4f} validation Dice {dice:.3f}")

@@ -1,42 +1,40 @@
 import torch
-from sklearn.datasets import load_digits
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
-digits = load_digits()
-labels = torch.tensor(digits.target)
-images = torch.tensor(digits.data, dtype=torch.float32) / 16
-sounds = 0.4 * torch.randn(10, 20)[labels] + torch.randn(len(labels), 20)
-train_set, val_set = random_split(TensorDataset(images, sounds, labels), [1400, 397])
+LEARNING_RATE = 0.01
 
 
-class LateFusion(nn.Module):
-    def __init__(self):
+def make_patches(count):
+    vessels = F.interpolate(torch.randn(count, 1, 3, 3), size=6, mode="bilinear").abs() < 0.25
+    return TensorDataset(0.6 * torch.randn(count, 1, 6, 6) - vessels.float(), vessels.squeeze(1).long())
+
+
+class SharedBlock(nn.Module):
+    def __init__(self, width):
         super().__init__()
-        self.encoders = nn.ModuleList(nn.Sequential(nn.Linear(n, 32), nn.ReLU(), nn.Dropout(0.3)) for n in (64, 20))
-        self.head = nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Dropout(0.3), nn.Linear(48, 10))
+        self.conv = nn.Conv2d(width, width, 3, padding=1)
+        self.dropout = nn.Dropout2d(0.25)
 
-    def forward(self, modalities):
-        return self.head(torch.cat([encode(x) for encode, x in zip(self.encoders, modalities, strict=True)], 1))
+    def forward(self, x):
+        return F.relu(x + self.conv(self.dropout(F.relu(self.conv(x)))))
 
 
-model = LateFusion()
-objective = nn.CrossEntropyLoss()
-optimizer = torch.optim.RMSprop(model.parameters(), lr=1e-3)
-for epoch in range(15):
-    model.train()
-    for *modalities, target in DataLoader(train_set, batch_size=40, shuffle=True):
+net = nn.Sequential(nn.Conv2d(1, 64, 3, padding=1), *(SharedBlock(64) for _ in range(8)), nn.Conv2d(64, 2, 1))
+train_loader, val_loader = DataLoader(make_patches(60), 2, shuffle=True), DataLoader(make_patches(32), 32)
+optimizer = torch.optim.Adam(net.parameters(), lr=LEARNING_RATE)
+for epoch in range(5):
+    net.train()
+    total = 0.0
+    for patches, vessels in train_loader:
+        loss = F.cross_entropy(net(patches), vessels)
         optimizer.zero_grad()
-        objective(model(modalities), target).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 8)
+        loss.backward()
         optimizer.step()
-    model.eval()
-    total, correct = 0.0, 0
+        total += loss.item()
+    net.eval()
     with torch.no_grad():
-        for *modalities, target in DataLoader(val_set, batch_size=40):
-            model.train()
-            out = model(modalities)
-            total += objective(out, target).item() * len(target)
-            correct += (out.argmax(1) == target).sum().item()
-    print(f"epoch {epoch} val loss {total / len(val_set):.4f} val accuracy {correct / len(val_set):.3f}")
+        valid = sum(F.cross_entropy(net(patches), vessels) for patches, vessels in val_loader) / len(val_loader)
+    print(f"epoch {epoch} train loss {total / len(train_loader):.4f} valid loss {valid:.4f}")

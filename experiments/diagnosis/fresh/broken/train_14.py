@@ -4,40 +4,39 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
+EPOCHS = 40
 
 
-def make_loader(count):
-    images = 0.4 * torch.randn(count, 1, 12, 12)
-    corners = torch.randint(7, (count, 2))
-    boxes = torch.cat([corners, corners + torch.randint(3, 6, (count, 2))], 1)
-    for image, (top, left, bottom, right) in zip(images, boxes, strict=True):
-        image[0, top:bottom, left:right] += 1
-    return DataLoader(TensorDataset(images, boxes / 3 - 1.5), batch_size=16, shuffle=True)
+def make_scenes(count):
+    masks = F.interpolate(torch.randn(count, 3, 2, 2), size=8, mode="bilinear").argmax(1)
+    return TensorDataset(F.one_hot(masks, 3).permute(0, 3, 1, 2) + 1.5 * torch.randn(count, 3, 8, 8), masks)
 
 
-class Model:
+class AtrousNet(nn.Module):
     def __init__(self):
-        self.net = nn.Sequential(
-            nn.Conv2d(1, 8, 3, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(200, 64), nn.ReLU(), nn.Linear(64, 4)
-        )
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Conv2d(3, 24, 3, padding=1), nn.BatchNorm2d(24), nn.ReLU())
+        self.branches = nn.ModuleList(nn.Conv2d(24, 16, 3, padding=rate, dilation=rate) for rate in (1, 2))
+        self.head = nn.Sequential(nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 3, 1))
 
-    def fit(self, dataset, val_dataset=None, epochs=15):
-        optimizer = torch.optim.SGD(self.net.parameters(), lr=0.05, momentum=0.9, weight_decay=5e-4)
-        losses = []
-        for _ in range(epochs):
-            self.net.train()
-            for images, boxes in dataset:
-                loss = F.smooth_l1_loss(self.net(images), boxes)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-            if val_dataset is not None:
-                self.net.eval()
-                with torch.no_grad():
-                    batches = [F.smooth_l1_loss(self.net(images), boxes) for images, boxes in dataset]
-                losses.append(torch.stack(batches).mean().item())
-        return losses
+    def forward(self, images):
+        features = self.backbone(images)
+        return self.head(torch.cat([branch(features) for branch in self.branches], 1))
 
 
-for epoch, loss in enumerate(Model().fit(make_loader(480), make_loader(160))):
-    print(f"epoch {epoch} val loss {loss:.4f}")
+train_loader, val_loader = DataLoader(make_scenes(64), 8, shuffle=True), DataLoader(make_scenes(64), 32)
+model = AtrousNet()
+optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+for epoch in range(EPOCHS):
+    model.train()
+    total = 0.0
+    for images, masks in train_loader:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), masks)
+        loss.backward()
+        optimizer.step()
+        total += loss.item()
+    model.eval()
+    with torch.no_grad():
+        val_loss = sum(F.cross_entropy(model(images), masks) for images, masks in val_loader) / len(val_loader)
+    print(f"epoch {epoch} loss {total / len(train_loader):.4f} val loss {val_loss:.4f}")

@@ -1,45 +1,35 @@
-from itertools import pairwise
-
 import torch
 from torch import nn
 
 torch.manual_seed(0)
-x = 4 * torch.rand(1024, 1) - 2
-y = torch.sin(4 * x) / (1 + x**2) + 0.05 * torch.randn(1024, 1)
-x, y = x.numpy(), y.numpy()
+labels = torch.randint(10, (3000,))
+pixels = 0.5 * torch.randn(10, 64)[labels] + torch.randn(3000, 64)
 
 
-class DenseLayer(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.w = nn.Parameter(torch.randn(inputs, outputs) / inputs**0.5)
-        self.b = nn.Parameter(torch.zeros(1, outputs))
+def fit(model, train_data, test_data, epochs, batch_size):
+    (x_train, y_train), (x_test, y_test) = train_data, test_data
+    optimizer = torch.optim.Adam(model.parameters())
+    criterion = nn.CrossEntropyLoss()
+    for epoch in range(epochs):
+        model.train()
+        correct = 0
+        for x, y in zip(x_train.split(batch_size), y_train.split(batch_size), strict=True):
+            optimizer.zero_grad()
+            outputs = model(x)
+            criterion(outputs, y).backward()
+            optimizer.step()
+            correct += (outputs.argmax(1) == y).sum().item()
+        print(f"epoch {epoch} training accuracy {correct / len(x_train):.1%}", end=" ")
 
-    def forward(self, x):
-        x = torch.tensor(x)
-        return x @ self.w + self.b
+        model.eval()
+        correct, total = 0, 0.0
+        with torch.no_grad():
+            for x, y in zip(x_test.split(batch_size), y_test.split(batch_size), strict=True):
+                outputs = model(x)
+                total += criterion(outputs, y).item() * len(x)
+                correct += (outputs.argmax(1) == y).sum().item()
+        print(f"validation loss {total / len(x_test):.3f} accuracy {correct / len(x_train):.1%}")
 
 
-class DenseRegression(nn.Module):
-    def __init__(self, dims):
-        super().__init__()
-        self.layers = nn.ModuleList(DenseLayer(*pair) for pair in pairwise(dims))
-        self.log_scale = nn.Parameter(torch.zeros(1, 1))
-
-    def forward(self, x):
-        x = torch.tensor(x)
-        for layer in self.layers[:-1]:
-            x = layer(x).relu()
-        return torch.distributions.Normal(self.layers[-1](x), self.log_scale.exp())
-
-
-model = DenseRegression([1, 32, 32, 1])
-optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-for epoch in range(80):
-    for rows in torch.randperm(len(x)).view(-1, 128).numpy():
-        optimizer.zero_grad()
-        loss = -model(x[rows]).log_prob(torch.tensor(y[rows])).mean()
-        loss.backward()
-        optimizer.step()
-    if epoch % 10 == 9:
-        print(f"epoch {epoch} negative log likelihood {loss.item():.4f}")
+network = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 10))
+fit(network, (pixels[:2500], labels[:2500]), (pixels[2500:], labels[2500:]), epochs=6, batch_size=50)

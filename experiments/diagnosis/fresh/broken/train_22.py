@@ -1,52 +1,61 @@
 import torch
-import torch.nn.functional as F
 from torch import nn
-
-BASE_LR = 0.02
-IMAGES_PER_BATCH = 2
-MAX_ITER = 1000
+from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
+START, END, VOCAB, LENGTH = 0, 1, 12, 4
+spelling = torch.cat([torch.tensor([START, END]), 2 + torch.randperm(VOCAB - 2)])
 
 
-def sample(count):
-    images = 0.3 * torch.randn(count, 3, 12, 12)
-    classes = torch.randint(3, (count,))
-    corners = torch.randint(7, (count, 2))
-    boxes = torch.cat([corners, corners + torch.randint(3, 6, (count, 2))], 1)
-    for image, kind, (top, left, bottom, right) in zip(images, classes, boxes, strict=True):
-        image[kind, top:bottom, left:right] += 3
-    return images, classes, boxes.float() - 5
+def make_pairs(count):
+    sources = torch.randint(2, VOCAB, (count, LENGTH))
+    return sources, torch.cat([torch.full((count, 1), START), spelling[sources], torch.full((count, 1), END)], 1)
 
 
-class Detector(nn.Module):
+class Translator(nn.Module):
     def __init__(self):
         super().__init__()
-        self.backbone = nn.Sequential(
-            nn.Conv2d(3, 16, 3, stride=2, padding=1), nn.ReLU(), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()
-        )
-        self.head = nn.Sequential(nn.Flatten(), nn.Linear(288, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU())
-        self.cls_score = nn.Linear(128, 3)
-        self.bbox_pred = nn.Linear(128, 4)
+        self.source_words, self.target_words = nn.Embedding(VOCAB, 16), nn.Embedding(VOCAB, 16)
+        self.encoder, self.decoder = nn.GRU(16, 48, batch_first=True), nn.GRU(16, 48, batch_first=True)
+        self.generator = nn.Linear(96, VOCAB)
 
-    def forward(self, images, classes, boxes):
-        features = self.head(self.backbone(images))
-        return {
-            "classifier": F.cross_entropy(self.cls_score(features), classes),
-            "box": F.mse_loss(self.bbox_pred(features), boxes),
-        }
+    def forward(self, sources, prefixes):
+        memory, state = self.encoder(self.source_words(sources))
+        queries, _ = self.decoder(self.target_words(prefixes), state)
+        context = (queries @ memory.mT).softmax(2) @ memory
+        return self.generator(torch.cat([queries, context], 2))
 
 
-model = Detector()
-optimizer = torch.optim.SGD(model.parameters(), lr=BASE_LR, momentum=0.9, weight_decay=1e-4)
-scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1 / 3, total_iters=50)
-history = []
-for iteration in range(1, MAX_ITER + 1):
-    loss = sum(model(*sample(IMAGES_PER_BATCH)).values())
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-    scheduler.step()
-    history.append(loss.item())
-    if iteration % 100 == 0:
-        print(f"iter {iteration} loss {sum(history[-100:]) / 100:.4f}")
+def translate(model, sources):
+    prefixes = torch.full((len(sources), 1), START)
+    for _ in range(LENGTH + 2):
+        prefixes = torch.cat([prefixes, model(sources, prefixes)[:, -1:].argmax(2)], 1)
+    sentences = []
+    for row in prefixes[:, 1:].tolist():
+        tokens = row[: row.index(END)] if END in row else row
+        sentences.append(tokens[:-1])
+    return sentences
+
+
+def sequence_loss(sources, targets):
+    return nn.functional.cross_entropy(model(sources, targets[:, :-1]).flatten(0, 1), targets[:, 1:].flatten())
+
+
+loader = DataLoader(TensorDataset(*make_pairs(1600)), batch_size=32, shuffle=True)
+valid_sources, valid_targets = make_pairs(100)
+model = Translator()
+optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
+for epoch in range(6):
+    model.train()
+    for sources, targets in loader:
+        optimizer.zero_grad()
+        sequence_loss(sources, targets).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+        optimizer.step()
+    model.eval()
+    with torch.no_grad():
+        print(f"epoch {epoch} validation perplexity {sequence_loss(valid_sources, valid_targets).exp():.3f}")
+
+with torch.no_grad():
+    pairs = zip(translate(model, valid_sources), valid_targets[:, 1:-1].tolist(), strict=True)
+print(f"{sum(made == wanted for made, wanted in pairs)} of 100 translations match")

@@ -1,37 +1,43 @@
 import torch
+import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, TensorDataset
 
 torch.manual_seed(0)
-has_call = torch.randint(2, (400,)).float()
-spectrograms = torch.randn(400, 1, 12, 16)
-for clip, present in zip(spectrograms, has_call, strict=True):
-    clip[0, torch.randint(2, 10, ()), 3:13] += 2 * present
-train_set, val_set = random_split(TensorDataset(spectrograms, has_call), [300, 100])
-train_loader = DataLoader(train_set, batch_size=5, shuffle=True)
-val_loader = DataLoader(val_set, batch_size=5)
-
-model = nn.Sequential(nn.Conv2d(1, 8, (3, 7)), nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(8, 1))
-criterion = nn.BCEWithLogitsLoss()
-optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
 
-def count_correct(outputs, labels):
-    preds = (torch.sigmoid(outputs) > 0.5).float()
-    return (preds == labels).sum().item()
+def make_pairs(count):
+    changed = (F.interpolate(torch.randn(count, 1, 3, 3), size=12, mode="bilinear") > 0.4).float()
+    before = torch.randn(count, 3, 12, 12)
+    lighting = torch.randn(count, 1, 12, 12)
+    return before, torch.where(changed.bool(), torch.randn_like(before), before) + 1.5 * lighting, changed
 
 
-for epoch in range(6):
-    model.train()
-    correct = 0
-    for inputs, labels in train_loader:
+def distances(before, after):
+    one, other = (embedder(images).permute(0, 2, 3, 1).flatten(0, 2) for images in (before, after))
+    return F.pairwise_distance(one, other)
+
+
+def contrastive_loss(distance, changed, margin=2.0):
+    changed = changed.view(-1, 1)
+    return ((1 - changed) * distance**2 + changed * (margin - distance).clamp(min=0) ** 2).sum()
+
+
+loader = DataLoader(TensorDataset(*make_pairs(100)), batch_size=1, shuffle=True)
+val_before, val_after, val_changed = make_pairs(20)
+embedder = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 8, 1))
+optimizer = torch.optim.Adam(embedder.parameters(), lr=3e-3)
+for epoch in range(5):
+    embedder.train()
+    total = 0.0
+    for before, after, changed in loader:
+        loss = contrastive_loss(distances(before, after), changed)
         optimizer.zero_grad()
-        outputs = model(inputs)
-        loss = criterion(outputs, labels.unsqueeze(1))
         loss.backward()
         optimizer.step()
-        correct += count_correct(outputs, labels)
-    model.eval()
+        total += loss.item()
+    embedder.eval()
     with torch.no_grad():
-        val_correct = sum(count_correct(model(inputs), labels) for inputs, labels in val_loader)
-    print(f"epoch {epoch} accuracy {correct / len(train_set):.3f} val accuracy {val_correct / len(val_set):.3f}")
+        found, wanted = distances(val_before, val_after) > 1, val_changed.view(-1).bool()
+    f_score = 2 * (found & wanted).sum() / (found.sum() + wanted.sum())
+    print(f"epoch {epoch} loss {total / len(loader):.2f} F-score {f_score:.3f}")

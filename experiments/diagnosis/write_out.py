@@ -1,4 +1,4 @@
-"""Writes the broken scripts and their healthy twins into a new folder, under shuffled names, for `score.py`."""
+"""Writes a set's broken scripts and their healthy twins into a new folder, under shuffled names, for `score.py`."""
 
 import argparse
 import csv
@@ -7,17 +7,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path, help="a folder with broken/, fixes.diff and truth.tsv")
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    shutil.copytree(HERE / "broken", folder)
-    subprocess.run(["patch", "--silent", "--input", HERE / "fixes.diff"], cwd=folder, check=True)
-    reports = list(csv.DictReader((HERE / "truth.tsv").read_text().splitlines(), delimiter="\t"))
-    scripts = [((HERE / "broken" / row["script"]).read_text(), row) for row in reports]
+    options = parser.parse_args()
+    source, folder = options.source.resolve(), options.folder
+    shutil.copytree(source / "broken", folder)
+    subprocess.run(["patch", "--silent", "--input", source / "fixes.diff"], cwd=folder, check=True)
+    reports = list(csv.DictReader((source / "truth.tsv").read_text().splitlines(), delimiter="\t"))
+    scripts = [((source / "broken" / row["script"]).read_text(), row) for row in reports]
     for row in reports:
         twin = folder / row["script"]
         scripts.append((twin.read_text(), {"cause": "healthy", "report": row["report"]}))
