@@ -37,12 +37,12 @@ class VerdictKind(Enum):
 
 # docs/benchmarks.md has the counts behind these, and `experiments/diagnosis/score.py` makes such counts.
 CONFIDENCE = {
-    VerdictKind.DEFECT: 0.85,
-    VerdictKind.SYMPTOM: 0.65,
+    VerdictKind.DEFECT: 0.75,
+    VerdictKind.SYMPTOM: 0.75,
     VerdictKind.DECISIVE_SIGNS: 0.8,
-    VerdictKind.AGENT: 0.65,
-    VerdictKind.CLEAR_HEALTH: 0.75,
-    VerdictKind.THIN_HEALTH: 0.6,
+    VerdictKind.AGENT: 0.5,
+    VerdictKind.CLEAR_HEALTH: 0.65,
+    VerdictKind.THIN_HEALTH: 0.9,
 }
 
 
