@@ -93,7 +93,7 @@ def first_difference(trained: Mapping[str, Any], offered: Mapping[str, Any]) -> 
             odd = min(set(before) ^ set(now))
             return f'"{odd}" is among the {key} only {"in training" if odd in before else "here"}'
         if isinstance(before, dict) and isinstance(now, dict) and before.get("keys") != now.get("keys"):
-            before, now = (f"a dict of {side['keys']}" if "keys" in side else side for side in (before, now))
+            before, now = (f"a dict of {side['keys']}" if "keys" in side else str(side) for side in (before, now))
         if before != now:
             return f"{key} was {before!s:.90} in training and {now!s:.90} here"
     return None
