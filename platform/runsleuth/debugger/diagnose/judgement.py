@@ -41,8 +41,8 @@ CONFIDENCE = {
     VerdictKind.SYMPTOM: 0.75,
     VerdictKind.DECISIVE_SIGNS: 0.8,
     VerdictKind.AGENT: 0.5,
-    VerdictKind.CLEAR_HEALTH: 0.65,
-    VerdictKind.THIN_HEALTH: 0.9,
+    VerdictKind.CLEAR_HEALTH: 0.75,
+    VerdictKind.THIN_HEALTH: 0.75,
 }
 
 
