@@ -1,10 +1,10 @@
 """Formats the measurements that every diagnosis shows, and the list of what was and was not checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from runsleuth.debugger.diagnose.checks.run import WatchedRun
 from runsleuth.debugger.diagnose.checks.table import CheckResults
-from runsleuth.debugger.evidence.facts import ClassScores, Task
+from runsleuth.debugger.evidence.facts import ClassScores, LayerFacts, Task
 
 TASK_WORDS: dict[Task, str] = {
     "classification": "classification",
@@ -27,8 +27,9 @@ def measurements(run: WatchedRun) -> Iterator[str]:
         yield f"phase {number}: {_describe_phase(phase)}"
     if run.earlier:
         yield f"the figures below are those of phase {len(run.phases)}, which follows a new optimizer or a load"
-    trainable = sum(layer["trainable_size"] for layer in run.layers)
-    total = sum(layer["size"] for layer in run.layers)
+    layers = _without_idle_copies(run.layers)
+    trainable = sum(layer["trainable_size"] for layer in layers)
+    total = sum(layer["size"] for layer in layers)
     yield f"{TASK_WORDS[observed['task']]}, with {trainable:,} trainable weights of {total:,}"
 
     optimizer = run.evidence["optimizer"]
@@ -66,6 +67,13 @@ def coverage(results: CheckResults) -> Iterator[str]:
         subjects_by_reason.setdefault(reason, []).append(subject)
     for reason, subjects in subjects_by_reason.items():
         yield f"not checked, since {reason}: {', '.join(subjects)}"
+
+
+def _without_idle_copies(layers: Sequence[LayerFacts]) -> list[LayerFacts]:
+    """Leave out each layer that takes no part in training and is just like one that does, as a moving average's is."""
+    used = [layer for layer in layers if layer["ran"] or layer["reached"] or layer["optimized"]]
+    kinds = {(layer["kind"], layer["size"]) for layer in used}
+    return used + [layer for layer in layers if (layer["kind"], layer["size"]) not in kinds]
 
 
 def _describe_phase(run: WatchedRun) -> str:

@@ -107,8 +107,8 @@ class Misreport(TypedDict):
 
     message: str
     line: Line
-    # A wrong formula gives it, or one that is wrong only by a constant factor. Or none does, and it is off or NaN.
-    kind: Literal["formula", "scale", "far", "near", "nan"]
+    # A wrong formula gives it, or one that is wrong only by a constant factor. Or none does, and it is far off or NaN.
+    kind: Literal["formula", "scale", "far", "nan"]
 
 
 class Nonfinite(TypedDict):

@@ -14,13 +14,13 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from runsleuth.debugger.evidence.facts import Dependence, HeldOut, Line, Observed
 from runsleuth.debugger.evidence.records import Evidence
-from runsleuth.debugger.probe.batches.held_out import CallSite, HeldOutTracker
+from runsleuth.debugger.probe.batches.held_out import CLEAN, CallSite, HeldOutTracker
 from runsleuth.debugger.probe.batches.order import BatchOrder
 from runsleuth.debugger.probe.batches.rows import TrainingRows
 from runsleuth.debugger.probe.figures.audit import FigureAudit
 from runsleuth.debugger.probe.figures.printed import reading_output
 from runsleuth.debugger.probe.hooks import Arguments, Keywords, ModuleCall, has_parameters, parameters_of
-from runsleuth.debugger.probe.loss.calls import REGRESSION, LossCall, loss_from_comparison
+from runsleuth.debugger.probe.loss.calls import REGRESSION, LossCall, best_constant_prediction, loss_from_comparison
 from runsleuth.debugger.probe.model.layers import BATCHNORMS, has_values
 from runsleuth.debugger.probe.model.loads import LoadTracker
 from runsleuth.debugger.probe.optimization.schedules import Schedules
@@ -36,6 +36,7 @@ UNRELATED = 0.3  # a cosine between two models' weights
 MAX_PHASES = 8  # the last one holds the rest of the run
 MAX_FOLLOWED_OPTIMIZERS = 4
 WHOLE_MODEL = 0.9  # a submodule with this share of the weights is the model, inside a wrapper
+OTHER_UNITS = 4  # a ratio of the losses of a constant guess, on validation's targets and on training's
 
 
 class ScriptProbe(Probe):
@@ -60,6 +61,10 @@ class ScriptProbe(Probe):
         super()._start_recording()
         self._lines: dict[str, Line] = {}  # where each kind of call was first made
         self._observer = StepObserver(self._origins, self._trained_weights)
+        # A model may hold parts that it does not train, such as a teacher or a moving average of itself.
+        self._ran: set[nn.Module] = set()
+        self._in_training: set[nn.Module] = set()
+        self._layers.in_training = self._in_training
         self._batch_order = BatchOrder()
         self._held_out = HeldOutTracker()
         self._updates: dict[Optimizer, UpdateTracker] = {}
@@ -172,6 +177,9 @@ class ScriptProbe(Probe):
             return
         if self.backward_passes == 0:
             super().on_any_module(module, inputs, is_outermost)
+        self._ran.add(module)
+        if torch.is_grad_enabled():
+            self._in_training.add(module)
         if isinstance(module, nn.RNNBase) and self.backward_passes:
             self._carries_state |= len(inputs) > 1 and bool(inputs[-1].any())
         self._observer.on_any_module(module, inputs, is_outermost=is_outermost)
@@ -188,8 +196,9 @@ class ScriptProbe(Probe):
         if self.backward_passes and (forward.may_validate or self._forward_line not in self._trained_lines):
             self._call_site = self._held_out.current_call_site()
         if self._call_site:
-            norms = (part for part in forward.models[0].modules() if isinstance(part, BATCHNORMS))
-            is_training = any(norm.training and norm.track_running_stats for norm in norms)
+            norms = [part for part in forward.models[0].modules() if isinstance(part, BATCHNORMS)]
+            # Any that is in eval mode may be the one that runs.
+            is_training = all(norm.training for norm in norms) and any(norm.track_running_stats for norm in norms)
             self._call_site.in_training_mode = {"name": "batch norm", "line": None} if is_training else None
 
     def _on_scoring(self) -> None:
@@ -231,8 +240,9 @@ class ScriptProbe(Probe):
         """Also count a wrapped model as trained, since a script may validate it without its wrapper."""
         for wrapper in forward.models:
             if id(wrapper) not in self._trained_models:
-                whole = WHOLE_MODEL * _size(wrapper)
-                self._trained_models |= {id(part): part for part in wrapper.modules() if _size(part) >= whole}
+                whole = WHOLE_MODEL * self._size_in_use(wrapper)
+                parts = (part for part in wrapper.modules() if self._size_in_use(part) >= whole > 0)
+                self._trained_models |= {id(part): part for part in parts}
         super()._record_training_pass(forward)
         self._audit.add(forward, site=0, step=0)
         self._trained_lines.add(self._forward_line)
@@ -241,6 +251,10 @@ class ScriptProbe(Probe):
         self._trains_on_whole_batches = labels is not None
         if labels is not None and self._loss_name not in REGRESSION:
             self._batch_order.add_classes(labels)
+
+    def _size_in_use(self, module: nn.Module) -> int:
+        layers = self._ran.intersection(module.modules())
+        return sum(weight.numel() for layer in layers for weight in layer.parameters(False) if has_values(weight))
 
     def after_forward(self, module: nn.Module, output: object) -> None:
         """Also score a validation whose loss comes out of the model's fused head."""
@@ -366,7 +380,7 @@ class ScriptProbe(Probe):
         inputs_are_finite = forward is None or bool(np.isfinite(forward.inputs).all())
         if not inputs_are_finite:
             self._nonfinite_batches += 1
-        if forward:
+        if forward and inputs_are_finite:  # Batches of NaN all look alike.
             self._batch_order.add(forward.hashes, forward.inputs, self.backward_passes)
         step = max(self._loop.optimizer_steps.values(), default=0) + 1
         with self._catching_errors():
@@ -415,7 +429,10 @@ class ScriptProbe(Probe):
         has_whole_rows = self._trains_on_whole_batches and not self._observer.has_several_inputs
         is_all_there_is = self._audit.prints_validation and has_whole_rows and not self._runs_on_new_rows
         common_class = self._observer.classes.commonest_label()
-        return self._held_out.facts(self._training_rows, common_class, is_all_there_is=is_all_there_is)
+        has_validated = any(phase["held_out"] and phase["held_out"]["overlap"] < CLEAN for phase in self._phases)
+        return self._held_out.facts(
+            self._training_rows, common_class, is_all_there_is=is_all_there_is, has_validated=has_validated
+        )
 
     def _row_mixing(self) -> Dependence | None:
         """Return the result of the row mixing test, unless the "rows" may be the positions of one unbatched sample."""
@@ -431,6 +448,14 @@ class ScriptProbe(Probe):
         curves = evidence["curves"]
         if self._loss_name or self._observer.trains_on_one_mean:  # A model without inputs has no recorded pass.
             curves["constant_loss"] = self._observer.baseline.loss() or curves["constant_loss"]
+        if 2 * self._validation.latest_step < self.backward_passes:  # It says nothing of how the run ends.
+            curves["val_loss"] = []
+        validated = self._validation.sample.labelled()
+        if validated and curves["constant_loss"] and self._loss_name and self._loss_name in REGRESSION:
+            # A script may train on standardised targets, and validate in their own units.
+            guess = best_constant_prediction(self._loss_name, validated.labels)
+            if guess and (ratio := guess.loss / curves["constant_loss"]) > OTHER_UNITS:
+                curves["val_loss"] = [loss / ratio for loss in curves["val_loss"]]
 
         weights_moved = any(layer["travel"] for layer in evidence["weights"]["layers"])
         if weights_moved and not self._loop.optimizer_steps:
@@ -507,10 +532,6 @@ def _first_entries(weight: Tensor) -> Tensor:
 
 def _shapes(module: nn.Module) -> list[torch.Size]:
     return [weight.shape for weight in module.parameters() if has_values(weight)]
-
-
-def _size(module: nn.Module) -> int:
-    return sum(shape.numel() for shape in _shapes(module))
 
 
 def _share_weights(first: Optimizer, second: Optimizer) -> bool:

@@ -130,7 +130,7 @@ MISSING_ACTIVATION = Check(
     detect=_missing_activation,
     skip_reason=too_few_steps,
     summary="The network has no activation between its layers",
-    change="Put a ReLU or another activation after each hidden layer.",
+    change="Put a ReLU or another activation after each hidden layer, unless you mean the model to be linear.",
 )
 VANISHING_GRADIENTS = Check(
     name="vanishing_gradients",

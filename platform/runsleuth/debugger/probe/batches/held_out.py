@@ -7,7 +7,9 @@ grouped by their call site in the script, and each call site is assessed separat
 import linecache
 import re
 from dataclasses import dataclass, field
-from types import FrameType
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +28,14 @@ MIN_ROWS = 16
 LINES_ABOVE = 6  # source lines above a call that are searched for the loop over its data
 FULL_OVERLAP = 0.97  # a site with this share of training rows is probably scoring the training set
 FULL_COVERAGE = 0.9  # a site that has seen this share of the training set is scoring all of it
+CLEAN = 0.25  # rows with a smaller share of copies are held out
 VALIDATION_WORDS = re.compile("(?<![a-z])(val|valid|validate|validation|test|dev|held|holdout)(?![a-z])", re.I)
 TRAINING_WORDS = re.compile("(?<![a-z])train(ing)?_?(loader|data|set|ds|dl|iter|x)|x_?train", re.I)
+TRAINING_SCORE = re.compile("(?<![a-z])train(ing)?[ _]?(acc|loss|err|score)", re.I)
 SPLIT_NAMES = {"train", "val", "valid", "validation", "dev", "test"}
 LIBRARY_VALIDATIONS = {"evaluation_loop", "_evaluation_step"}  # functions of Hugging Face's Trainer and of Lightning
 
-CallSiteKey = tuple[tuple[Line, ...], frozenset[str]]
+CallSiteKey = tuple[tuple[Line, ...], tuple[int | None, ...], frozenset[str]]
 
 
 @dataclass
@@ -52,6 +56,7 @@ class CallSite:
     hashes: set[int] = field(default_factory=set)
     copies: set[int] = field(default_factory=set)  # the hashes of rows that had already been trained on
     inherited: bool = False  # some of those were trained on only in the phase before
+    has_clean_batch: bool = False
     rows_run: int = 0  # with repeats
     in_training_mode: Operation | None = None  # in the latest pass
     is_other_model: bool = False
@@ -68,11 +73,17 @@ class CallSite:
             self.copies.update(inherited, (row for row in forward.hashes if row in training))
             self.inherited |= bool(inherited)
             self.training_rows = training.distinct
+            self.has_clean_batch |= len(forward.hashes) >= MIN_ROWS and training.overlap(forward.hashes) < CLEAN
         if forward.loss:
             self.add_scores(forward.loss, step)
         new = [row for row, row_hash in enumerate(forward.hashes) if row_hash not in training]
         if not forward.tokens:
             self.sample.add([forward.hashes[row] for row in new], forward.inputs[new], labels=None)
+
+    @property
+    def covers_training_set(self) -> bool:
+        """Return whether nearly every row that had been trained on is among its rows."""
+        return len(self.copies) >= FULL_COVERAGE * self.training_rows
 
     def add_scores(self, call: LossCall, step: int) -> None:
         """Record the predictions and labels of a pass."""
@@ -86,6 +97,7 @@ class CallSite:
             self.hashes = set()
             self.copies = set()
             self.rows_run = 0
+            self.has_clean_batch = False
             self.classes = RecentPredictions(MAX_BATCHES)
 
 
@@ -99,31 +111,37 @@ class HeldOutTracker:
         """Return the call site that is running the model now, or None if it is new and there is no room for more."""
         frames = user_frames()
         splits = frozenset(word for frame in frames for word in _split_names(frame))
-        key = (tuple(map(line_of, frames)), splits)
+        columns = tuple(_column(frame.f_code, frame.f_lasti) for frame in frames)
+        key = (tuple(map(line_of, frames)), columns, splits)
         if key not in self._sites and len(self._sites) < MAX_CALL_SITES:
             is_validation = splits != {"train"} and (_is_named_validation(frames) or bool(splits - {"train"}))
             is_training = not is_validation and (splits == {"train"} or _receives_training_set(frames))
             self._sites[key] = CallSite(len(self._sites) + 1, key[0], is_validation, is_training)
         return self._sites.get(key)
 
-    def facts(self, training: TrainingRows, common_class: int | None, *, is_all_there_is: bool) -> HeldOut | None:
+    def facts(
+        self, training: TrainingRows, common_class: int | None, *, is_all_there_is: bool, has_validated: bool
+    ) -> HeldOut | None:
         """Describe the call site that is most likely the script's validation, or return None if none looks like one.
 
         With `is_all_there_is`, the script prints validation figures and has run no model on any row but training's.
+        With `has_validated`, an earlier phase was scored on rows that it had not trained on.
         """
         sites = [site for site in list(self._sites.values()) if len(site.hashes) >= MIN_ROWS]
         sites = [site for site in sites if is_all_there_is or not (site.named_training and site.copies)]
         overlaps = [(site, _overlap(site)) for site in sites]
         candidates = [(site, overlap) for site, overlap in overlaps if overlap < FULL_OVERLAP]
-        if not any(site.scored for site, _ in candidates):
-            candidates += [pair for pair in overlaps if pair[1] >= FULL_OVERLAP and pair[0].named_validation]
         candidates = [(site, overlap) for site, overlap in candidates if site.scored or site.named_validation]
+        # Beside a true validation, to score the training rows is no leak, whatever they are called.
+        candidates = candidates or [
+            (site, overlap)
+            for site, overlap in overlaps
+            if site.named_validation and (site.inherited or not has_validated)
+        ]
         candidates = candidates or (overlaps[::-1] if is_all_there_is else [])
         if not candidates:
             return None
-        site, overlap = max(
-            candidates, key=lambda pair: (not pair[0].is_other_model, pair[0].scored, len(pair[0].hashes))
-        )
+        site, overlap = max(candidates, key=lambda pair: _preference(pair[0]))
         given_training_set = [line for line in site.lines if overlap and TRAINING_WORDS.search(_code_at(*line))]
         is_sampling = site.rows_run >= 2 * len(site.hashes)  # as Monte Carlo dropout is
 
@@ -145,12 +163,21 @@ class HeldOutTracker:
         }
 
 
+def _preference(site: CallSite) -> tuple[int, ...]:
+    return not site.is_other_model, site.scored, not site.covers_training_set, len(site.hashes)
+
+
+@lru_cache(maxsize=1024)
+def _column(code: CodeType, offset: int) -> int | None:
+    """Return the column at which an instruction's expression ends, which tells apart two calls on one line."""
+    return next(islice(code.co_positions(), offset // 2, None))[3]
+
+
 def _overlap(site: CallSite) -> float:
     """Return the share of a site's rows that were trained on, or 0 if it scores both the training set and another."""
-    copies = len(site.copies)
-    share = copies / len(site.hashes)
-    scores_both_sets = copies >= FULL_COVERAGE * site.training_rows and share < FULL_OVERLAP
-    return 0.0 if scores_both_sets and not site.named_validation else share
+    share = len(site.copies) / len(site.hashes)
+    scores_both_sets = site.covers_training_set and share < FULL_OVERLAP and not site.inherited
+    return 0.0 if scores_both_sets and (site.has_clean_batch or not site.named_validation) else share
 
 
 def _split_names(frame: FrameType) -> list[str]:
@@ -173,6 +200,9 @@ def _is_named_validation(frames: list[FrameType]) -> bool:
     nearby = [_code_at(file, number) for number in range(line, first_line - 1, -1)]
     calls = [_code_at(*line_of(caller)) for caller in callers]
     arguments = [call.partition("(")[2] for call in calls[:1]]
+    statements = " ".join([*nearby[:1], *calls[:1]])
+    if TRAINING_SCORE.search(statements) and not VALIDATION_WORDS.search(statements):
+        return False
     for text in (*nearby, *arguments, innermost.f_code.co_name, *calls):
         if TRAINING_WORDS.search(text):
             return False

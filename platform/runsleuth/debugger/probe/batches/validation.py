@@ -40,21 +40,21 @@ class ValidationRounds:
         self.round_count = 0
         self._rounds: Samples[list[ScoredBatch]] = Samples(MAX_ROUNDS)
         self._latest_round: list[ScoredBatch] = []
-        self._latest_step = -1
+        self.latest_step = -1
 
     def add(self, step: int, batch: ScoredBatch) -> None:
         """Record a batch that was scored after `step` backward passes."""
-        if step != self._latest_step:
+        if step != self.latest_step:
             self._begin_round(step)
         if len(self._latest_round) < MAX_BATCHES:
             self._latest_round.append(batch)
 
     def _begin_round(self, step: int) -> None:
-        if self._latest_step == 0:  # leave an evaluation of the untrained model out of the curve
+        if self.latest_step == 0:  # leave an evaluation of the untrained model out of the curve
             self._rounds = Samples(MAX_ROUNDS)
             self.round_count = 0
         self._latest_round = []
-        self._latest_step = step
+        self.latest_step = step
         if self._rounds.due(self.round_count):
             self._rounds.add(self._latest_round)
         self.round_count += 1

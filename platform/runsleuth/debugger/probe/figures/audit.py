@@ -24,8 +24,6 @@ TESTED = 5  # the latest figures of each label
 # To fit a formula by more than chance, figures near the truth must be ENOUGH, each FINE units of its last digit. Those
 # far from it must have RARE combinations of digits between them.
 ENOUGH, FINE, RARE = 3, 200, 1000
-FAR = 0.2  # Two definitions of accuracy seldom differ by this much.
-NEAR = 0.03
 MOSTLY_RIGHT = 0.25  # an error rate
 CALIBRATED_PASSES = 3
 
@@ -42,6 +40,7 @@ class FigureAudit:
         self._passes = np.zeros(MAX_PASSES, PASS)
         self._count = 0
         self._printed: dict[tuple[Line, str], deque[Printed]] = {}
+        self._finite_labels: set[str] = set()
         self._broadcast: Misreport | None = None
         self._batches: deque[list[Tensor]] = deque(maxlen=3)  # from data loaders, which a trainer may read ahead
         self._loaders_give_labels = True  # that the training loss is given unchanged
@@ -53,7 +52,12 @@ class FigureAudit:
         """Read a line of output. A pass that is still open is added later, and counts as before it."""
         for figure in figures_in(line) if 0 < self._count < MAX_PASSES else ():
             self.prints_validation |= figure.is_validation
-            self.prints_nan |= math.isnan(figure.value)
+            if math.isnan(figure.value):  # It may only stand for a figure that is not measured this time.
+                if figure.is_validation and not (is_in_pass or self._passes["site"][self._count - 1]):
+                    continue
+                self.prints_nan = True
+            else:
+                self._finite_labels.add(figure.label)
             key = calling_line(), figure.label
             if key in self._printed or len(self._printed) < MAX_LABELS:
                 series = self._printed.setdefault(key, deque(maxlen=TESTED + 1))
@@ -151,6 +155,8 @@ class FigureAudit:
         has_right_loss = False
         for (line, label), printed in list(self._printed.items()):
             series = [pair for pair in list(printed) if pair[1] <= len(passes)]
+            if label in self._finite_labels:
+                series = [pair for pair in series if not math.isnan(pair[0].value)]
             starts = [0, *(time for _, time in series)]
             tested = [Scores(each, passes[:time], starts[at], epoch_rows) for at, (each, time) in enumerate(series)]
             tested = tested[-TESTED:]
@@ -160,7 +166,9 @@ class FigureAudit:
                 if 2 * sum(scores.is_right() for scores in tested) >= len(tested):
                     has_right_loss |= tested[-1].figure.metric == "loss"
                 elif not any(_is_inside_round(passes, time) for _, time in series):
-                    found += _misreport(tested, line, passes)
+                    # Several figures with no pass between them are a breakdown, as by class.
+                    is_overall = len(set(starts)) == len(starts) and bool((passes["rows"] == passes["labels"]).all())
+                    found += _misreport(tested, line, is_overall=is_overall)
         # A loss in another unit misleads only beside one in the usual unit.
         return [{**each, "kind": "formula"} if each["kind"] == "scale" and has_right_loss else each for each in found]
 
@@ -174,13 +182,12 @@ def _is_inside_round(passes: Passes, time: int) -> bool:
     return time < len(passes) and bool(passes["site"][time]) and passes["round"][time] == passes["round"][time - 1]
 
 
-def _misreport(tested: list[Scores], line: Line, passes: Passes) -> list[Misreport]:
-    """Judge figures that are not the right means. They count if one mistake gives them all, or the accuracy is off."""
+def _misreport(tested: list[Scores], line: Line, *, is_overall: bool) -> list[Misreport]:
+    """Judge figures that are not the right means. They count if one mistake gives them all, or if far too low."""
     last = tested[-1]
     figure, truth = last.figure, last.truth()
     if math.isnan(truth):
         return []
-    gap = last.gap() if figure.metric == "accuracy" else 0
     is_far = not any(truth / 1.5 < value < 1.5 * truth for value in (figure.value, figure.value / 100))
     units = min(figure.value / figure.precision, 1e9)
     is_no_chance = units ** len(tested) > RARE if is_far else len(tested) >= ENOUGH and units > FINE
@@ -191,6 +198,6 @@ def _misreport(tested: list[Scores], line: Line, passes: Passes) -> list[Misrepo
     if shared and is_no_chance:
         is_scale = mistakes[-1][shared[0]]
         return [{"message": f"{message}: {shared[0]}", "line": line, "kind": "scale" if is_scale else "formula"}]
-    if gap > NEAR and (passes["rows"] == passes["labels"]).all():
-        return [{"message": message, "line": line, "kind": "far" if gap > FAR else "near"}]
+    if is_overall and last.is_far_too_low() and not any(scores.is_right() for scores in tested):
+        return [{"message": message, "line": line, "kind": "far"}]
     return []

@@ -15,6 +15,7 @@ Passes = NDArray[np.void]
 
 # `site` is 0 for training. `labels` counts the targets, and a score that is not known is NaN.
 PASS = np.dtype([(name, float) for name in ("site", "round", "rows", "labels", "loss", "accuracy")])
+FAR = 0.2  # between two accuracies
 MIN_BATCHES = 4  # A shorter round may be a loop over splits, whose last pass is rightly printed alone.
 
 
@@ -63,14 +64,14 @@ class Scores:
         """Return whether the figure is a current value, or that of an earlier round, as a best score is."""
         return matches(self.figure, self._current()) or matches(self.figure, self._round_means())
 
-    def gap(self) -> float:
-        """Return how far an accuracy lies outside the right values. It is 0 if the passes may not be its own."""
+    def is_far_too_low(self) -> bool:
+        """Return whether a validation's accuracy is lower than another threshold or way of averaging would make it."""
         figure = self.figure
+        if figure.metric != "accuracy" or not figure.is_validation or not self._latest:
+            return False
         right = np.append(self._current(), self._round_means() if figure.is_mean else [])
-        if not (right.size and np.isfinite(right).all() and (self._latest or figure.is_training)):
-            return 0
-        readings = figure.value / np.array([1, 100])
-        return float(np.maximum(right.min() - readings, readings - right.max()).min())
+        value = figure.value / 100 if figure.value > 1 else figure.value
+        return bool(right.size and (right > max(2 * value, value + FAR)).all())
 
     def truth(self) -> float:
         """Return the mean of the split that the figure seems to be about."""

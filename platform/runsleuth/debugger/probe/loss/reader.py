@@ -116,7 +116,8 @@ class LossReader:
                 facts["batch_softmax"] = facts["batch_softmax"] or self._describe(node)
             if operation in FLAT or (operation in SOFTMAXES and result_shape(node)[-1:] == (1,)):
                 facts["flat"] = facts["flat"] or self._describe(node)
-            if operation in ("Sub", "Mul") and pairs_every_row(node) and not facts["broadcast"]:
+            is_ranking = not operations.isdisjoint(SOFTMAXES | {"Logsumexp"})  # among those that follow this one
+            if operation in ("Sub", "Mul") and not facts["broadcast"] and not is_ranking and _pairs_vectors(node):
                 count = result_shape(node)[0]
                 shapes = f"an operation of the loss turns {count} predictions into [{count}, {count}]"
                 facts["broadcast"] = {"shapes": shapes, "line": line_of_node(node)}
@@ -141,6 +142,16 @@ class LossReader:
             self.facts["squashed"] = self.facts["squashed"] or self._describe(producer)
         elif operation_of(producer) == "Relu":
             self.facts["rectified"] = self.facts["rectified"] or self._describe(producer)
+
+
+def _pairs_vectors(node: Node) -> bool:
+    """Return whether a column meets a row. A product with a whole matrix, such as Cox's risk sets, is meant so."""
+    if not pairs_every_row(node):
+        return False
+    if operation_of(node) != "Mul":
+        return True
+    constant = saved_by(node, "self" if node.next_functions[0][0] is None else "other")
+    return bool(constant.numel() == result_shape(node)[0])
 
 
 def _lies_within(values: Tensor, lowest: float, highest: float) -> bool:

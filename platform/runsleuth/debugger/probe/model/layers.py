@@ -94,6 +94,7 @@ class LayerMonitor:
     def __init__(self) -> None:
         self.by_id: dict[int, Layer] = {}  # the key is the id of the module, or of a bare tensor
         self.samples: Samples[StepSample] = Samples(capacity=16, stride=5)
+        self.in_training: set[nn.Module] | None = None  # if it is given, the modes of other modules do not count
         self._batchnorms: list[nn.Module] = []
         self._dropouts: list[nn.Module] = []
         self._validation_passes = 0
@@ -140,11 +141,15 @@ class LayerMonitor:
         self._entries_before_step = [(layer, layer.entries()) for layer in self.trainable()]
         self._awaiting_step = StepSample(
             gradients={name: Gradient(norm / loss_scale, zero_share) for name, (norm, zero_share) in scaled.items()},
-            batchnorm_in_eval_mode=_any_in_eval_mode(self._batchnorms),
-            dropout_in_eval_mode=_any_in_eval_mode(self._dropouts),
+            batchnorm_in_eval_mode=self._any_in_eval_mode(self._batchnorms),
+            dropout_in_eval_mode=self._any_in_eval_mode(self._dropouts),
             output_spread=output_spread,
         )
         self.samples.add(self._awaiting_step)
+
+    def _any_in_eval_mode(self, modules: list[nn.Module]) -> bool | None:
+        modes = [module.training for module in modules if self.in_training is None or module in self.in_training]
+        return not all(modes) if modes else None
 
     def after_step(self) -> None:
         """Complete the latest sample with how far the optimizer moved the layers."""
@@ -204,10 +209,6 @@ def _is_frozen_on_purpose(batchnorm: nn.Module) -> bool:
     """Return whether a batch norm is in eval mode with learned statistics, as in a pretrained backbone."""
     mean = getattr(batchnorm, "running_mean", None)
     return not batchnorm.training and mean is not None and has_values(mean) and bool(mean.any())
-
-
-def _any_in_eval_mode(modules: list[nn.Module]) -> bool | None:
-    return any(not module.training for module in modules) if modules else None
 
 
 def _share_true(flags: list[bool | None]) -> float | None:
