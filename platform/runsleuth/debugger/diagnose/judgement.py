@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import takewhile
 
-from runsleuth.debugger.catalog import CAUSES, HEALTHY, V1_CAUSES
+from runsleuth.debugger.catalog import CAUSES, V1_CAUSES
 from runsleuth.debugger.diagnose.checks.check import LABELLED_TASKS, STEADY_TASKS, Check, Sign, Strength
 from runsleuth.debugger.diagnose.checks.findings import contradictions
 from runsleuth.debugger.diagnose.checks.run import MIN_STEPS, SOME_IMPROVEMENT, WatchedRun
@@ -31,8 +31,7 @@ class VerdictKind(Enum):
     SYMPTOM = "an observed state that seldom has another cause"
     DECISIVE_SIGNS = "an inferred cause's decisive signs"
     AGENT = "the agent's answer, with the cause's necessary signs"
-    CLEAR_HEALTH = "a good fit, and no sign of any cause"
-    THIN_HEALTH = "progress, and no decisive sign"
+    HEALTH = "progress, and no decisive sign"
 
 
 # docs/benchmarks.md has the counts behind these, and `experiments/diagnosis/score.py` makes such counts.
@@ -41,8 +40,7 @@ CONFIDENCE = {
     VerdictKind.SYMPTOM: 0.75,
     VerdictKind.DECISIVE_SIGNS: 0.8,
     VerdictKind.AGENT: 0.5,
-    VerdictKind.CLEAR_HEALTH: 0.75,
-    VerdictKind.THIN_HEALTH: 0.75,
+    VerdictKind.HEALTH: 0.75,
 }
 
 
@@ -90,8 +88,7 @@ def _infer(run: WatchedRun, signs: dict[Check, Sign], answer: str | None) -> Ver
         why_inconclusive = f'The agent names the cause "{answer}", which runsleuth does not know and cannot confirm'
     if why_inconclusive:
         return Verdict(runner_up=runner_up, why_inconclusive=why_inconclusive)
-    is_clear = run.fits_well and not signs and (answer == HEALTHY or not is_trusted)
-    return Verdict(VerdictKind.CLEAR_HEALTH if is_clear else VerdictKind.THIN_HEALTH, runner_up=runner_up)
+    return Verdict(VerdictKind.HEALTH, runner_up=runner_up)
 
 
 def _can_trust_agent(run: WatchedRun, answer: str) -> bool:
