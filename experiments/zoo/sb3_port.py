@@ -47,18 +47,21 @@ def _ppo(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
         "log_std_init": experiment.model.log_std_init + float(np.log(half_range).mean()),
         "optimizer_kwargs": {"eps": training.adam_epsilon},
     }
-    algorithm, policy = stable_baselines3.PPO, "MlpPolicy"
+    algorithm, policy = stable_baselines3.PPO, "CnnPolicy" if experiment.model.encoder == "nature_cnn" else "MlpPolicy"
+    if isinstance(envs.observation_space, gymnasium.spaces.Dict):
+        policy = "MultiInputPolicy"
     if experiment.model.memory:
         if experiment.model.memory != "lstm":
             raise ValueError("sb3-contrib's only memory is an LSTM")
         algorithm, policy = import_module("sb3_contrib").RecurrentPPO, "MlpLstmPolicy"
         network["lstm_hidden_size"] = experiment.model.memory_size
+    agents = envs.num_envs // experiment.workers.envs_per_runner  # SuperSuit makes an env of each agent.
     return algorithm(
         policy,
-        VecNormalize(envs, gamma=training.gamma, **normalizers),
+        VecNormalize(envs, gamma=training.gamma, **normalizers) if any(normalizers.values()) else envs,
         learning_rate=_schedule(training.lr, experiment),
-        n_steps=training.train_batch_size_per_learner // envs.num_envs,
-        batch_size=training.minibatch_size,
+        n_steps=training.train_batch_size_per_learner * agents // envs.num_envs,
+        batch_size=training.minibatch_size * agents,
         n_epochs=training.num_epochs,
         gamma=training.gamma,
         gae_lambda=training.lambda_,
@@ -132,11 +135,11 @@ def _dqn(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
 BUILDERS = {"ppo": _ppo, "sac": _sac, "dqn": _dqn}
 
 
-def untrained(experiment: Experiment) -> BaseAlgorithm:
+def untrained(experiment: Experiment, envs: VecEnv | None = None) -> BaseAlgorithm:
     """Return its model for an experiment that names its number of envs."""
-    if experiment.env.config or experiment.env.wrappers:
+    if envs is None and (experiment.env.config or experiment.env.wrappers):
         raise ValueError("only a registered env with no config and no wrappers is ported")
-    envs = make_vec_env(experiment.env.id, experiment.workers.envs_per_runner, seed=experiment.seed)
+    envs = envs or make_vec_env(experiment.env.id, experiment.workers.envs_per_runner, seed=experiment.seed)
     model = BUILDERS[experiment.algorithm](experiment, envs)
     model.set_logger(Logger(None, []))
     return model
