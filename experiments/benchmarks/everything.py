@@ -91,6 +91,9 @@ def duration(seconds: float) -> str:
 class Table:
     def __init__(self, seconds: float, clock: Callable[[], float]) -> None:
         self._seconds, self._clock = seconds, clock
+        self._open_processes()
+
+    def _open_processes(self) -> None:
         spawn = multiprocessing.get_context("spawn")
         self._ours, self._peers = (ProcessPoolExecutor(1, spawn, open_process, (name,)) for name in (OURS, "torch"))
 
@@ -125,6 +128,7 @@ class Table:
             times = self._times(name, row, size)
         except Exception as error:  # The other rows are still worth their minutes.
             traceback.print_exc()
+            self._open_processes()
             return 0, [*cells, f"**failed**: {type(error).__name__}", "", "", ""]
         ours = times.pop(Setup(OURS, None))
         cells.append(f"{duration(median(ours))} {row.unit}".strip())
@@ -146,6 +150,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}. The rows are {', '.join(ROWS)}")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A cluster that Ray started by itself would not keep to loopback.
     table = Table(options.seconds, cpu_seconds if options.cpu else time.perf_counter)
     lines = []
     for name in options.rows or ROWS:
