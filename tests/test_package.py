@@ -29,7 +29,8 @@ def test_the_clip_imports_no_other_part():
     assert {name for name in modules_after("import runsleuth.adjoint") if "runsleuth" in name} == {
         "runsleuth",
         "runsleuth.adjoint",
-        "runsleuth.threads",  # which the package imports
+        "runsleuth.collector",  # The package imports these two.
+        "runsleuth.threads",
     }
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from runsleuth.collector import collector_paused as _collector_paused
 from runsleuth.threads import shorten_spins as _shorten_spins
 
 __version__ = "0.2.0"
@@ -25,7 +26,8 @@ def __getattr__(name: str) -> Any:
     """Import a public name on its first use, so that `import runsleuth` stays light."""
     if name not in _HOMES:
         raise AttributeError(f"module 'runsleuth' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    with _collector_paused():
+        return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,6 @@
 """Holds every use of a private torch name. A test fails when one of them moves."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +15,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator = _BaseDataLoaderIter  # its `__next__` yields each batch of a DataLoader
+
+
+class EagerAdamW(torch.optim.AdamW):
+    """AdamW without its decorators for `torch.compile`, whose first call imports the compiler. That takes seconds."""
+
+    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
+    zero_grad = inspect.unwrap(torch.optim.AdamW.zero_grad)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
 
 
 def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from runsleuth.envs.adapter import SpaceAdapter, completed, describe_interface, first_difference
 from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.layout import between
+from runsleuth.envs.observations import flat_width
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, choice_counts, has_legal_choices
 from runsleuth.errors import InputError
@@ -90,6 +91,9 @@ class Policy:
         self.takes_action_mask: bool = description["masked"]
         self._dense = _layers(weights, "policy")
         self._images = self._images_with_layers()
+        self._others = between([cnn.image for cnn, _ in self._images], flat_width(description["observation"]))
+        variance = weights.get("observation_moments.variance")
+        self._deviation = None if variance is None else np.sqrt(variance + VARIANCE_FLOOR)
         self._memory = _RecurrentCell(weights) if f"{MEMORY}.weight_hh_l0" in weights else None
 
     def _images_with_layers(self) -> list[tuple[CNN, Layers]]:
@@ -124,19 +128,19 @@ class Policy:
 
     def _encode(self, observation: Array) -> Array:
         """Normalise one observation, and return [features]: each image's CNN features, then the other entries."""
-        values: Array = np.nan_to_num(observation.astype(np.float32).ravel(), posinf=0, neginf=0)
-        is_standardized = "observation_moments.mean" in self._weights
-        if is_standardized:
-            deviation = np.sqrt(self._weights["observation_moments.variance"] + VARIANCE_FLOOR)
-            values = (values - self._weights["observation_moments.mean"]) / deviation
-            values = values.clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT).astype(np.float32)
+        values: Array = observation.astype(np.float32).ravel()
+        values[~np.isfinite(values)] = 0
+        if self._deviation is not None:
+            values = (values - self._weights["observation_moments.mean"]) / self._deviation
+            values = np.minimum(np.maximum(values, -NORMALIZED_LIMIT), NORMALIZED_LIMIT).astype(np.float32)
+        if not self._images:
+            return values
         features = []
         for cnn, layers in self._images:
             pixels = values[cnn.image.entries]
-            is_bytes = cnn.image.has_byte_pixels and not is_standardized
+            is_bytes = cnn.image.has_byte_pixels and self._deviation is None
             features.append(_image_features(cnn, layers, pixels / 255 if is_bytes else pixels))
-        others = between([cnn.image for cnn, _ in self._images], len(values))
-        return np.concatenate([*features, *(values[span] for span in others)])
+        return np.concatenate([*features, *(values[span] for span in self._others)])
 
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
@@ -148,9 +152,9 @@ class Policy:
         if self._memory:
             values = self._memory.step(values)
         for weight, bias in self._dense[:-1]:
-            values = ACTIVATIONS[self._description["activation"]](weight @ values + bias)
+            values = ACTIVATIONS[self._description["activation"]](weight.dot(values) + bias)
         weight, bias = self._dense[-1]
-        outputs = weight @ values + bias
+        outputs = weight.dot(values) + bias
         if masked:
             outputs = np.where(seen[MASK], outputs, -np.inf)
         if self._description.get("squashed"):

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from runsleuth.agents.evaluation import AgentEpisodes, mean_scores
 from runsleuth.runs.scores import POLICY_RETURNS
@@ -22,6 +21,8 @@ def mean_with_interval(values: Sequence[float], groups: Sequence[Hashable]) -> d
     value in each group, this is Student's interval. See Cameron and Miller (2015), "A Practitioner's Guide to
     Cluster-Robust Inference".
     """
+    from scipy import special  # It is slow to import, and one agent alone needs no interval.
+
     mean = float(np.mean(values))
     number_of = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     count = len(number_of)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.tune import Trainable
 from ray.tune.result import TRAINING_ITERATION
 
 from runsleuth.algorithms.fault_tolerance import FaultTolerantAlgorithm, starting_no_cluster
@@ -65,6 +67,14 @@ class BaseAlgorithm(FaultTolerantAlgorithm):
             if self.eval_env_runner_group is None:
                 self.eval_env_runner_group = EnvRunnerGroup(config=self.evaluation_config)
             return super().evaluate(parallel_train_future)
+
+    @cached_property
+    def _config_as_dict(self) -> dict[str, Any]:
+        return self.config.to_dict()
+
+    def get_auto_filled_metrics(self, *args: Any, **options: Any) -> dict[str, Any]:
+        """Return what Tune adds to each result. RLlib would make a deep copy of the frozen config for every one."""
+        return Trainable.get_auto_filled_metrics(self, *args, **options) | {"config": dict(self._config_as_dict)}
 
     def get_state(self, *args: Any, **options: Any) -> dict[str, Any]:
         """Return RLlib's state of the algorithm, with `extra_state` in it."""

@@ -14,9 +14,10 @@ from runsleuth.algorithms.config import CheckedConfig
 from runsleuth.cluster.ray_private import NoLogFolder, kill_remote_runners, runner_arguments_by_value
 from runsleuth.cluster.session import connect_until_exit
 from runsleuth.envs.hangs import CLOSING_SECONDS, EnvHungError, watching_env
+from runsleuth.envs.resolver import training_env_count
 from runsleuth.errors import WorkError
 from runsleuth.learners.group import CachingLearnerGroup
-from runsleuth.runners.base import runner_options, training_env_count
+from runsleuth.runners.base import runner_options
 
 if TYPE_CHECKING:
     from ray.rllib.algorithms.algorithm import Algorithm as _Algorithm

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
 Array = NDArray[Any]
 Estimate = Array | float  # the input's shape without the seeds' axis, and so a number for a flat input
@@ -21,10 +20,8 @@ RESAMPLES = 2000
 
 def interquartile_mean(values: Array) -> Estimate:
     """Drop the lowest and the highest quarter of the seeds, rounded down, and average: [..., seeds] to [...]."""
-    from scipy import stats  # here, because it is slow to import and `load` has no use for it
-
-    # Sorted first, so that rounding does not depend on the order of the seeds, and equal scores tie exactly.
-    mean: Estimate = stats.trim_mean(np.sort(values, axis=-1), 0.25, axis=-1)
+    seeds = values.shape[-1]
+    mean: Estimate = np.sort(values, axis=-1)[..., seeds // 4 : seeds - seeds // 4].mean(axis=-1)
     return mean
 
 
@@ -41,6 +38,8 @@ def _expanded_percentiles(statistics: Estimate, seeds: int) -> tuple[Estimate, E
     Plain percentiles are too narrow for few seeds, so they are widened as Student's t widens a normal interval.
     This is the expanded percentile interval of Hesterberg (2015), "What Teachers Should Know About the Bootstrap".
     """
+    from scipy import special  # It is slow to import, and few seeds have no interval.
+
     t_quantile = special.stdtrit(seeds - 1, (1 - CONFIDENCE) / 2)
     tail = special.ndtr(math.sqrt(seeds / (seeds - 1)) * t_quantile)
     low, high = np.quantile(statistics, [tail, 1 - tail], axis=-1)

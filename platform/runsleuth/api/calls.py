@@ -14,6 +14,7 @@ from runsleuth.api.process_state import preserving_process_state
 from runsleuth.cli.progress import SweepReport, TrainingReport
 from runsleuth.cli.sweep import print_standings
 from runsleuth.cli.train import print_evaluation
+from runsleuth.collector import exit_without_collecting
 from runsleuth.envs.offer import Agent
 from runsleuth.errors import InputError, WorkError
 from runsleuth.launch import run
@@ -35,10 +36,11 @@ _given_agent: ContextVar[Agent] = ContextVar("given_agent")
 
 
 @contextmanager
-def _as_a_function() -> Iterator[None]:
+def _as_a_function(*libraries: str) -> Iterator[None]:
     """Preserve the caller's process state, and replace command-line flags in errors by the arguments' names."""
+    exit_without_collecting()
     try:
-        with preserving_process_state():
+        with preserving_process_state(*libraries):
             yield
     except (InputError, WorkError, KeyboardInterrupt) as error:
         error.args = (FLAG.sub(lambda flag: ARGUMENT_OF_FLAG[flag[0]], redacted_message(str(error))),)
@@ -63,7 +65,7 @@ def train(
     """
     source = experiment_source(experiment)
     folder = None if out is None else path_text(out, "out")
-    with _as_a_function():
+    with _as_a_function("ray", "torch"):
         result = run.train(
             source,
             TrainingReport(),
@@ -86,7 +88,7 @@ def sweep(
     """Train every setting of an experiment's sweep at every seed, and return the sweep's folder, as `train` does."""
     source = experiment_source(experiment)
     folder = None if out is None else path_text(out, "out")
-    with _as_a_function():
+    with _as_a_function("ray"):
         result = study.sweep(
             source,
             SweepReport(),

@@ -8,10 +8,11 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 
 import numpy as np
-import torch
 
+from runsleuth.collector import collector_paused
 from runsleuth.envs.random_state import keeping_torch_streams
 from runsleuth.envs.user_modules import USER_MODULES
 
@@ -30,12 +31,20 @@ def _restore_variables(before: Mapping[str, str], prefixes: tuple[str, ...]) -> 
 
 def _keep_torch_settings(restore: ExitStack) -> None:
     """RLlib asks for deterministic algorithms when it sets the seed."""
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    restore.callback(torch.use_deterministic_algorithms, was_deterministic, warn_only=only_warned)
+    import torch
+
+    restore.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     for flag in ("deterministic", "benchmark"):
         restore.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+    fills = torch.utils.deterministic.fill_uninitialized_memory
+    restore.callback(setattr, torch.utils.deterministic, "fill_uninitialized_memory", fills)
     restore.callback(torch.set_num_threads, torch.get_num_threads())
+
+
+def _unseed_torch() -> None:
+    """Leave a torch that the call itself has imported, and perhaps seeded, as random as a new one."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].seed()
 
 
 def _keep_signal_handlers(restore: ExitStack) -> None:
@@ -50,28 +59,37 @@ def _keep_signal_handlers(restore: ExitStack) -> None:
 
 
 def _keep_logging(restore: ExitStack) -> None:
-    import ray  # noqa: F401 (Ray sets its log levels on import, and those are the ones to restore.)
-
     for logger in map(logging.getLogger, RAYS_LOGGERS):
         restore.callback(logger.setLevel, logger.level)
 
 
 @contextmanager
-def preserving_process_state() -> Iterator[None]:
-    """Run a block with the user's modules as they now are on disk, then restore the process's global state."""
+def preserving_process_state(*libraries: str) -> Iterator[None]:
+    """Run a block with the user's modules as they now are on disk, then restore the process's global state.
+
+    `libraries` are those of "ray" and "torch" whose settings the block changes. They are imported first, to read those.
+    """
     with _call_lock, ExitStack() as restore:
+        with collector_paused():
+            for name in libraries:
+                import_module(name)
         # While a call runs in another thread, the main thread may change these on purpose, so leave them then.
         if threading.current_thread() is threading.main_thread():
             restore.callback(os.chdir, os.getcwd())
             restore.callback(_restore_variables, dict(os.environ), ("",))
             restore.callback(random.setstate, random.getstate())
             restore.callback(np.random.set_state, np.random.get_state())
-            restore.enter_context(keeping_torch_streams())
+            if "torch" in sys.modules:
+                restore.enter_context(keeping_torch_streams())
+            else:
+                restore.callback(_unseed_torch)
             _keep_signal_handlers(restore)
         else:
             restore.callback(_restore_variables, dict(os.environ), RAYS_VARIABLES)
         restore.callback(setattr, sys, "excepthook", sys.excepthook)
-        _keep_torch_settings(restore)
-        _keep_logging(restore)
+        if "torch" in sys.modules:
+            _keep_torch_settings(restore)
+        if "ray" in sys.modules:
+            _keep_logging(restore)
         restore.enter_context(USER_MODULES.as_on_disk())
         yield

@@ -17,6 +17,7 @@ from runsleuth.cli.serve import serve
 from runsleuth.cli.submit import submit
 from runsleuth.cli.sweep import sweep
 from runsleuth.cli.train import train
+from runsleuth.collector import exit_without_collecting
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (train, sweep, submit, evaluate, play, report, export, diagnose, serve):
@@ -52,6 +53,7 @@ def _root(
 
 def main() -> None:
     """Run the command that the arguments name, and exit with its status."""
+    exit_without_collecting()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show must not end a run
     try:

@@ -7,6 +7,7 @@ import typer
 
 from runsleuth.cli.options import AGENT_HELP, CheckpointChoice, EnvOverrides, EpisodeSeed, JsonFlag
 from runsleuth.cli.output import Result, console, interval, print_scores, print_wide_table, run_command
+from runsleuth.collector import collector_paused
 
 COMPARED_HEADINGS = {"episode_return": "return", "success_rate": "success"}
 
@@ -32,7 +33,8 @@ def evaluate(
     """
 
     def work() -> Result:
-        from runsleuth.cli.evaluation import evaluate_agents
+        with collector_paused():
+            from runsleuth.cli.evaluation import evaluate_agents
 
         return evaluate_agents(agents, split, episodes, seed, overrides or (), checkpoint)
 

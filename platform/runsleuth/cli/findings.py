@@ -3,6 +3,7 @@
 import typer
 
 from runsleuth.cli.output import Result, console, run_command
+from runsleuth.collector import collector_paused
 from runsleuth.errors import InputError
 
 NAMED_RUNS = 10  # of those that share a finding
@@ -29,7 +30,8 @@ def diagnose_runs(context: typer.Context, words: list[str], as_json: bool) -> No
     """Do the work of `diagnose` where its first word names a run, a sweep or a folder of them."""
 
     def work() -> Result:
-        from runsleuth.analysis.findings.diagnosis import diagnose
+        with collector_paused():
+            from runsleuth.analysis.findings.diagnosis import diagnose
 
         for option in context.command.params:
             source = context.get_parameter_source(str(option.name))

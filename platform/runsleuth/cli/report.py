@@ -6,6 +6,7 @@ import typer
 
 from runsleuth.cli.options import JsonFlag
 from runsleuth.cli.output import Result, console, quoted, run_command
+from runsleuth.collector import collector_paused
 
 
 def report(
@@ -20,7 +21,8 @@ def report(
     """
 
     def work() -> Result:
-        from runsleuth.analysis.report.page import write_report
+        with collector_paused():
+            from runsleuth.analysis.report.page import write_report
 
         return write_report(folders, out, figures)
 

@@ -9,6 +9,7 @@ import typer
 from runsleuth.cli.findings import print_findings
 from runsleuth.cli.options import Address, AllowChanged, JsonFlag, Out, Overrides, Resume
 from runsleuth.cli.output import Result, console, print_table, quoted, run_command
+from runsleuth.collector import collector_paused
 
 LEADERBOARD_ROWS = 20
 
@@ -70,8 +71,9 @@ def sweep(
     """
 
     def work() -> Result:
-        from runsleuth.cli.progress import SweepReport
-        from runsleuth.launch.sweep.study import sweep
+        with collector_paused():
+            from runsleuth.cli.progress import SweepReport
+            from runsleuth.launch.sweep.study import sweep
 
         return sweep(
             file,

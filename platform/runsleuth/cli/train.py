@@ -7,6 +7,7 @@ import typer
 from runsleuth.cli.findings import print_findings
 from runsleuth.cli.options import Address, AllowChanged, JsonFlag, Out, Overrides, Resume
 from runsleuth.cli.output import Result, console, print_scores, quoted, run_command
+from runsleuth.collector import collector_paused
 
 
 def print_evaluation(result: Result) -> None:
@@ -34,8 +35,9 @@ def train(
     """
 
     def work() -> Result:
-        from runsleuth.cli.progress import TrainingReport
-        from runsleuth.launch.run import train
+        with collector_paused():
+            from runsleuth.cli.progress import TrainingReport
+            from runsleuth.launch.run import train
 
         return train(
             file,

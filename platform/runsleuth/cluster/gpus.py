@@ -4,7 +4,6 @@ import warnings
 from dataclasses import dataclass
 
 import ray
-import torch
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -30,6 +29,8 @@ def _has_kernels(capability: tuple[int, int]) -> bool:
     Machine code, such as sm_80, runs on later cards of its own generation. PTX, such as compute_80, runs on all later
     ones. Running a test kernel would also work, but would hold memory on each card until this process exits.
     """
+    import torch
+
     targets = torch.cuda.get_arch_list()
     for target in targets:
         kind, _, number = target.partition("_")
@@ -40,6 +41,8 @@ def _has_kernels(capability: tuple[int, int]) -> bool:
 
 
 def _why_unusable(index: int) -> str | None:
+    import torch
+
     if torch.version.cuda is None:  # AMD's cards have no compute capability.
         return None
     try:
@@ -53,6 +56,8 @@ def _why_unusable(index: int) -> str | None:
 
 def local_gpus() -> Gpus:
     """Count this machine's cards up to the first that torch cannot use, since learners are given them in order."""
+    import torch  # The driver of a sweep needs it for nothing else.
+
     present = torch.cuda.device_count()
     if not present:
         return Gpus(0)
@@ -71,6 +76,8 @@ def local_gpus() -> Gpus:
 
 def _why_unusable_on_this_node(offered: float) -> str | None:
     """Return why torch cannot use all the GPUs that Ray offers on the node that runs this, or None."""
+    import torch
+
     gpus = local_gpus()
     if gpus.fault and gpus.usable < offered:
         return gpus.fault

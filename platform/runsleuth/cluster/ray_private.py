@@ -15,7 +15,7 @@ import ray
 import tree
 from ray._common import deprecation
 from ray._common.utils import get_system_memory
-from ray._private import node, ray_constants, utils
+from ray._private import accelerators, node, ray_constants, utils
 from ray._private.runtime_env import packaging
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 from ray._private.thirdparty.pathspec.patterns.gitwildmatch import GitWildMatchPattern
@@ -108,6 +108,12 @@ def local_cpus() -> int:
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))
 
 
+def has_local_gpus() -> bool:
+    """Tell whether a Ray started here would find a GPU."""
+    manager = accelerators.get_accelerator_manager_for_resource("GPU")
+    return bool(manager and manager.get_current_node_num_accelerators())
+
+
 def local_memory() -> int:
     """Return this machine's bytes of memory, which respects a container's limit."""
     return int(get_system_memory())
@@ -197,6 +203,23 @@ def has_learner_connector(config: Any) -> bool:
 def kill_remote_runners(group: Any) -> None:
     """Kill the remote runners of a runner group. The group's own `stop` never returns if one of them hangs."""
     group._worker_manager.clear()
+
+
+def seed_without_compiler() -> None:
+    """Have RLlib seed a torch without CUDA as it would, but for `use_deterministic_algorithms`.
+
+    That imports torch's compiler, which takes seconds in each process. The debug mode is the same switch.
+    """
+    import torch
+    from ray.rllib.utils.debug import deterministic
+
+    def set_torch_seed(seed: int | None = None) -> None:
+        torch.manual_seed(seed)
+        torch.set_deterministic_debug_mode("error")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # or each new tensor is first filled with NaN
+
+    if torch.version.cuda is None:
+        deterministic.set_torch_seed = set_torch_seed
 
 
 def _drop_messages(logger: logging.Logger, containing: str) -> None:

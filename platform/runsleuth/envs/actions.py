@@ -187,6 +187,8 @@ class ActionAdapter:
 
     def greedy(self, outputs: Array) -> Any:
         """Return the likeliest action for one env, from the inputs of its action distribution, [input width]."""
+        if isinstance(self.space, spaces.Discrete):  # By way of a batch, this would take longer than a small network.
+            return int(outputs[: self._leaves[0].outputs].argmax() + self._description["start"])
         batches = zip(self._leaves, self._greedy_leaves(outputs[None]), strict=True)
         actions = (
             int(batch[0]) if isinstance(leaf.space, spaces.Discrete) else batch[0, ...] for leaf, batch in batches

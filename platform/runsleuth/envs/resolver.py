@@ -109,6 +109,11 @@ def accepted_settings(env_id: str, settings: Mapping[str, Any]) -> dict[str, Any
     return {name: value for name, value in settings.items() if name in parameters or name == LIMIT_SETTING}
 
 
+def training_env_count(runners: int, envs_per_runner: int) -> int:
+    """Count the env indices that training may use: the remote runners' and then the driver's. Evaluation's follow."""
+    return (runners + 1) * envs_per_runner
+
+
 def takes_env_index(env_id: str) -> bool:
     """Say whether the env's constructor names `env_index`, itself or in a base class that gets its `**kwargs`."""
     return ENV_INDEX in named_parameters(env_class(env_id))

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.baselines import baselines_of, make_baseline
+from runsleuth.agents.batch_evaluation import can_play_side_by_side
 from runsleuth.agents.evaluation import Episode, Scores, mean_scores, play, scores_inside_wrappers
+from runsleuth.agents.policy import Policy
 from runsleuth.agents.trained import TrainedAgent
 from runsleuth.envs.adapter import Interface
 from runsleuth.envs.hangs import CLOSING_SECONDS, try_to_close, watching_env
 from runsleuth.envs.held_out import make_held_out_env
+from runsleuth.envs.layout import images_in
 from runsleuth.envs.metering import metered
 from runsleuth.envs.offer import Agent
 from runsleuth.envs.parallel_view import is_multi_agent
@@ -21,6 +24,7 @@ from runsleuth.envs.policy_groups import with_one_reward
 from runsleuth.envs.random_state import keeping_random_state
 from runsleuth.envs.resolver import Env
 from runsleuth.envs.rewards import RewardKeys
+from runsleuth.models.architecture import has_user_network
 from runsleuth.runs.episodes import Played, write_episodes
 from runsleuth.runs.shared_wrappers import SHARED_POSITIONS, scored_positions
 from runsleuth.schema.data_source import AGENT, EvaluationBase
@@ -91,8 +95,10 @@ class EnvEvaluator:
             agent: Agent
             if is_multi_agent(env):
                 agent = TrainedAgent(interface, module.get_state(), source={}).agent(env)
-            else:
+            elif can_play_side_by_side(env) or has_user_network(interface) or images_in(interface["observation"]):
                 agent = ModuleAgent(module, interface)
+            else:  # On one small observation, numpy takes a fraction of torch's time.
+                agent = Policy(interface, module.get_state())
             played = list(play(agent, env, self._experiment.evaluation.episodes))
             self._record_scores(AGENT, played, env)
         self.close()

@@ -10,6 +10,7 @@ from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.algorithms.spec import BatchSpec
 from runsleuth.cluster.gpus import Gpus, cluster_gpus, local_gpus
 from runsleuth.cluster.ray_private import autoscales, local_cpus, local_memory
+from runsleuth.envs.resolver import training_env_count
 from runsleuth.errors import InputError
 from runsleuth.experiment.gpu_request import LARGEST_SHARED_FRACTION, check_gpus_are_not_shared
 from runsleuth.experiment.vectorization import choose_vectorization
@@ -50,6 +51,11 @@ def available_resources(joined: bool = False, *, with_gpus: bool = True) -> Reso
     return Resources(
         total.get("CPU", 0), gpus.usable, can_grow=True, cluster_memory=cluster_memory, gpu_fault=gpus.fault
     )
+
+
+def env_index_count(experiment: Experiment) -> int:
+    """Count the env indices that a run may use. The last is its evaluation's."""
+    return training_env_count(experiment.workers.env_runners, experiment.workers.envs_per_runner) + 1
 
 
 def asks_ray_for_gpus(workers: Workers) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from runsleuth.collector import collector_paused
 from runsleuth.experiment.yaml_reader import Document
 from runsleuth.launch.jobs.driver import prepare_driver
 from runsleuth.launch.preparation import open_run
@@ -27,8 +28,9 @@ def train(
         out = prepare_driver(file, out, resume)
     with open_run(file, overrides, out, resume, allow_changed) as (experiment, facts, mirror):
         # Ray and torch take seconds to import, so the checks come first.
-        from runsleuth.analysis.findings.diagnosis import diagnose
-        from runsleuth.launch.launcher import launch
+        with collector_paused():
+            from runsleuth.analysis.findings.diagnosis import diagnose
+            from runsleuth.launch.launcher import launch
 
         result = launch(experiment, facts, mirror, address, watcher)
     return result | diagnose(result["run"])

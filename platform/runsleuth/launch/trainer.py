@@ -23,7 +23,7 @@ from runsleuth.experiment.env_survey import facts_for_resume
 from runsleuth.experiment.preflight import source_of
 from runsleuth.experiment.reported_names import ReportedNames
 from runsleuth.experiment.rllib_config import algorithm_config
-from runsleuth.experiment.workers import Resources
+from runsleuth.experiment.workers import Resources, env_index_count
 from runsleuth.launch.deadline import Deadline, OutOfTimeError
 from runsleuth.launch.env_changes import record_outputs
 from runsleuth.launch.lr_schedule_end import early_end_note
@@ -34,7 +34,7 @@ from runsleuth.launch.tensorboard_events import EventFile
 from runsleuth.launch.trackers.tracking import Tracking
 from runsleuth.launch.warm_start import WarmStart, warm_start
 from runsleuth.models.architecture import stored_image_keys
-from runsleuth.runners.base import derived_seed, runner_options, training_env_count
+from runsleuth.runners.base import derived_seed, runner_options
 from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, save_checkpoint
 from runsleuth.runs.folder import EVENTS_FOLDER, REPLAY_FOLDER, RunFolder
 from runsleuth.runs.ranking import best_rows, candidate_rows, kept_rankings
@@ -55,11 +55,6 @@ class RunContext:
     say: Callable[[str], None]
     stop_requested: Callable[[], bool]
     first_env_index: int = 0
-
-
-def env_index_count(experiment: Experiment) -> int:
-    """Count the env indices that a run may use. The last is its evaluation's."""
-    return training_env_count(experiment.workers.env_runners, experiment.workers.envs_per_runner) + 1
 
 
 class Training:

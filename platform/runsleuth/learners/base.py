@@ -22,6 +22,7 @@ from runsleuth.learners.cuda_graphs import CudaGraphs
 from runsleuth.models.statistics import Moments
 from runsleuth.runners.nonfinite import FINITE_COLUMN
 from runsleuth.runners.transport import Table, concatenated, fetch_tables, row_count
+from runsleuth.torch_private import EagerAdamW
 
 REPORT_KEY = "report"  # under the module's metrics: what goes into a run's results as `learner/<name>`
 
@@ -95,10 +96,11 @@ class BaseLearner(AdjointClipMixin):
         See Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
         """
         parameters: Any = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        adamw = torch.optim.AdamW if self.config.torch_compile_learner else EagerAdamW
         self.register_optimizer(
             module_id=DEFAULT_MODULE_ID,
             optimizer_name=name,
-            optimizer=torch.optim.AdamW(parameters, eps=self.adam_epsilon, weight_decay=self.weight_decay, fused=True),
+            optimizer=adamw(parameters, eps=self.adam_epsilon, weight_decay=self.weight_decay, fused=True),
             params=parameters,
             lr_or_lr_schedule=lr,
         )

@@ -15,7 +15,7 @@ from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor, nn
 
-from runsleuth.cluster.ray_private import silence_notices
+from runsleuth.cluster.ray_private import seed_without_compiler, silence_notices
 from runsleuth.envs.critic_only import CRITIC_ONLY, ObservationSplit
 from runsleuth.envs.observations import flat_width
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, describe, is_masked, unmasked
@@ -23,8 +23,9 @@ from runsleuth.models.architecture import NORMALIZED_LIMIT, VARIANCE_FLOOR
 from runsleuth.models.recurrent import Sequences
 from runsleuth.models.statistics import Moments
 
-# This is called here because every process that builds a module imports this file.
+# These are called here because every process that builds a module imports this file.
 silence_notices()
+seed_without_compiler()
 
 STATE = "memory"  # the one entry of RLlib's state, and the column that holds each row's state
 SEQUENCES = "sequences"  # the key of a flat batch's `Sequences`, for a recurrent module

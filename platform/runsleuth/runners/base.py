@@ -74,11 +74,6 @@ def runner_options(config: object) -> RunnerOptions:
     return options or DEFAULT_OPTIONS.copy()
 
 
-def training_env_count(runners: int, envs_per_runner: int) -> int:
-    """Count the env indices that training may use: the remote runners' and then the driver's. Evaluation's follow."""
-    return (runners + 1) * envs_per_runner
-
-
 def derived_seed(*numbers: int) -> int:
     """Mix some numbers into one seed. It has 31 bits, so that it fits a C int."""
     [word] = np.random.SeedSequence(numbers).generate_state(1)

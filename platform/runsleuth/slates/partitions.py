@@ -4,16 +4,13 @@ from itertools import takewhile
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.dataset
 
 from runsleuth.errors import InputError
 
 Partition = dict[str, str | None]  # by column. None is a null.
 NUMBER_COLUMNS = ("probability", "reward")
 # Read as text, so that a case called "007" is not taken for case 7.
-_HIVE = pyarrow.dataset.HivePartitioning(
-    pa.schema(dict.fromkeys(("split", "case", "episode", *NUMBER_COLUMNS), pa.string()))
-)
+_FOLDER_COLUMNS = pa.schema(dict.fromkeys(("split", "case", "episode", *NUMBER_COLUMNS), pa.string()))
 
 
 def _is_partition(name: str) -> bool:
@@ -37,9 +34,12 @@ def parquet_files(folder: Path) -> list[Path]:
 
 def _parsed(folders: list[str]) -> Partition:
     """Return the values that these folder names give to the columns that logs use."""
+    from pyarrow import dataset  # It imports pandas, and every experiment file is checked with this module loaded.
+
+    hive = dataset.HivePartitioning(_FOLDER_COLUMNS)
     partition: Partition = {}
     for folder in folders:
-        for column, value in pyarrow.dataset.get_partition_keys(_HIVE.parse(f"/{folder}/")).items():
+        for column, value in dataset.get_partition_keys(hive.parse(f"/{folder}/")).items():
             if partition.setdefault(column, value) != value:
                 raise InputError(f'its folders give "{column}" two values: "{partition[column]}" and "{value}"')
     return partition

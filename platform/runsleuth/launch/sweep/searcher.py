@@ -6,9 +6,9 @@ from typing import Any
 
 from ray.tune.search import Searcher
 
+from runsleuth.experiment.workers import env_index_count
 from runsleuth.launch.sweep.admission import Admission, StatusRecorder, TrialConfig
 from runsleuth.launch.sweep.search import Search, TrialOutcome
-from runsleuth.launch.trainer import env_index_count
 from runsleuth.runs.folder import RECORD_FILE, RESULTS_FILE, RunFolder
 from runsleuth.runs.storage import mirrored
 from runsleuth.runs.sweeps import PlannedTrial

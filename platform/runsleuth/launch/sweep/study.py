@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from runsleuth.collector import collector_paused
 from runsleuth.experiment.yaml_reader import Document
 from runsleuth.launch.jobs.driver import prepare_driver
 from runsleuth.launch.preparation import open_sweep
@@ -31,9 +32,10 @@ def sweep(
         out = prepare_driver(file, out, resume, "sweep")
     with open_sweep(file, overrides, out, resume, allow_changed) as (experiment, trials, mirror):
         # Ray and torch take seconds to import, so the checks come first.
-        from runsleuth.analysis.findings.diagnosis import diagnose
-        from runsleuth.launch.sweep.leaderboard import summarize_sweep
-        from runsleuth.launch.sweep.tuner import run_trials
+        with collector_paused():
+            from runsleuth.analysis.findings.diagnosis import diagnose
+            from runsleuth.launch.sweep.leaderboard import summarize_sweep
+            from runsleuth.launch.sweep.tuner import run_trials
 
         run_trials(_tracked_as_group(experiment, mirror.location.name), trials, mirror, address, watcher, allow_changed)
         return summarize_sweep(experiment, mirror) | diagnose(mirror.location.text)

@@ -13,11 +13,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import tune
 
 from runsleuth.cluster.ray_private import SharedFlag
+from runsleuth.collector import collector_paused
 from runsleuth.envs.resolver import accepted_settings
 from runsleuth.envs.watchdog import TICK_SECONDS, exit_with_children
 from runsleuth.errors import InputError, WorkError
@@ -28,7 +29,6 @@ from runsleuth.launch.run_record import NO_ROOM_ERRNOS, record_start, recording_
 from runsleuth.launch.sweep.plan import sweep_of, trial_experiment
 from runsleuth.launch.sweep.scoring import has_metric, missing_metric_message, objective_of
 from runsleuth.launch.sweep.swept_wrappers import unswept_wrappers
-from runsleuth.launch.trainer import RunContext, Training
 from runsleuth.redaction import redacted_message
 from runsleuth.runs.checkpoint import COUNTS, Checkpoint, checkpoints_in, load_checkpoint, save_checkpoint
 from runsleuth.runs.folder import RunFolder
@@ -38,6 +38,9 @@ from runsleuth.runs.scores import is_evaluated, latest_score
 from runsleuth.runs.storage import FolderInUseError, Location, UploadError
 from runsleuth.schema.data_source import EnvFacts
 from runsleuth.schema.experiment import Experiment
+
+if TYPE_CHECKING:
+    from runsleuth.launch.trainer import Training
 
 MILESTONES = 5  # A scheduler compares trials after each fifth of their run.
 REPORT_SECONDS = 2  # between results for Tune, so that it can show progress and stop the trial
@@ -151,8 +154,11 @@ class TrialTrainable(tune.Trainable):
     def _say(self, text: str) -> None:
         print(f"{self.trial_name}: {text}", file=sys.stderr, flush=True)  # Ray passes this on to the driver.
 
-    def _begin(self, run: RunFolder) -> Training:
+    def _begin(self, run: RunFolder) -> "Training":
         """Start training from a PBT donor's checkpoint, from the trial's last checkpoint, or from scratch."""
+        with collector_paused():  # The driver imports this file too, and needs neither RLlib nor torch.
+            from runsleuth.launch.trainer import RunContext, Training
+
         context = self._context
         checkpoint = resume_point(run, self._say)
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
@@ -191,7 +197,7 @@ class TrialTrainable(tune.Trainable):
         self._has_metric = has_metric(metric, rows)
         return {HAS_METRIC: self._has_metric, MISSING_METRIC: missing_metric_message(metric, rows)}
 
-    def _advance(self, training: Training) -> dict[str, Any]:
+    def _advance(self, training: "Training") -> dict[str, Any]:
         """Train until the next milestone, the end, or the time to report."""
         experiment = self._context.experiment
         milestones = 1 if sweep_of(experiment).scheduler == "none" else MILESTONES

@@ -19,10 +19,10 @@ from ray import tune
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import Searcher
 
-from runsleuth.cluster.ray_private import autoscales
+from runsleuth.cluster.ray_private import autoscales, has_local_gpus
 from runsleuth.cluster.session import joins_cluster, ray_session
 from runsleuth.errors import InputError, WorkError
-from runsleuth.experiment.workers import Resources, trial_bundles, why_gpus_are_idle
+from runsleuth.experiment.workers import Resources, env_index_count, trial_bundles, why_gpus_are_idle
 from runsleuth.launch.env_changes import changed_files
 from runsleuth.launch.interrupts import handling_signals, terminating_as_interrupt
 from runsleuth.launch.readiness import await_resources, check_added_gpus, check_nodes, counted_resources, joined_cluster
@@ -37,7 +37,6 @@ from runsleuth.launch.sweep.trial import (
     SweepContext,
     TrialTrainable,
 )
-from runsleuth.launch.trainer import env_index_count
 from runsleuth.launch.watchers import SweepWatcher
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.lock import await_release
@@ -205,7 +204,8 @@ def _warn_of_distortion(experiment: Experiment, watcher: SweepWatcher) -> None:
 
 def _resources(experiments: Iterable[Experiment], trials: int, joins: bool, watcher: SweepWatcher) -> Resources:
     """Return the CPUs and GPUs that the sweep's trials share."""
-    with_gpus = any(experiment.workers.gpus_per_learner for experiment in experiments)
+    may_have_gpus = joins or has_local_gpus()  # Asking torch means importing it.
+    with_gpus = may_have_gpus and any(experiment.workers.gpus_per_learner for experiment in experiments)
     resources = counted_resources(joins, watcher.say, with_gpus=with_gpus)
     adds_nodes = joins and resources.gpus > 0 and autoscales()  # It matters only in choosing between GPUs and CPUs.
     return replace(resources, for_trial=True, trials=trials, adds_nodes=adds_nodes)
