@@ -1,6 +1,7 @@
 """`algorithm: bc`."""
 
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import runsleuth.analysis
 from commands import Listener, rows_in, sweep, train, write_experiment
 from privileged_envs import privileged
 from runsleuth.agents.trained import open_trained
+from runsleuth.algorithms.bc import logs
 from runsleuth.analysis.report.metric_charts import learner_charts
 from runsleuth.errors import InputError
 from runsleuth.experiment.loader import load_experiment
@@ -47,7 +49,8 @@ def test_it_learns_the_logged_policy_and_ppo_starts_from_that(tmp_path, box):
     assert rows_in(tmp_path / "ppo")[0]["success_rate"] > 0.55  # A random policy has a third at most.
 
 
-def test_the_run_says_what_it_has_read_and_its_report_shows_the_fit(tmp_path):
+def test_the_run_reads_its_logs_once_and_says_what_it_found_and_its_report_shows_the_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "read_steps", Mock(wraps=logs.read_steps))
     path = experiment_in(tmp_path, evaluation={"episodes": 1}, training={"updates_per_iteration": 1})
     frame = pd.read_parquet(tmp_path / "logs.parquet").head(40)
     frame.loc[7, "obs_1"] = 1000
@@ -55,6 +58,7 @@ def test_the_run_says_what_it_has_read_and_its_report_shows_the_fit(tmp_path):
     listener = Listener()
     single_run.train(str(path), listener, out=str(tmp_path / "run"), overrides=(), resume=False, address=None)
     assert '40 rows of "obs_0" to "obs_1", "action": 36 train, and 4 are held out. Row 7 is' in "".join(listener.said)
+    assert logs.read_steps.call_count == 1
     frame = runsleuth.analysis.load(tmp_path / "run")
     assert "Held-out loss" in [chart.title for chart in learner_charts(frame, list(frame["setting"].unique()))]
 

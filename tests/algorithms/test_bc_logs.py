@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from runsleuth.algorithms.bc.columns import RowDecoder
-from runsleuth.algorithms.bc.logs import HeldOutEpisodes, RecordFile, check_logs, read_steps
+from runsleuth.algorithms.bc.logs import HeldOutEpisodes, RecordFile, read_steps, unpack_logs
 from runsleuth.envs.adapter import SpaceAdapter, describe_spaces, with_offered_mask
 from runsleuth.errors import InputError
 
@@ -197,7 +197,18 @@ def test_the_logs_own_split_holds_also_as_folders(tmp_path):
 
 def test_logs_without_rows_are_refused(tmp_path):
     with pytest.raises(InputError, match="has no rows to train on"):
-        check_logs(str(written(tmp_path, {"obs": [], "action": []})), describe_spaces(VECTOR, CHOICE), 0.1)
+        unpack_logs(str(written(tmp_path, {"obs": [], "action": []})), describe_spaces(VECTOR, CHOICE), VECTOR, 0.1)
+
+
+@pytest.mark.parametrize("in_memory", [0, 2**25])
+def test_records_come_back_as_they_were_added(monkeypatch, in_memory):
+    monkeypatch.setattr("runsleuth.algorithms.bc.logs.IN_MEMORY_BYTES", in_memory)
+    records = np.rec.fromarrays([np.arange(9.0), np.arange(9) % 2 == 0], names=["number", "is_even"])
+    kept = RecordFile(records.dtype)
+    kept.append(records[:4])
+    kept.append(records[4:])
+    columns = kept.read(np.array([8, 3, 3, 0]))
+    assert (columns["number"].tolist(), columns["is_even"].tolist()) == ([8, 3, 3, 0], [True, False, False, True])
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
@@ -212,7 +223,6 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert np.array_equal(kept.read(np.array([ROWS * copies - 1]))["obs"][0], SEEN[-1].astype(np.float32))
-        kept.close()
         return most
 
     assert peak(30) < 1.2 * peak(3)

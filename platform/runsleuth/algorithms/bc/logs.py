@@ -3,18 +3,21 @@
 import json
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from gymnasium.spaces import Box, Space
 
 from runsleuth.algorithms.bc.columns import Columns, RowDecoder, as_lists, plain_name
 from runsleuth.algorithms.bc.keys import MINARI_ID, CloningTraining
 from runsleuth.cluster.shipped import path_on_node
 from runsleuth.envs.parts import blaming
+from runsleuth.envs.spaces import unmasked
 from runsleuth.errors import InputError, WorkError, require_extra
 from runsleuth.slates.parquet import (
     HELD_OUT,
@@ -37,6 +40,10 @@ FEWEST_EPISODES = 5  # of which the default share holds one out
 MAX_NUMBERED = 10_000
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 MINARI_METADATA = "metadata.json"
+HELD_OUT_ROWS = 2048  # the most that are scored after each iteration
+IN_MEMORY_BYTES = (
+    2**25
+)  # Records that fit in this are read once, since a system call for each takes as long as training.
 
 Part = tuple[Array, Array]  # some records, and the split of each
 
@@ -54,8 +61,9 @@ class HeldOutEpisodes:
         for episode in distinct[first_rows.argsort()].tolist():
             if len(self.numbers) < MAX_NUMBERED:
                 self.numbers.setdefault(episode, len(self.numbers))
-        numbers = np.array([self.numbers.get(episode, episode % 2**32) for episode in distinct.tolist()])[places]
-        return np.where((numbers + 1) * GOLDEN_RATIO % 1 < self.share, HELD_OUT, TRAIN)
+        numbers = np.array([self.numbers.get(episode, episode % 2**32) for episode in distinct.tolist()])
+        splits: Array = np.where((numbers + 1) * GOLDEN_RATIO % 1 < self.share, HELD_OUT, TRAIN)[places]
+        return splits
 
 
 class _ParquetSteps(ParquetLogs):
@@ -169,28 +177,13 @@ def read_steps(location: str, decoder: RowDecoder, held_out: HeldOutEpisodes) ->
     return _ParquetSteps(location, decoder).parts(held_out)
 
 
-def check_logs(location: str, interface: Mapping[str, Any], held_out: float) -> None:
-    """Read and check every row, unless this process has done so since the files last changed."""
-    path = path_on_node(Path(location))
-    files = filter(Path.is_file, (path, *sorted(path.rglob("*"))))
-    _check_logs(location, json.dumps(interface), held_out, versions_of(files))
-
-
-@lru_cache(maxsize=8)
-def _check_logs(location: str, interface: str, held_out: float, _versions: object) -> None:
-    parts = read_steps(location, RowDecoder(json.loads(interface)), HeldOutEpisodes(held_out))
-    splits = {split for _, names in parts for split in np.unique(names)}
-    if TRAIN not in splits:
-        remedy = ". All its episodes are held out, so lower training.held_out" if splits == {HELD_OUT} else ""
-        raise InputError(f"{location} has no rows to train on{remedy}")
-
-
 class RecordFile:
     """Keeps records in a temporary file that has no name, from which any can be drawn at the same cost."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  # `close` closes it.
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
         self.count = 0
 
     def append(self, records: Array) -> None:
@@ -203,14 +196,70 @@ class RecordFile:
             raise WorkError(f"cannot unpack the logs into {folder}: {error.strerror}. TMPDIR moves them.") from error
         self.count += len(records)
 
+    def _bytes(self, first: int, count: int) -> bytes:
+        return os.pread(self._file.fileno(), count * self._dtype.itemsize, first * self._dtype.itemsize)
+
+    @cached_property
+    def _all(self) -> Array:
+        return np.frombuffer(self._bytes(0, self.count), self._dtype)
+
     def read(self, rows: Array) -> dict[str, Array]:
-        """Return these rows as columns. A memory map would count the whole file as this process's memory."""
-        size, descriptor = self._dtype.itemsize, self._file.fileno()
-        records = np.frombuffer(
-            b"".join([os.pread(descriptor, size, row * size) for row in rows.tolist()]), self._dtype
-        )
+        """Return these rows as columns, once all are added. A memory map would count the whole file as memory."""
+        if self.count * self._dtype.itemsize <= IN_MEMORY_BYTES:
+            records = self._all.take(rows)
+        else:
+            records = np.frombuffer(b"".join([self._bytes(row, 1) for row in rows.tolist()]), self._dtype)
         return {name: records[name].copy() for name in self._dtype.names or ()}
 
-    def close(self) -> None:
-        """Delete the file."""
-        self._file.close()
+
+class UnpackedLogs(NamedTuple):
+    """The rows to train on, some held-out ones as columns, and a line on what was read."""
+
+    rows: RecordFile
+    held_out: dict[str, Array] | None
+    note: str
+
+
+def unpack_logs(location: str, interface: Mapping[str, Any], space: Space[Any] | None, held_out: float) -> UnpackedLogs:
+    """Read and check every row, unless this process has just done so. `space` is the env's observation space.
+
+    So a run trains on what the check before its launch has read. `forget_logs` lets the rows go.
+    """
+    path = path_on_node(Path(location))
+    files = filter(Path.is_file, (path, *sorted(path.rglob("*"))))
+    box = None if space is None else unmasked(space)
+    bounds = [box.low.ravel().tolist(), box.high.ravel().tolist()] if isinstance(box, Box) else None
+    return _unpack(location, json.dumps([interface, bounds], sort_keys=True), held_out, versions_of(files))
+
+
+@lru_cache(maxsize=1)
+def _unpack(location: str, env: str, share: float, _versions: object) -> UnpackedLogs:
+    interface, bounds = json.loads(env)
+    decoder, episodes = RowDecoder(interface), HeldOutEpisodes(share)
+    train, held_out = RecordFile(decoder.dtype), RecordFile(decoder.dtype)
+    bounds = np.array(bounds) if bounds else None
+    rows, outside = 0, None
+    for records, splits in read_steps(location, decoder, episodes):
+        if outside is None and bounds is not None:
+            seen = records["obs"].reshape(len(records), -1)
+            is_outside = (seen != seen.clip(*bounds).astype(seen.dtype)).any(axis=1)
+            outside = rows + is_outside.argmax() if is_outside.any() else None
+        rows += len(records)
+        train.append(records.compress(splits == TRAIN))
+        held_out.append(records.compress(splits == HELD_OUT))
+    if not train.count:
+        remedy = ". All its episodes are held out, so lower training.held_out" if 0 < held_out.count == rows else ""
+        raise InputError(f"{location} has no rows to train on{remedy}")
+
+    used = ", ".join(f'"{name}"' for name in decoder.columns_used)
+    note = f"The logs have {rows:,} rows of {used:.200}: {train.count:,} train, and {held_out.count:,} are held out."
+    if share and not held_out.count:
+        cause = f"only {len(episodes.numbers)} episodes" if episodes.numbers else f'no "{HELD_OUT}" in their split'
+        note += f" They have {cause}, so the results have no held_out_loss."
+    if outside is not None:
+        note += f" Row {outside} is the first outside the env's observation space. Are the logs in its units?"
+    evenly = np.linspace(0, held_out.count - 1, min(held_out.count, HELD_OUT_ROWS)).astype(int)
+    return UnpackedLogs(train, held_out.read(evenly) if held_out.count else None, note)
+
+
+forget_logs = _unpack.cache_clear

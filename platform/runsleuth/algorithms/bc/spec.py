@@ -2,9 +2,8 @@
 
 from runsleuth.algorithms import networks
 from runsleuth.algorithms.bc.keys import CloningExperiment
-from runsleuth.algorithms.bc.logs import check_logs
+from runsleuth.algorithms.bc.logs import unpack_logs
 from runsleuth.algorithms.spec import AlgorithmSpec, BatchSpec, RLlibClasses
-from runsleuth.envs.spaces import unmasked
 from runsleuth.errors import InputError
 from runsleuth.runs.scores import EVALUATION, is_episode_mean
 from runsleuth.schema.data_source import EnvFacts
@@ -28,7 +27,7 @@ def _classes(experiment: Experiment, facts: EnvFacts) -> RLlibClasses:
             "logs": experiment.logs,
             "logs_seed": experiment.seed,
             "interface": facts.interface,
-            "logged_space": facts.observation_space and unmasked(facts.observation_space),
+            "logged_space": facts.observation_space,
         },
     )
 
@@ -52,7 +51,7 @@ def _check(experiment: Experiment, facts: EnvFacts) -> None:
     for key, metric in experiment.named_metrics():
         if is_episode_mean(metric):
             raise InputError(f"{key}: bc trains on no episode, and so has no {metric}. Use {EVALUATION}{metric}")
-    check_logs(experiment.logs, facts.interface, experiment.training.held_out)
+    unpack_logs(experiment.logs, facts.interface, facts.observation_space, experiment.training.held_out)
 
 
 SPEC = AlgorithmSpec(
