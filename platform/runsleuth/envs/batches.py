@@ -3,11 +3,13 @@
 The envs are wrapped in `NetworkView`, so their steps have known types and need none of Gymnasium's general code.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import iterate
 
 from runsleuth.envs.resolver import COMPONENTS_KEY, METRICS_KEY, SUCCESS_KEY, Env
 from runsleuth.envs.tasks import TASK_KEY
@@ -44,6 +46,13 @@ class AutoresetEnv:
         stepped = self.env.step(action)
         self._has_ended = stepped[2] or stepped[3]
         return stepped
+
+
+def each_action(envs: VectorEnv[Any, Any, Any], actions: Any) -> Iterable[Any]:
+    """Split a batch of actions. A Discrete one is an int, as in evaluation: numpy's are slow to check and to pickle."""
+    if isinstance(envs.single_action_space, spaces.Discrete):
+        return np.asarray(actions).tolist()
+    return iterate(envs.action_space, actions)
 
 
 def stacked(space: Space[Any], values: Sequence[Any]) -> Any:

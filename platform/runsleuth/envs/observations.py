@@ -25,8 +25,6 @@ def flat_width(description: Description) -> int:
 
 
 def _box(description: Description, value: Any, dtype: type) -> NDArray[Any]:
-    if type(value) is np.ndarray and value.dtype == dtype and list(value.shape) == description["shape"]:
-        return value
     if isinstance(value, Mapping) or list(np.shape(value)) != description["shape"]:
         given = "a dict" if isinstance(value, Mapping) else list(np.shape(value))
         raise InputError(f"this policy takes observations of shape {description['shape']}, not {given}")
@@ -121,6 +119,7 @@ class ObservationAdapter:
         self.space: Space[Any] = (
             spaces.Box(0, 255, shape, np.uint8) if self._dtype is np.uint8 else spaces.Box(-np.inf, np.inf, shape)
         )
+        self._ready_form = (shape, np.dtype(self._dtype)) if self._is_box else None  # which needs no conversion
         if mask_size is not None:
             self.space = with_mask(self.space, mask_size)
 
@@ -131,6 +130,8 @@ class ObservationAdapter:
         return value
 
     def _values(self, value: Any) -> NDArray[Any]:
+        if type(value) is np.ndarray and (value.shape, value.dtype) == self._ready_form:
+            return value
         value = self.selected(value)
         return _box(self._description, value, self._dtype) if self._is_box else self._flattened(value)
 

@@ -37,7 +37,7 @@ def checked_action(agent: Agent, observation: Any, space: Space[Any]) -> Any:
     action = agent.act(observation)
     if isinstance(space, Discrete):
         first = int(space.start)
-        if np.size(action) != 1 or action not in range(first, first + int(space.n)):
+        if (type(action) is not int and np.size(action) != 1) or action not in range(first, first + int(space.n)):
             raise WorkError(f"the agent chose {action!r}, which is not in {space}")
     return action
 

@@ -17,10 +17,10 @@ from typing import Any
 
 import gymnasium
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import CloudpickleWrapper, batch_space, iterate
+from gymnasium.vector.utils import CloudpickleWrapper, batch_space
 
 from runsleuth.envs import env_process
-from runsleuth.envs.batches import Seeds, joined, seed_for_each, stacked
+from runsleuth.envs.batches import Seeds, each_action, joined, seed_for_each, stacked
 from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.env_process import Assignment, Failure
 from runsleuth.envs.hangs import EnvCrashedError, locating_with, note_answer, starting_processes
@@ -173,12 +173,12 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Any:
         """Step every env, or reset it if its episode has just ended."""
-        steps = self._ask(("step", action) for action in iterate(self.action_space, actions))
+        steps = self._ask(("step", action) for action in each_action(self, actions))
         return joined(self.single_observation_space, steps, self._list_infos)
 
     def send_actions(self, group: slice, actions: Any) -> None:
         """Start a group's step, with `actions` [group, ...]. Alternate with `await_observations` in `exchanging`."""
-        for connection, action in zip(self._requests[group], iterate(self.action_space, actions), strict=True):
+        for connection, action in zip(self._requests[group], each_action(self, actions), strict=True):
             self._send(connection, pickle.dumps(("step", action)))
 
     def await_observations(self, group: slice) -> Any:

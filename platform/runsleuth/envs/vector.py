@@ -9,10 +9,10 @@ from typing import Any, cast
 import gymnasium
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import batch_space
 
 from runsleuth.envs.adapter import SpaceAdapter, describe_spaces
-from runsleuth.envs.batches import AutoresetEnv, Seeds, joined, seed_for_each
+from runsleuth.envs.batches import AutoresetEnv, Seeds, each_action, joined, seed_for_each
 from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.hangs import note_answer
 from runsleuth.envs.masks import MaskedVectorEnv
@@ -107,8 +107,7 @@ class LoopedEnvs(SyncVectorEnv):
 
     def step(self, actions: Any) -> Any:
         """Step every env, or reset it if its episode has just ended."""
-        each_action = iterate(self.action_space, actions)
-        steps = [env.step(action) for env, action in zip(self._resetting_envs, each_action, strict=True)]
+        steps = [env.step(action) for env, action in zip(self._resetting_envs, each_action(self, actions), strict=True)]
         return joined(self.single_observation_space, steps, self._list_infos)
 
 
