@@ -27,7 +27,8 @@ class OnDevice(torch.Tensor):
 
     def __new__(cls, values):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
+        with torch.inference_mode(values.is_inference()):  # A view of a normal tensor is normal in any mode.
+            tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **layout)
         tensor.held = values
         return tensor
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 __all__ = ["AdjointStats", "clip_adjoint", "clip_rows"]
 
-SMALLEST_TRUSTED_NORM = 1e-12  # far above the size at which float32 squares underflow
+TRUSTED_SIZES = (1e-12, 1e12)  # far within those at which float32 squares underflow and overflow
 
 
 @dataclass(frozen=True)
@@ -176,29 +176,23 @@ def _clip_on_cpu(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sam
 
     This branches on the rows' values. Only on a CPU can they be read without a synchronisation.
     """
-    if torch.compiler.is_compiling() or not gradient.is_cpu or gradient.dtype != torch.float32 or not len(gradient):
+    if torch.compiler.is_compiling() or gradient.requires_grad or not gradient.numel():
         return None
-    rows = gradient.flatten(1)
+    if not gradient.is_cpu or gradient.dtype != torch.float32:
+        return None
+    rows = gradient.numpy().reshape(len(gradient), -1)  # numpy's calls cost a third of torch's.
     limit = max_norm / per_sample if max_norm else math.inf
-    squares = (rows * rows).sum(dim=1)  # `vector_norm` takes ten times as long on a transposed matrix.
-    largest = math.sqrt(squares.max().item())
-    # Squares that overflowed or a NaN fail this, and so do rows so small that their squares underflow.
-    if not (SMALLEST_TRUSTED_NORM < largest < math.inf and limit > SMALLEST_TRUSTED_NORM):
+    smallest, largest = TRUSTED_SIZES
+    if not (smallest < abs(rows).max() < largest and limit > smallest):  # NaN fails this too.
         return None
 
-    clipped = int((squares > limit**2).count_nonzero()) if largest > limit else 0
-    inverse_norms = squares.rsqrt_()  # `sqrt` would wake all torch's threads.
-    totals = AdjointTotals(
-        rows=len(rows),
-        clipped=clipped,
-        norm_sum=inverse_norms.reciprocal().sum().item() * per_sample,
-        norm_max=largest * per_sample,
-    )
-    stats.record_totals(totals)
+    norms = (rows * rows).sum(axis=1) ** 0.5
+    longest = float(norms.max())
+    clipped = int((norms > limit).sum()) if longest > limit else 0
+    stats.record_totals(AdjointTotals(len(rows), clipped, 0, float(norms.sum()) * per_sample, longest * per_sample))
     if not clipped:
         return gradient
-    scales = inverse_norms.mul_(limit).clamp_(max=1)
-    return (rows * scales[:, None]).view(gradient.shape)
+    return torch.from_numpy((rows * (limit / norms.clip(min=limit))[:, None]).reshape(gradient.shape))
 
 
 def clip_unpadded_rows(gradient: Tensor, max_norm: float, stats: AdjointStats, per_sample: float = 1.0) -> Tensor:

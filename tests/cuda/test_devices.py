@@ -28,6 +28,7 @@ NORMALIZED = {"normalize_observations": True, "normalize_rewards": True}
 LEARNERS = {
     "fused, masked": (DEBUGGER, {}, {"training": EVERY_TERM | {"log_barrier_coeff": 0.01}}),
     "fused, box": (*BOX, {"training": EVERY_TERM | NORMALIZED}),
+    "fused, choices": (toy("Shapes"), {"observations": "vector", "actions": "choices"}, {}),
     "recurrent": (*BOX, {"training": EVERY_TERM, "model": {"hidden": [16], "memory": "gru", "memory_size": 8}}),
     "stock ppo": (toy("Spoiled"), {"what": "reward", "value": 0, "every": 10**9, "stock": True}, {}),
     "appo": (toy("Ledger"), {}, {"algorithm": "appo"}),
@@ -47,11 +48,10 @@ REGULATOR = f"{ROOT / 'tests' / 'linear_envs.py'}:Regulator"
 # The rate is constant, since RLlib's schedules move a tensor between devices in place, which the stand-in cannot do.
 ON_SHAC = {"shac": (REGULATOR, {"length": 3, "bound": 1}, {"algorithm": "shac", "training": {"lr": 1e-2}})}
 FALLING = [[0, 1e-2], [500, 1e-3]]
-REPLAYED = {name: LEARNERS[name] for name in ("fused, masked", "fused, box", "sac", "dqn")} | {
+REPLAYED = {name: LEARNERS[name] for name in ("fused, masked", "fused, box", "fused, choices", "sac", "dqn")} | {
     "schedules": (*BOX, {"training": {"lr": FALLING, "entropy_coeff": FALLING, "clip_param": FALLING}}),
     "tensors": ON_TENSORS["tensors"],
     "uneven rows": ("CartPole-v1", {}, {"training": {"minibatch_size": 20, "num_epochs": 2}}),
-    "several choices": (toy("Shapes"), {"observations": "vector", "actions": "choices"}, {}),
     "dqn, images": (toy("Shapes"), {"observations": "cockpit", "actions": "choice"}, {"algorithm": "dqn"}),
     "sac, images": (toy("Shapes"), {"observations": "screen", "actions": "bounded"}, {"algorithm": "sac"}),
 }
@@ -166,6 +166,7 @@ def test_the_host_waits_no_more_for_more_minibatches(place, learner, tmp_path):
             return place.waits_in(algorithm.train)
 
     assert waits(minibatch_size=64, num_epochs=2) == waits(minibatch_size=128) > 0
+    assert waits(minibatch_size=64, target_kl=9) == waits(minibatch_size=128, target_kl=9)
 
 
 @pytest.mark.parametrize("learner", ["sac", "dqn"])

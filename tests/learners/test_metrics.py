@@ -5,11 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from commands import running, toy
 from own_parts import own
-from runsleuth import adjoint
 from runsleuth.algorithms.run_state import result_row, weights_of
 
 APPO = {"algorithm": "appo"}
@@ -81,26 +79,3 @@ def test_uniform_initialization_is_torchs_own_and_orthogonal_is_not(tmp_path):
     np.testing.assert_allclose(orthogonal.T @ orthogonal, 2 * np.eye(4), atol=1e-5)
     assert 0.45 < np.abs(uniform).max() <= 1 / math.sqrt(4)
     assert np.diag(uniform.T @ uniform).min() > 3
-
-
-class CountsReads(TorchDispatchMode):
-    """Counts the calls that would wait for a GPU."""
-
-    reads = 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.reads += operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
-        return operation(*args, **(kwargs or {}))
-
-
-def test_no_figure_or_setting_is_read_back_for_each_minibatch(tmp_path, monkeypatch):
-    monkeypatch.setattr(adjoint, "_clip_on_cpu", lambda *_: None)  # Only a CPU takes this short cut.
-
-    def reads(minibatch_size):
-        training = {"target_kl": 9, "vf_clip_range": 1, "grad_clip": 1, "standardize_advantages": "minibatch"}
-        with running(tmp_path, "Pendulum-v1", training=training | {"minibatch_size": minibatch_size}) as algorithm:
-            with CountsReads() as counter:
-                algorithm.train()
-            return counter.reads
-
-    assert 0 < reads(8) == reads(128)

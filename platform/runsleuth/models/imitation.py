@@ -1,11 +1,11 @@
 """The loss by which a policy imitates given actions: a teacher's under PPO, or logged ones under `bc`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from runsleuth.models.distributions import log_probability_and_entropy, masked
+from runsleuth.models.distributions import log_probability_and_entropy
 
 # PPO's columns, while it has a teacher.
 TEACHER_ACTIONS = "teacher_actions"  # shaped as the student's
@@ -32,29 +32,6 @@ def imitation_loss(inputs: Tensor, actions: Tensor, counts: Sequence[int] = ()) 
         return -log_probabilities
     _, log_std = inputs.chunk(2, dim=1)
     return (-2 * log_std).exp().sum(dim=1) * (TARGET_DEVIATION**2 / 2) - log_probabilities
-
-
-def imitation_adjoint(
-    outputs: Tensor, log_std: Tensor | None, batch: Mapping[str, Tensor], counts: Sequence[int] = ()
-) -> Tensor:
-    """Return the derivative of each row's weighted `imitation_loss` by the distribution's inputs, [input width, rows].
-
-    Args:
-        outputs: [outputs, rows], the means, or the logits before any mask.
-        log_std: [dimensions, 1] for Gaussian actions.
-        batch: PPO's columns, each [rows, ...].
-    """
-    weights = batch[TEACHER_WEIGHTS]
-    actions = batch[TEACHER_ACTIONS].view(len(weights), -1).T
-    if log_std is not None:
-        errors, precision = outputs - actions, (-2 * log_std).exp()
-        return torch.cat([errors * precision, 1 - (errors.square() + TARGET_DEVIATION**2) * precision]).mul_(weights)
-    logits = masked(outputs, batch["action_mask"].T) if "action_mask" in batch else outputs
-    adjoints = [
-        choice.softmax(dim=0).mul_(weights).scatter_add_(0, chosen[None], -weights[None])
-        for choice, chosen in zip(logits.split(list(counts) or len(logits)), actions, strict=True)
-    ]
-    return torch.cat(adjoints) if counts else adjoints[0]
 
 
 def are_legal(actions: Tensor, masks: Tensor, counts: Sequence[int] = ()) -> Tensor:

@@ -144,7 +144,7 @@ class RolloutRecorder:
     def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
         """Sample actions for all the envs or one group of them. `state` is [envs, state width]."""
         if not rollout.actions:  # The weights may have changed since the last rollout.
-            self._numpy_actor = NumpyActor.of(self.module, self.num_envs)
+            self._numpy_actor = NumpyActor.of(self.module)
         if self._numpy_actor is None:
             return sample_actions(self.module, batch, state, self._rng)
         return self._numpy_actor.sample(batch, self._rng)

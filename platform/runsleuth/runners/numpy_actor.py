@@ -1,34 +1,33 @@
-"""Samples the built-in dense policy's actions for a few envs in numpy, whose calls cost a fraction of torch's."""
+"""Samples the built-in dense policy's actions in numpy, whose calls cost a fraction of torch's."""
 
 import numpy as np
 import torch
 
 from runsleuth.models.actor_critic import ActorCritic
 from runsleuth.models.architecture import NORMALIZED_LIMIT, VARIANCE_FLOOR
+from runsleuth.models.backprop import Forward
 from runsleuth.models.base import PolicyModule
 from runsleuth.models.dense import Dense
 from runsleuth.models.distributions import ILLEGAL_LOGIT
 from runsleuth.runners.acting import ActionSample, Array, ObservationBatch
 
-MAX_NUMPY_ENVS = 16  # Beyond this, matrix products outweigh call overhead, and numpy's threads compete with torch's.
-
 
 class NumpyDense:
-    """The forward pass of a `Dense` network in numpy. It shares the network's weights, which must be on the CPU."""
+    """Runs a `Dense` network, which must be on the CPU, on numpy arrays. It shares the network's weights."""
 
     def __init__(self, network: Dense) -> None:
-        self._layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in network.linears]
-        self._is_tanh = network.activation == "tanh"
+        self._network = network
+        self._passes: dict[int, tuple[Array, Forward, Array]] = {}  # with their inputs and outputs, by their rows
 
     def __call__(self, features: Array) -> Array:
-        """Return [rows, outputs], from [rows, features]."""
-        hidden = features
-        for weight, bias in self._layers[:-1]:
-            hidden = hidden.dot(weight) + bias
-            hidden = np.tanh(hidden) if self._is_tanh else np.maximum(hidden, 0)
-        weight, bias = self._layers[-1]
-        outputs: Array = hidden.dot(weight) + bias
-        return outputs
+        """Return [rows, outputs], from [rows, features]. It is laid out by output, for quick sums over the actions."""
+        if len(features) not in self._passes:
+            new = Forward.of(self._network, len(features))
+            self._passes[len(features)] = new.inputs.numpy(), new, new.outputs[0].numpy()
+        inputs, passes, outputs = self._passes[len(features)]
+        inputs[...] = features
+        passes.forward()
+        return outputs.copy(order="K")
 
 
 class NumpyActor:
@@ -48,11 +47,9 @@ class NumpyActor:
             self._scale = torch.cat([side.variance + VARIANCE_FLOOR for side in sides]).rsqrt().float().numpy()
 
     @staticmethod
-    def of(module: PolicyModule, envs: int) -> "NumpyActor | None":
-        """Return the actor, or None if the module or the number of envs needs torch."""
-        if type(module) is not ActorCritic or not module.is_dense:
-            return None
-        return NumpyActor(module) if envs <= MAX_NUMPY_ENVS and not module.counts else None
+    def of(module: PolicyModule) -> "NumpyActor | None":
+        """Return the actor, or None if the module needs torch."""
+        return NumpyActor(module) if type(module) is ActorCritic and module.is_dense and not module.counts else None
 
     def sample(self, batch: ObservationBatch, rng: np.random.Generator) -> ActionSample:
         """Sample an action for each env."""
@@ -69,7 +66,7 @@ class NumpyActor:
             inputs = np.concatenate([inputs, self._log_std[None].repeat(rows, axis=0)], axis=1)
         else:
             if batch.mask is not None:
-                inputs[~batch.mask] = ILLEGAL_LOGIT
+                inputs += ~batch.mask * np.float32(ILLEGAL_LOGIT)
             cumulative = np.exp(inputs - inputs.max(axis=1, keepdims=True)).cumsum(axis=1)
             uniform = 1 - rng.random((rows, 1), np.float32)
             actions = (cumulative < uniform * cumulative[:, -1:]).sum(axis=1)

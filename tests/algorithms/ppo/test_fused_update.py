@@ -15,9 +15,10 @@ from runsleuth.algorithms.ppo import fused_update
 from runsleuth.algorithms.ppo import stacked_networks as stacked
 from runsleuth.algorithms.ppo.fused_update import FusedPPO, StepSettings
 from runsleuth.algorithms.ppo.loss import PPOCoefficients, ppo_losses
-from runsleuth.models import distributions
+from runsleuth.models import backprop, distributions
 from runsleuth.models.dense import Dense
 from runsleuth.models.imitation import TEACHER_ACTIONS, TEACHER_WEIGHTS
+from runsleuth.models.kernels import NumpyKernels, TorchKernels
 from runsleuth.models.statistics import standardized
 
 FEATURES = 5
@@ -77,7 +78,9 @@ def gradients_both_ways(networks, features, batch, coefficients, limit):
     fused = networks.fused(torch.optim.AdamW(networks.parameters()))
     settings = StepSettings(coefficients, limit, AdjointStats())
     with fused.updating():
-        fused.take_gradient(features, batch, settings)
+        fused.take_gradient(
+            {name: column.numpy() for name, column in (batch | {"features": features}).items()}, settings
+        )
     by_parameter = dict(zip(fused.networks.parameters, fused.networks.split(fused.networks.gradient), strict=True))
     assert settings.adjoint_stats.metrics() == pytest.approx(plain.adjoint_stats.metrics(), rel=1e-4, abs=1e-6)
     return [by_parameter[parameter] for parameter in networks.parameters()], list(expected), settings.adjoint_stats
@@ -91,14 +94,20 @@ def gradients_both_ways(networks, features, batch, coefficients, limit):
     limit=st.sampled_from([0, 0.3, math.inf]),
     terms=st.tuples(st.sampled_from([0, 0.1]), st.sampled_from([0, 0.2]), st.sampled_from([None, 0.2])),
     most_padded=st.sampled_from([OUTPUTS - 1, OUTPUTS]),
+    kernels=st.sampled_from([NumpyKernels, TorchKernels]),
 )
-def test_the_gradient_and_the_clips_statistics_are_autograds(kind, hidden, activation, rows, limit, terms, most_padded):
+def test_the_gradient_and_the_clips_statistics_are_autograds(
+    kind, hidden, activation, rows, limit, terms, most_padded, kernels
+):
     torch.manual_seed(0)
     entropy, barrier, value_range = terms
     barrier = barrier if kind in ("categorical", "masked") else 0
     coefficients = PPOCoefficients(0.2, 1.5, 0.7, entropy, barrier, value_range)
     networks = Networks(kind, hidden, activation)
-    with mock.patch.object(stacked, "MAX_PADDED_OUTPUTS", most_padded):
+    with (
+        mock.patch.object(stacked, "MAX_PADDED_OUTPUTS", most_padded),
+        mock.patch.object(backprop, "kernels_for", return_value=kernels()),
+    ):
         found, expected, _ = gradients_both_ways(networks, *networks.sample(rows), coefficients, limit)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 

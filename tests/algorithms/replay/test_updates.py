@@ -11,9 +11,11 @@ from torch.nn.functional import huber_loss, linear
 from commands import running
 from replay_envs import named
 from runsleuth.adjoint import AdjointStats, clip_sample_adjoints
-from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
+from runsleuth.models import backprop
+from runsleuth.models.backprop import Backprop
 from runsleuth.models.dense import Dense
+from runsleuth.models.kernels import NumpyKernels, TorchKernels
 from runsleuth.runners.transport import as_training_data
 
 ROWS = 16
@@ -79,7 +81,9 @@ def twin_values(twins, features, actions):
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
 @pytest.mark.parametrize("hidden", [[], [9, 7]])
 @pytest.mark.parametrize("has_twins", [False, True])
-def test_the_gradients_are_autograds_and_further_rows_add_none(activation, hidden, has_twins):
+@pytest.mark.parametrize("kernels", [NumpyKernels, TorchKernels])
+def test_the_gradients_are_autograds_and_further_rows_add_none(activation, hidden, has_twins, kernels, monkeypatch):
+    monkeypatch.setattr(backprop, "kernels_for", lambda *_: kernels())
     torch.manual_seed(0)
     widths = [3, *hidden]
     network = TwinCritics(widths, activation, orthogonal=False) if has_twins else Dense([*widths, 2], activation, 1)

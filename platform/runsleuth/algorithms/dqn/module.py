@@ -6,8 +6,8 @@ import numpy as np
 from ray.rllib.core.columns import Columns
 from torch import nn
 
-from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.algorithms.replay.module import ReplayModule
+from runsleuth.models.backprop import Backprop
 from runsleuth.models.dense import Dense, initialized
 from runsleuth.runners.acting import Array
 
@@ -27,7 +27,7 @@ class DQNModule(ReplayModule):
         """Return a `Backprop` for the dense layers. Its heads are the policy's outputs, and any state value."""
         networks = self.target if of_target else self
         other_heads = [cast(nn.Linear, networks.state_value)] if "state_value" in self.target else []
-        return Backprop.of(cast(Dense, networks.policy), rows, further_rows, other_heads)
+        return Backprop.of(cast(Dense, networks.policy), rows, other_heads, further_rows=further_rows)
 
     def explore(self, outputs: Array, mask: Array | None, random_share: float, rng: np.random.Generator) -> Array:
         """Take the best legal action, or with probability `random_share` a random legal one.

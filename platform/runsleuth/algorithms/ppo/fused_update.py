@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,11 +22,11 @@ from runsleuth.algorithms.ppo.stacked_networks import StackedNetworks
 from runsleuth.learners.cuda_graphs import CudaGraphs, Step
 from runsleuth.learners.flat_adamw import adam_state, clip_divisor
 from runsleuth.models.dense import Dense
-from runsleuth.models.imitation import TEACHER_ACTIONS, imitation_adjoint
 from runsleuth.models.statistics import standardized
+from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 from runsleuth.torch_private import adamw_settings, adamw_steps, copy_each
 
-Batch = dict[str, Tensor]
+Batch = dict[str, Array]
 CACHED_BYTES = 2**23  # A CPU takes a large minibatch in blocks whose activations fit in this much of its cache.
 
 
@@ -72,7 +74,8 @@ class FusedPPO:
         states = [adam_state(self.optimizer, parameter) for parameter in parameters]
         self._adam_settings = adamw_settings(self.optimizer)
         originals = [*parameters, *(state[name] for name in self._adam for state in states)]
-        with torch.inference_mode():  # Each small operation costs a sixth less than under `no_grad`.
+        # Each of torch's calls costs a sixth less than under `no_grad`. The clip deals with rows that overflow.
+        with torch.inference_mode(), np.errstate(all="ignore"):
             for flat in (self.networks.weights, *self._adam.values()):
                 flat.zero_()  # A failed update may have left NaN in the padding.
             copy_each([*self._copies, self._steps], [*originals, states[0]["step"]])
@@ -80,7 +83,9 @@ class FusedPPO:
             copy_each(originals, self._copies)
             copy_each([state["step"] for state in states], [self._steps] * len(states))
 
-    def epoch(self, features: Tensor, batch: Batch, minibatches: int, settings: StepSettings) -> EpochRecord:
+    def epoch(
+        self, features: Tensor, batch: dict[str, Tensor], minibatches: int, settings: StepSettings
+    ) -> EpochRecord:
         """Shuffle the rows and take a step for each minibatch. Call it inside `updating`.
 
         Args:
@@ -89,17 +94,19 @@ class FusedPPO:
         """
         order = torch.randperm(len(features), device=features.device)
         shuffled = {name: column.index_select(0, order) for name, column in batch.items()}
-        parts = {name: column.tensor_split(minibatches) for name, column in shuffled.items()}
-        step = self._step_for(settings)
+        if settings.standardizes:
+            for advantages in shuffled["advantages"].tensor_split(minibatches):
+                if len(advantages) > 1:
+                    advantages.copy_(standardized(advantages))
+        columns = {name: as_array(column) for name, column in (shuffled | {"rows": order}).items()}
+        step, all_features = self._step_for(settings), as_array(features)
         steps = []
-        for index, rows in enumerate(order.tensor_split(minibatches)):
-            minibatch = {name: column[index] for name, column in parts.items()}
-            if settings.standardizes and len(rows) > 1:
-                minibatch["advantages"].copy_(standardized(minibatch["advantages"]))
+        for minibatch in _split(columns, minibatches):
             # The features are the widest column, and are gathered only now so that they are in the cache.
-            steps.append(step(minibatch | {"features": features.index_select(0, rows)}))
+            minibatch["features"] = all_features[minibatch.pop("rows")]
+            steps.append(step(minibatch))
 
-        recorded = {name: torch.cat([outputs[name] for outputs in steps]) for name in steps[0]}
+        recorded = {name: as_tensor(column) for name, column in _joined(steps).items()}
         terms = PolicyTerms(recorded["log_ratios"], recorded["entropy"], recorded.get("barrier"))
         losses = row_losses(terms, recorded["values"], shuffled, settings.coefficients)
         log_std = self.networks.log_std
@@ -107,7 +114,7 @@ class FusedPPO:
             means=mean_losses(*losses, terms.entropy),
             log_ratios=terms.log_ratios,
             gradient_norms=recorded["norm"],
-            action_std=None if log_std is None else log_std.exp().mean(),
+            action_std=None if log_std is None else as_tensor(log_std).exp().mean(),
         )
 
     def _step_for(self, settings: StepSettings) -> Step:
@@ -122,9 +129,7 @@ class FusedPPO:
 
     def _step(self, settings: StepSettings, minibatch: Batch) -> Batch:
         """Train on a minibatch. Return its terms and values, each [rows], and the gradient's norm, [1]."""
-        terms, values = self.take_gradient(minibatch["features"], minibatch, settings)
-        given = {name: term for name, term in terms._asdict().items() if term is not None}
-        return given | {"values": values, "norm": self._optimizer_step(settings)[None]}
+        return self.take_gradient(minibatch, settings) | {"norm": as_array(self._optimizer_step(settings))[None]}
 
     def _optimizer_step(self, settings: StepSettings) -> Tensor:
         """Take one AdamW step, and return the gradient's norm before clipping."""
@@ -138,46 +143,47 @@ class FusedPPO:
         adamw_steps([weights], [gradient], [mean], [mean_square], [self._steps], self._adam_settings, divisor)
         return norm
 
-    def take_gradient(self, features: Tensor, batch: Batch, settings: StepSettings) -> tuple[PolicyTerms, Tensor]:
-        """Write the gradient of a minibatch's mean loss to `networks.gradient`.
+    def take_gradient(self, batch: Batch, settings: StepSettings) -> Batch:
+        """Write the gradient of a minibatch's mean loss to `networks.gradient`. Return its terms and values, [rows].
 
-        Return its terms, and its values, [rows].
-        `features` is [rows, features], and the columns of `batch` are [rows, ...].
+        The columns of `batch` are [rows, ...], and one is "features".
         """
-        blocks = math.ceil(len(features) * self.networks.bytes_per_row / CACHED_BYTES) if features.is_cpu else 1
+        rows, gradient = len(batch["features"]), self.networks.gradient
+        blocks = math.ceil(rows * self.networks.bytes_per_row / CACHED_BYTES) if gradient.is_cpu else 1
         if blocks <= 1:
-            return self._block_gradient(features, batch, settings)
-        gradient = torch.zeros_like(self.networks.gradient)
-        parts = {name: column.tensor_split(blocks) for name, column in batch.items()}
+            return self._block_gradient(batch, settings)
+        total = torch.zeros_like(gradient)
         outputs = []
-        for index, block in enumerate(features.tensor_split(blocks)):
-            terms, values = self._block_gradient(block, {name: part[index] for name, part in parts.items()}, settings)
-            gradient.add_(self.networks.gradient, alpha=len(block) / len(features))
-            outputs.append((*terms, values))
-        self.networks.gradient.copy_(gradient)
-        log_ratios, entropy, barriers, all_values = zip(*outputs, strict=True)
-        barrier = None if terms.barrier is None else torch.cat(barriers)
-        return PolicyTerms(torch.cat(log_ratios), torch.cat(entropy), barrier), torch.cat(all_values)
+        for block in _split(batch, blocks):
+            outputs.append(self._block_gradient(block, settings))
+            total.add_(gradient, alpha=len(block["features"]) / rows)
+        gradient.copy_(total)
+        return _joined(outputs)
 
-    def _block_gradient(self, features: Tensor, batch: Batch, settings: StepSettings) -> tuple[PolicyTerms, Tensor]:
+    def _block_gradient(self, batch: Batch, settings: StepSettings) -> Batch:
         """Do as `take_gradient` does, in one pass."""
-        coefficients = settings.coefficients
-        networks = self.networks
-        outputs, values = networks.forward(features)
-        imitation = (
-            imitation_adjoint(outputs, networks.log_std, batch, self.counts) if TEACHER_ACTIONS in batch else None
-        )
-        if networks.log_std is not None:
-            adjoint, terms = loss_gradients.gaussian_adjoint(outputs, networks.log_std, batch, coefficients)
-        elif self.counts:
-            adjoint, terms = loss_gradients.multi_categorical_adjoint(outputs, batch, coefficients, self.counts)
+        coefficients, networks = settings.coefficients, self.networks
+        outputs, values = networks.forward(batch["features"])
+        if networks.log_std is None:
+            adjoint, terms = loss_gradients.categorical_adjoint(outputs, batch, coefficients, self.counts)
         else:
-            adjoint, terms = loss_gradients.categorical_adjoint(outputs, batch, coefficients)
-        if imitation is not None:
-            adjoint = imitation.add_(adjoint)
-        adjoint = clip_unpadded_rows(adjoint.T, settings.adjoint_limit, settings.adjoint_stats).T
-        if networks.log_std is not None:
-            adjoint, log_std_adjoint = adjoint.chunk(2)
-            torch.mean(log_std_adjoint, dim=1, keepdim=True, out=networks.log_std_gradient)
-        networks.backward(adjoint, loss_gradients.value_adjoint(values, batch, coefficients))
-        return terms, values.clone()
+            adjoint, terms = loss_gradients.gaussian_adjoint(outputs, networks.log_std, batch, coefficients)
+        clipped = clip_unpadded_rows(as_tensor(adjoint.T), settings.adjoint_limit, settings.adjoint_stats)
+        adjoint = as_array(clipped).T
+        if networks.log_std_gradient is not None:
+            networks.log_std_gradient[...] = adjoint[len(outputs) :].mean(1)
+        networks.backward(adjoint[: len(outputs)], loss_gradients.value_adjoint(values, batch, coefficients))
+        given = {name: term for name, term in terms._asdict().items() if term is not None}
+        return given | {"values": values + 0}  # a copy, since the next pass overwrites them
+
+
+def _split(batch: Batch, parts: int) -> Iterator[Batch]:
+    """Cut [rows, ...] columns into parts of consecutive rows, as `tensor_split` does."""
+    size, longer = divmod(len(batch["actions"]), parts)
+    for start, end in pairwise(part * size + min(part, longer) for part in range(parts + 1)):
+        yield {name: column[start:end] for name, column in batch.items()}
+
+
+def _joined(parts: Sequence[Batch]) -> Batch:
+    """Concatenate the parts' [rows] columns."""
+    return {name: library_of(first).concatenate([part[name] for part in parts]) for name, first in parts[0].items()}

@@ -14,7 +14,7 @@ from runsleuth.envs.spaces import MASK
 from runsleuth.runners import nonfinite
 from runsleuth.runners.acting import ActionSample, ObservationBatch
 from runsleuth.runners.array_runner import Array, ArrayEnvRunner, Rollout
-from runsleuth.runners.numpy_actor import MAX_NUMPY_ENVS, NumpyDense
+from runsleuth.runners.numpy_actor import NumpyDense
 from runsleuth.runners.transport import Table
 
 NOTHING = torch.empty(0)  # a placeholder for the network's outputs, which off-policy updates do not use
@@ -87,8 +87,8 @@ class ReplayRunner(ArrayEnvRunner):
     def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
         """Return exploratory actions for all the envs or one group of them. There is no recurrent `state`."""
         if not rollout.actions:  # The weights may have been replaced since the last round.
-            is_small = self.module.encoder is None and not self.module.split.critic and self.num_envs <= MAX_NUMPY_ENVS
-            self._numpy_policy = NumpyDense(self.module.policy) if is_small else None
+            is_dense = self.module.encoder is None and not self.module.split.critic
+            self._numpy_policy = NumpyDense(self.module.policy) if is_dense else None
         if self._numpy_policy:
             outputs = self._numpy_policy(batch.observations.reshape(len(batch.observations), -1))
         else:

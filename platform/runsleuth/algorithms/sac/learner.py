@@ -5,13 +5,13 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor, nn
 
-from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, RETURNS
 from runsleuth.algorithms.replay.learner import Metrics, ReplayLearner, ReplayLearnerConfig, Update
 from runsleuth.algorithms.sac import loss
 from runsleuth.algorithms.sac.module import SACModule
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.learners.base import Batch
+from runsleuth.models.backprop import Backprop
 from runsleuth.small_ops import scalar
 
 # These name the optimizers beside the default one, which is the actor's.

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from runsleuth.algorithms.replay.backprop import Backprop
+from runsleuth.models.backprop import Backprop
 from runsleuth.models.dense import Dense
 
 TWINS = 2

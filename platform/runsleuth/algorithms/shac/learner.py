@@ -16,7 +16,6 @@ from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
 from torch import Tensor, nn
 
 from runsleuth.adjoint import clip_rows
-from runsleuth.algorithms.replay.backprop import Backprop
 from runsleuth.algorithms.shac import loss
 from runsleuth.algorithms.shac.module import SHACModule
 from runsleuth.envs.actions import BoxActionAdapter
@@ -25,6 +24,7 @@ from runsleuth.learners.adjoint_clip import LIMIT_KEY
 from runsleuth.learners.base import ArrayOnlyLearner
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.learners.tensor_env import TensorEnvLearner
+from runsleuth.models.backprop import Backprop
 from runsleuth.models.dense import Dense
 from runsleuth.models.distributions import sample_gaussian
 from runsleuth.models.statistics import Moments

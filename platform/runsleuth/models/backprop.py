@@ -1,0 +1,107 @@
+"""Runs dense layers forward and backward without autograd, in preallocated buffers.
+
+An update of small networks is a few matrix products. Next to those, autograd's graph, its allocations and its copies
+between layouts take a large part of the time. The buffers are [units, rows], since a product with only a few
+columns takes up to ten times as long as its transpose. What goes in and comes out is [rows, units].
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Self, cast
+
+import torch
+from torch import Tensor, nn
+
+from runsleuth.models.dense import Dense
+from runsleuth.models.kernels import Operations, kernels_for
+
+Layer = tuple[Tensor, Tensor]  # [..., outputs, inputs] and [..., outputs]. A leading axis stacks several networks.
+FEW_FEATURES = 32  # Beyond this, transposing the inputs costs more than it saves.
+
+
+class Forward:
+    """The pass for a fixed number of rows, through hidden layers and through heads that read the last of them.
+
+    `inputs` is [rows, features], and `outputs` has [..., rows, outputs] for each head.
+    """
+
+    def __init__(self, hidden: Sequence[Layer], heads: Sequence[Layer], activation: str, rows: int) -> None:
+        weights = [weight for weight, _ in (*hidden, *heads)]
+        new, (*stack, _, features) = weights[0].new_empty, weights[0].shape
+        self._kernels = kernels_for(weights[0].device, rows * max(weight.shape[-2:].numel() for weight in weights))
+        self.inputs = new(features, rows).mT if features <= FEW_FEATURES else new(rows, features)
+        self._activations = [self.inputs.mT.expand(*stack, -1, -1)]  # the inputs of each layer
+        self._forward: Operations = []
+
+        def outputs_of(weight: Tensor, bias: Tensor, activation: str | None = None) -> Tensor:
+            outputs = new(*bias.shape, rows)
+            self._forward += self._kernels.layer(
+                weight.detach(), bias.detach(), self._activations[-1], outputs, activation
+            )
+            return outputs
+
+        for layer in hidden:
+            self._activations.append(outputs_of(*layer, activation))
+        self.outputs = [outputs_of(*head).mT for head in heads]
+
+    @classmethod
+    def of(cls, network: Dense, rows: int, other_heads: Sequence[nn.Linear] = (), **options: int) -> Self:
+        """Return the passes for a network, whose last layer is the first head."""
+        layers: list[Layer] = [(layer.weight, layer.bias) for layer in (*network.linears, *other_heads)]
+        depth = len(network.linears) - 1
+        return cls(layers[:depth], layers[depth:], network.activation, rows, **options)
+
+    def forward(self, inputs: Tensor | None = None) -> list[Tensor]:
+        """Return `outputs`, which hold until the next pass. Give `inputs`, or else fill that buffer first."""
+        if inputs is not None:
+            self.inputs.copy_(inputs)
+        for operation in self._forward:
+            operation()
+        return self.outputs
+
+
+class Backprop(Forward):
+    """Adds the backward pass, which covers the first `rows`. The forward pass also covers `further_rows`.
+
+    `adjoints` has [..., rows, outputs] for each head. Gradients go into the `grad` tensors that the layers have when
+    this is made.
+    """
+
+    def __init__(
+        self, hidden: Sequence[Layer], heads: Sequence[Layer], activation: str, rows: int, further_rows: int = 0
+    ) -> None:
+        super().__init__(hidden, heads, activation, rows + further_rows)
+        kernels, new = self._kernels, self.inputs.new_zeros
+        self.adjoints = [new(*bias.shape, rows).mT for _, bias in heads]
+        layers = [(*head, adjoint.mT) for head, adjoint in zip(heads, self.adjoints, strict=True)]
+        self._backward: list[tuple[str, Operations]] = []  # each with what it leads to
+        for depth in reversed(range(len(self._activations))):
+            inputs = self._activations[depth][..., :rows]
+            below = new(inputs.shape)
+            for index, (weight, bias, adjoint) in enumerate(layers):
+                if weight.grad is not None:
+                    self._backward.append(("weights", kernels.sum_rows(adjoint, cast(Tensor, bias.grad))))
+                    self._backward.append(("weights", kernels.product(adjoint, inputs.mT, weight.grad)))
+                to_below = kernels.product(weight.detach().mT, adjoint, below, adds=index > 0)
+                self._backward.append(("hidden" if depth else "inputs", to_below))
+            if depth:
+                self._backward.append(("hidden", kernels.activation_adjoint(below, inputs, activation)))
+                layers = [(*hidden[depth - 1], below)]
+        self._input_adjoints = below.mT.unbind() if below.ndim > 2 else [below.mT]
+
+    def backward(self, *adjoints: Tensor, to_weights: bool = True, to_inputs: bool = False) -> Tensor | None:
+        """Backpropagate through the latest forward pass.
+
+        Args:
+            adjoints: one for each head, [..., rows, outputs]. Give them, or else fill those buffers first.
+            to_weights: whether to write every layer's gradients.
+            to_inputs: whether to return the adjoint of the inputs, [rows, features].
+        """
+        for buffer, adjoint in zip(self.adjoints, adjoints, strict=bool(adjoints)):
+            buffer.copy_(adjoint)
+        is_wanted = {"weights": to_weights, "inputs": to_inputs, "hidden": True}
+        for target, operations in self._backward:
+            if is_wanted[target]:
+                for operation in operations:
+                    operation()
+        return reduce(torch.add, self._input_adjoints) if to_inputs else None
