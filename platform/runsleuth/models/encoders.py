@@ -49,7 +49,7 @@ class ImageEncoder(nn.Sequential):
         pixels = entries.unflatten(1, image.four_axes).movedim(1, 3).flatten(3).movedim(3, 1)
         # Convolutions are fastest with the channels last in memory, and bytes are the cheapest to rearrange.
         pixels = pixels.contiguous(memory_format=torch.channels_last)
-        pixels = pixels / 255 if image.has_byte_pixels and standardized is None else pixels.float()
+        pixels = pixels.float().div_(255) if image.has_byte_pixels and standardized is None else pixels.float()
         features: Tensor = super().forward(pixels)
         return features
 
