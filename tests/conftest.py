@@ -16,6 +16,7 @@ if find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports onnxruntime
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # The scripts that tests start share their cores with other tests.
 
 # A shell ignores SIGINT in its background jobs, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

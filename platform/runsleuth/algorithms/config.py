@@ -136,7 +136,12 @@ class CheckedConfig(AlgorithmConfig):
     ) -> CachingLearnerGroup:
         """Build our own subclass of RLlib's learner group."""
         spec = rl_module_spec or self.get_multi_rl_module_spec(env=env, spaces=spaces)
-        return CachingLearnerGroup(config=self.copy(), module_spec=spec, **options)
+        return CachingLearnerGroup(config=self.copy(), module_spec=spec, update_rows=self.update_rows(), **options)
+
+    def update_rows(self) -> int | None:
+        """Return the number of rows in one optimizer step, or None if it varies. It sets an update's threads."""
+        keys = ("minibatch_size", "batch_size", "train_batch_size_per_learner")
+        return next((getattr(self, key) for key in keys if key in self.TRAINING.model_fields), None)
 
     def get_evaluation_config_object(self) -> AlgorithmConfig | None:
         """Return the config of the evaluation's runners, which must produce RLlib's episodes."""

@@ -12,7 +12,6 @@ from runsleuth.algorithms.sampling import ArraySampling, answers_of
 from runsleuth.callbacks.phases import Phase
 from runsleuth.callbacks.state import driver_state, enter_phase, runner_state
 from runsleuth.envs.hangs import try_to_close
-from runsleuth.envs.watchdog import uninterrupted
 from runsleuth.errors import InputError, WorkError
 from runsleuth.learners.tensor_env import TensorEnvLearner
 from runsleuth.runners.nonfinite import check_rows
@@ -50,7 +49,7 @@ class TensorSampling(ArraySampling, BaseAlgorithm):
         replies = self.ask_learners(partial(_sample, driver_state(self).phase))
         self.metrics.aggregate(answers_of(replies), key=ENV_RUNNER_RESULTS)
         check_rows(self.metrics, self.config.env)
-        with uninterrupted():
+        with self.learner_group.updating():
             results = self.ask_learners(methodcaller("learn", {NUM_ENV_STEPS_SAMPLED_LIFETIME: self.env_steps}))
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
 

@@ -1,10 +1,15 @@
-"""Our learner group, which protects an update from interruption and caches the learners' weights."""
+"""Our learner group, which sets an update's threads, protects it from interruption, and caches the weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from runsleuth.envs.watchdog import uninterrupted
+from runsleuth.learners.threads import AdaptiveSpin, at_most_threads, useful_threads
 
 
 class CachingLearnerGroup(LearnerGroup):
@@ -12,11 +17,34 @@ class CachingLearnerGroup(LearnerGroup):
 
     known_weights: dict[str, Any] | None = None  # for the algorithm to set, once it has fetched them
 
-    def update(self, **options: Any) -> Any:
-        """Update the learners. No deadline or hang guard may interrupt an optimizer's step."""
+    def __init__(self, *, update_rows: int | None, **options: Any) -> None:
+        """`update_rows` is the number of rows in one optimizer step, if that is fixed."""
+        self._spin = AdaptiveSpin()
+        self._spin.adapt(torch.get_num_threads())
+        super().__init__(**options)
+        self._threads = None  # A remote learner has the threads that Ray gives it.
+        if self.is_local:
+            [reply] = self.foreach_learner(lambda learner: learner.module[DEFAULT_MODULE_ID])
+            self._threads = useful_threads(reply.get(), update_rows)
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Wrap an update, and give it its threads. No deadline or hang guard may interrupt an optimizer's step."""
         self.known_weights = None
-        with uninterrupted():
+        sampling_threads = 1 if self.config.num_env_runners else torch.get_num_threads()
+        with uninterrupted(), at_most_threads(self._threads):
+            self._spin.adapt(max(sampling_threads, torch.get_num_threads()))
+            yield
+
+    def update(self, **options: Any) -> Any:
+        """Update the learners."""
+        with self.updating():
             return super().update(**options)
+
+    def shutdown(self) -> None:
+        """End the learners."""
+        self._spin.release()
+        super().shutdown()
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Give the learners a state, as `set_weights` does too."""

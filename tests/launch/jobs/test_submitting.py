@@ -19,7 +19,6 @@ from flaky_proxy import proxy_to
 from ray_nodes import BIN, TOKEN, environment, free_ports, listens, node
 from runsleuth.analysis import load
 from runsleuth.cli.app import app
-from runsleuth.cluster import ray_private
 from runsleuth.cluster.ray_private import JOB_CONFIG_VARIABLE, local_cpus
 from runsleuth.errors import WorkError
 from runsleuth.experiment.loader import load_experiment
@@ -149,16 +148,14 @@ def test_a_sweep_at_an_address_reads_what_train_would_and_runs_the_users_hook(he
 
 @pytest.mark.parametrize(
     ("job", "inherited", "expected"),
-    [({}, "1", "3"), ({}, "2", "2"), ({"env_vars": {"OMP_NUM_THREADS": "1"}}, "1", "1"), (None, "1", "1")],
+    [({}, "1", None), ({}, "2", "2"), ({"env_vars": {"OMP_NUM_THREADS": "1"}}, "1", "1"), (None, "1", "1")],
 )
 def test_a_driver_takes_its_nodes_cores_unless_the_user_has_set_the_threads(monkeypatch, job, inherited, expected):
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
-    monkeypatch.setattr(ray_private, "local_cpus", lambda: 3)
     monkeypatch.setenv("OMP_NUM_THREADS", inherited)
     if job is not None:
         monkeypatch.setenv(JOB_CONFIG_VARIABLE, json.dumps({"runtime_env": job}))
     use_all_cores()
-    assert os.environ["OMP_NUM_THREADS"] == expected
+    assert os.environ.get("OMP_NUM_THREADS") == expected
 
 
 @pytest.mark.slow

@@ -40,6 +40,9 @@ class ReinforceConfig(CheckedConfig):
     def __init__(self, algo_class: type | None = None) -> None:
         super().__init__(algo_class or Reinforce)
 
+    def update_rows(self) -> None:
+        """Return None, since `batch_size` counts problems and not steps."""
+
 
 class Reinforce(ArraySampling, BaseAlgorithm, Algorithm):
     """Attempts a batch of problems in each iteration, and trains on all the attempts, failed ones too."""

@@ -3,8 +3,6 @@
 import os
 from pathlib import Path
 
-import psutil
-
 from runsleuth.cluster import shipped
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.runs.lock import default_folder
@@ -13,20 +11,17 @@ THREADS_VARIABLE = "OMP_NUM_THREADS"
 
 
 def use_all_cores() -> None:
-    """Let torch use all the node's cores in a job's driver, where the learner runs. Call it before importing torch.
+    """Give torch its default threads in a job's driver, where the learner runs. Call it before importing torch.
 
     A job's driver is a child of an actor, and Ray sets OMP_NUM_THREADS=1 in an actor that lacks it. `ray up` exports
     the same on every node. So a value of 1 is kept only if the job's `runtime_env` sets it.
     """
     if os.environ.get(THREADS_VARIABLE) != "1":
         return
-    from runsleuth.cluster.ray_private import local_cpus
     from runsleuth.cluster.session import is_job, job_runtime_env  # Ray takes a second to import
 
     if is_job() and THREADS_VARIABLE not in job_runtime_env().get("env_vars", {}):
-        allowed = local_cpus()  # A container may allow fewer than the node has.
-        physical = psutil.cpu_count(logical=False) or allowed
-        os.environ[THREADS_VARIABLE] = str(max(min(physical, allowed), 1))
+        del os.environ[THREADS_VARIABLE]
 
 
 def prepare_driver(file: str | None, out: str | None, resume: bool, kind: str = "run") -> str | None:
