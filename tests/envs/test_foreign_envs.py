@@ -5,9 +5,11 @@ import pytest
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from commands import ROOT, built, config_of, rows_in, sweep, train, write_experiment
+from own_parts import own
 from runsleuth.errors import InputError, WorkError
 
-ALGORITHMS = ["ppo", "appo", "reinforce", "dqn"]
+STOCK_APPO = {"algorithm": "appo", "callbacks": [own("CountsEpisodes")]}
+EACH_RUNNER = [{}, STOCK_APPO, {"algorithm": "reinforce"}, {"algorithm": "dqn"}]
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
@@ -15,10 +17,10 @@ def foreign(name):
     return f"{ROOT / 'tests' / 'foreign_envs.py'}:{name}"
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("keys", EACH_RUNNER)
 @pytest.mark.parametrize("form", ["array", "list", "tensor"])
-def test_rewards_in_any_form_and_clutter_in_info_give_the_right_figures(tmp_path, algorithm, form):
-    result = train(write_experiment(tmp_path, foreign("Untidy"), {"form": form}, algorithm=algorithm), tmp_path / "run")
+def test_rewards_in_any_form_and_clutter_in_info_give_the_right_figures(tmp_path, keys, form):
+    result = train(write_experiment(tmp_path, foreign("Untidy"), {"form": form}, **keys), tmp_path / "run")
     row = rows_in(tmp_path / "run")[-1]
     assert (row["episode_return"], row["reward_components/pay"], row["success_rate"]) == (2, 2, 1)
     assert result["evaluation"]["agent"] == {
@@ -32,7 +34,7 @@ def test_rewards_in_any_form_and_clutter_in_info_give_the_right_figures(tmp_path
 
 def test_a_reward_of_several_numbers_is_named(tmp_path):
     with pytest.raises(WorkError, match=r"reward must be one number, not \[1, 2\]"):
-        train(write_experiment(tmp_path, foreign("Untidy"), {"form": "two"}, algorithm="appo"), tmp_path / "run")
+        train(write_experiment(tmp_path, foreign("Untidy"), {"form": "two"}, **STOCK_APPO), tmp_path / "run")
 
 
 def test_an_episode_callback_still_sees_the_whole_info(tmp_path):
@@ -59,9 +61,9 @@ def test_how_often_it_is_evaluated_does_not_change_training(tmp_path, algorithm)
     assert results[0]["evaluation"] == results[1]["evaluation"]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_wrapper_class_is_an_env(tmp_path, algorithm):
-    path = write_experiment(tmp_path, foreign("DoubledPole"), {"factor": 3}, algorithm=algorithm)
+@pytest.mark.parametrize("keys", EACH_RUNNER)
+def test_a_wrapper_class_is_an_env(tmp_path, keys):
+    path = write_experiment(tmp_path, foreign("DoubledPole"), {"factor": 3}, **keys)
     assert train(path, tmp_path / "run")["evaluation"]["agent"]["episode_return"] == 15
     assert rows_in(tmp_path / "run")[-1]["episode_return"] == 15
 

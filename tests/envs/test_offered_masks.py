@@ -54,7 +54,8 @@ def test_training_evaluation_and_the_baseline_take_only_legal_actions(tmp_path, 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
 def test_so_does_a_remote_stock_runner(tmp_path):
-    path = write(tmp_path, "MethodDoors", algorithm="appo", workers={"env_runners": 1, "envs_per_runner": 2})
+    keys = {"callbacks": [own("CountsEpisodes")], "workers": {"env_runners": 1, "envs_per_runner": 2}}
+    path = write(tmp_path, "MethodDoors", algorithm="appo", **keys)
     path.write_text(path.read_text().replace("ecosystem_envs:", f"{ROOT}/tests/ecosystem_envs.py:"))
     assert returns_of(path) == [3, 3, 3]
 

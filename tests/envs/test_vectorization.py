@@ -157,7 +157,7 @@ def test_auto_takes_the_native_form_where_the_runner_can(tmp_path, algorithm, ex
     ("overrides", "message"),
     [
         (["env.vectorization=native"], "has no vector form"),
-        (["env={id: CartPole-v1, vectorization: native}", "algorithm=appo", "training={}"], "steps single envs"),
+        (["env={id: CartPole-v1, vectorization: native}", "callbacks=[own_parts:CountsEpisodes]"], "steps single envs"),
         (["env={id: CartPole-v1, vectorization: native, wrappers: 'light_envs:Scaled'}"], "go around single envs"),
         ([f"env.id={LIGHT}:Homebound", f"env.config={{home: {os.getpid()}, wait: 0}}"], "cannot be async.*licence"),
         ([f"env.id={LIGHT}:OnePort", f"env.config.name=port-{os.getpid()}"], "copy number 2.*env_index"),

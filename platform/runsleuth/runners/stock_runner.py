@@ -1,4 +1,4 @@
-"""RLlib's own env runner, on our envs. It serves APPO, and PPO where the array runner cannot be used."""
+"""RLlib's own env runner, on our envs. It serves PPO and APPO where the array runner cannot be used."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""RLlib's asynchronous PPO on its stock runners, with our module and the adjoint clip.
+"""RLlib's asynchronous PPO, with our runners, our module and the adjoint clip.
 
 See Luo et al. (2020), "IMPACT: Importance Weighted Asynchronous Architectures with Clipped Target Networks".
 """
@@ -8,9 +8,17 @@ from ray.rllib.algorithms.appo import APPO, APPOConfig
 
 from runsleuth.algorithms import settings
 from runsleuth.algorithms.appo.keys import APPOTraining
+from runsleuth.algorithms.appo.runner import TrajectoryRunner
 from runsleuth.algorithms.base import BaseAlgorithm
 from runsleuth.algorithms.config import CheckedConfig
+from runsleuth.algorithms.setting_checks import unread_settings
+from runsleuth.models.base import PolicyModule
 from runsleuth.runners.nonfinite import check_rows
+from runsleuth.runners.stock_runner import StockEnvRunner
+
+NEED_EPISODES = (settings.STOCK_RUNNER - {"rollout_fragment_length"}) | settings.names(
+    "learner_connector add_default_connectors_to_learner_pipeline num_aggregator_actors_per_learner"
+)
 
 
 class ClippedAPPOConfig(CheckedConfig, APPOConfig):
@@ -37,6 +45,16 @@ class ClippedAPPOConfig(CheckedConfig, APPOConfig):
         # With these, `target_network_update_freq` counts updates.
         self.training(use_circular_buffer=False, circular_buffer_num_batches=1, circular_buffer_iterations_per_batch=1)
 
+    def validate(self) -> None:
+        """Change to RLlib's own runner if a setting or the module needs it, and then check the settings."""
+        if self.env_runner_cls is TrajectoryRunner and self._needs_episodes():
+            self.env_runner_cls = StockEnvRunner
+        super().validate()
+
+    def _needs_episodes(self) -> bool:
+        module_class = getattr(self.rl_module_spec, "module_class", object)
+        return not issubclass(module_class, PolicyModule) or any(unread_settings(self, self.READS - NEED_EPISODES))
+
 
 class ClippedAPPO(BaseAlgorithm, APPO):
     """Runs RLlib's APPO, and stops when its samples are mostly non-finite or its runners are gone for good."""
@@ -48,7 +66,7 @@ class ClippedAPPO(BaseAlgorithm, APPO):
 
     @staticmethod
     def needs_ray(config: AlgorithmConfig) -> bool:
-        """Say yes, since RLlib's APPO uses Ray even with no remote worker."""
+        """Say yes, since RLlib's APPO passes even local samples through Ray's object store."""
         return True
 
     def training_step(self) -> None:
