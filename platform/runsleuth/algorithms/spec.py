@@ -80,7 +80,6 @@ class AlgorithmSpec:
         serves_memory: whether it can train a module that carries a state from step to step.
         serves_teacher: whether it can imitate a `teacher`.
         serves_several_agents: whether it can train on a PettingZoo env.
-        always_needs_ray: whether it uses a Ray cluster even with no remote worker.
     """
 
     keys: type[Experiment]
@@ -97,4 +96,3 @@ class AlgorithmSpec:
     serves_memory: bool = False
     serves_teacher: bool = False
     serves_several_agents: bool = False
-    always_needs_ray: bool = False

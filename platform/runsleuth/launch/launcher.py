@@ -5,9 +5,10 @@ from contextlib import ExitStack
 import torch
 
 from runsleuth.agents.evaluation import Scores
-from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.cluster.ray_private import loopback_only
 from runsleuth.cluster.session import joins_cluster, ray_session, user_is_connected
+from runsleuth.experiment.env_survey import facts_for_resume
+from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import (
     Resources,
     asks_ray_for_gpus,
@@ -56,13 +57,6 @@ def _train_to_the_end(
         raise KeyboardInterrupt(f"Iteration {training.row['iteration']} is saved in {location}. --resume goes on.")
 
 
-def _needs_ray(experiment: Experiment) -> bool:
-    workers = experiment.workers
-    has_remote_workers = workers.env_runners or workers.learners
-    # RLlib asks Ray which GPU is its own, even in the driver.
-    return bool(has_remote_workers or workers.gpus_per_learner or algorithm_of(experiment).always_needs_ray)
-
-
 def _leave_cores_to_runners(experiment: Experiment, resources: Resources) -> None:
     """Limit torch's threads to the cores that the runners leave free. One thread on a busy core stalls the rest."""
     spare_cpus = int(resources.cpus) - experiment.workers.env_runners
@@ -80,7 +74,9 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         asked = experiment.workers
         resources = counted_resources(joins, watcher.say, with_gpus=asks_ray_for_gpus(asked))
         experiment = resolve_workers(experiment, facts, resources)
-        if _needs_ray(experiment):
+        trained_facts = facts_for_resume(facts, checkpoint.policy) if checkpoint else facts
+        config = algorithm_config(experiment, trained_facts, resources)
+        if config.algo_class.needs_ray(config):
             stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
         stack.enter_context(terminating_as_interrupt())
         if joins:
