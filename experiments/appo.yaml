@@ -1,21 +1,31 @@
+# The quickstart's env, networks and curriculum. docs/debugger_env.md says why they are so.
 algorithm: appo
 env:
   id: "runsleuth.env:TrainingDebugger-v0"
-  config: {evidence_noise: 0.2}
+  config: {evidence_noise: 0.5}
 model: {hidden: [128, 128], activation: relu}
 training:
-  lr: [[0, 3e-3], [160_000, 5e-4]]
-  gamma: 0.9
-  train_batch_size_per_learner: 256
-  rollout_fragment_length: 16
-  entropy_coeff: [[0, 0.01], [160_000, 0]]
+  lr: [[0, 3e-3], [1e6, 3e-3], [2e6, 1e-4]]
+  gamma: 0.98
+  train_batch_size_per_learner: 1024
+  rollout_fragment_length: 8
+  entropy_coeff: [[0, 0.02], [2e6, 0]]
 adjoint_clip: 3
 curriculum:
-  window: 300
+  window: 2000
   phases:
-    # Under the full penalty, an agent that is right one time in eleven learns never to name a cause.
-    - {name: guess, env: {restarts: 0, reward_weights: {wrong_diagnosis: 0}}, promote_at: 0.5}
-    - {name: all, env: {restarts: 3, reward_weights: {}}}
-evaluation: {every_iterations: 200}
-checkpoint: {every_iterations: 100}
-stop: {env_steps: 160_000}
+    - name: repair # learn which fix works, before a quick diagnosis is worth more than trying one
+      env:
+        max_difficulty: 3
+        restarts: 8
+        cause_weights: {code_bug: 6}
+        reward_weights: {convergence: 1, diagnosis: 0.1, wrong_diagnosis: -0.1, wrong_code_fix: 0}
+      promote_at: 0.97
+    - name: diagnose
+      env: {restarts: 3, cause_weights: {code_bug: 2, healthy: 2}, reward_weights: {}}
+      promote_at: 0.75
+    - name: all
+      env: {max_difficulty: 5, evidence_noise: 0.35}
+evaluation: {every_iterations: 250}
+checkpoint: {every_iterations: 250}
+stop: {env_steps: 2e6}
