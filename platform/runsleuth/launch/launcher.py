@@ -5,12 +5,11 @@ from contextlib import ExitStack
 import torch
 
 from runsleuth.agents.evaluation import Scores
-from runsleuth.cluster.ray_private import loopback_only
+from runsleuth.cluster.ray_private import local_cpus, loopback_only
 from runsleuth.cluster.session import joins_cluster, ray_session, user_is_connected
 from runsleuth.experiment.env_survey import facts_for_resume
 from runsleuth.experiment.rllib_config import algorithm_config
 from runsleuth.experiment.workers import (
-    Resources,
     asks_ray_for_gpus,
     resolve_workers,
     why_gpus_are_idle,
@@ -28,12 +27,12 @@ from runsleuth.launch.readiness import (
 from runsleuth.launch.run_record import record_start, recording_failure
 from runsleuth.launch.trainer import Row, RunContext, Training
 from runsleuth.launch.watchers import RunWatcher
+from runsleuth.learners.threads import user_has_set_threads
 from runsleuth.runs.folder import RunFolder
 from runsleuth.runs.resume_point import resume_point
 from runsleuth.runs.storage import Location, Mirror
 from runsleuth.schema.data_source import EnvFacts
 from runsleuth.schema.experiment import Experiment
-from runsleuth.threads import short_spins
 
 
 def _train_to_the_end(
@@ -57,10 +56,10 @@ def _train_to_the_end(
         raise KeyboardInterrupt(f"Iteration {training.row['iteration']} is saved in {location}. --resume goes on.")
 
 
-def _leave_cores_to_runners(experiment: Experiment, resources: Resources) -> None:
-    """Limit torch's threads to the cores that the runners leave free. One thread on a busy core stalls the rest."""
-    spare_cpus = int(resources.cpus) - experiment.workers.env_runners
-    torch.set_num_threads(max(min(spare_cpus, torch.get_num_threads()), 1))
+def _limit_threads(busy_runners: int) -> None:
+    """Limit torch's threads to the cores that a container allows and runners leave free. One that waits stalls all."""
+    if not user_has_set_threads():
+        torch.set_num_threads(max(min(local_cpus() - busy_runners, torch.get_num_threads()), 1))
 
 
 def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str | None, watcher: RunWatcher) -> Row:
@@ -68,7 +67,7 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
     run = RunFolder(mirror.path, mirror.push)
     joins = joins_cluster(address)
     checkpoint = resume_point(run, watcher.say)
-    with short_spins(), ExitStack() as stack:
+    with ExitStack() as stack:
         if not user_is_connected():
             stack.enter_context(joined_cluster(address, [experiment]) if joins else loopback_only())
         asked = experiment.workers
@@ -85,8 +84,7 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         has_remote_workers = experiment.workers.env_runners or experiment.workers.learners
         if has_remote_workers and (joins or experiment.ray_runtime_env()):
             check_nodes(experiment, None, watcher.say)
-        if experiment.overlaps and not joins:
-            _leave_cores_to_runners(experiment, resources)
+        _limit_threads(experiment.workers.env_runners if experiment.overlaps and not joins else 0)
 
         stack.enter_context(recording_failure(run))
         iteration = checkpoint.progress["iteration"] if checkpoint else 0
