@@ -165,8 +165,9 @@ class ActionAdapter:
 
         Tensors stay on their device and keep their graph. An entry that is clipped has no gradient.
         """
-        parts = chosen if self._has_parts else [chosen]
-        batches = (part if is_tensor(part) else np.asarray(part) for part in parts)
+        if not self._has_parts:
+            return self._leaves[0].for_env(chosen if is_tensor(chosen) else np.asarray(chosen))
+        batches = (part if is_tensor(part) else np.asarray(part) for part in chosen)
         actions = (leaf.for_env(batch) for leaf, batch in zip(self._leaves, batches, strict=True))
         return nested(self._description, actions)
 
