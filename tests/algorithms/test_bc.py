@@ -13,8 +13,11 @@ from commands import Listener, rows_in, sweep, train, write_experiment
 from privileged_envs import privileged
 from runsleuth.agents.trained import open_trained
 from runsleuth.algorithms.bc import logs
+from runsleuth.algorithms.bc.learner import CloningLearner
+from runsleuth.algorithms.run_state import result_row
 from runsleuth.analysis.report.metric_charts import learner_charts
 from runsleuth.errors import InputError
+from runsleuth.experiment import build_config
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.launch import run as single_run
@@ -47,6 +50,27 @@ def test_it_learns_the_logged_policy_and_ppo_starts_from_that(tmp_path, box):
     keys = {"init_from": "run", "training": normalized, "stop": {"iterations": 1}}
     train(write_experiment(tmp_path, QUIZ, {"box": box}, **keys), tmp_path / "ppo")
     assert rows_in(tmp_path / "ppo")[0]["success_rate"] > 0.55  # A random policy has a third at most.
+
+
+@pytest.mark.parametrize("config", [{"box": True}, {"forbidden": 2}])
+def test_the_steps_by_hand_are_autograds(tmp_path, monkeypatch, config):
+    training = {"lr": 0.01, "updates_per_iteration": 3, "normalize_observations": True}
+    path = experiment_in(tmp_path, config, actions=5 + CARDS % 2, training=training, adjoint_clip=0.5)
+    frame = pd.read_parquet(tmp_path / "logs.parquet")
+    frame.assign(action_mask=[[True, True, step < 2] for step in STEPS]).to_parquet(tmp_path / "logs.parquet")
+
+    def trained():
+        algorithm = build_config(path).build_algo()
+        row = result_row(algorithm.train())
+        algorithm.stop()
+        return row | {"seconds": 0}, algorithm.get_module().get_state()
+
+    row, weights = trained()
+    monkeypatch.setattr(CloningLearner, "_train_dense", CloningLearner._train_with_autograd)
+    expected_row, expected_weights = trained()
+    assert row["action_adjoint_clipped_fraction"] > 0
+    assert row == pytest.approx(expected_row, rel=1e-4)
+    assert all(np.allclose(weights[name], expected_weights[name], atol=1e-5) for name in expected_weights)
 
 
 def test_the_run_reads_its_logs_once_and_says_what_it_found_and_its_report_shows_the_fit(tmp_path, monkeypatch):
