@@ -1,6 +1,6 @@
 """Times each algorithm, kind of env, command and Python call, beside its best peer, on an input and on ten times it.
 
-    python experiments/benchmarks/everything.py [ROW ...] [--scales 1 10] [--seconds 5] [--cpu]
+    python experiments/benchmarks/everything.py [ROW ...] [--scales 1 10] [--seconds 3] [--cpu]
 
 runsleuth and the peers have a process each, and take turns. runsleuth has its default threads. A peer is tried in each
 of its set-ups, with one thread and with all, and the quickest counts. The table begins with the worst speed-up.
@@ -145,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}. The default is all")
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="of each row's small input")
-    parser.add_argument("--seconds", type=float, default=5, help="after which a line begins no further round")
+    parser.add_argument("--seconds", type=float, default=3, help="after which a line begins no further round")
     parser.add_argument("--cpu", action="store_true", help="count processor time, for a machine that is not idle")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):

@@ -30,6 +30,8 @@ LOGGED_ROWS, CANDIDATES, RUN_ITERATIONS = 50_000, 8, 200
 Work = Generator[int, None, None]
 Side = Callable[[Path, int], Work]
 
+_called: set[object] = set()
+
 
 def after(prepare: Callable[[Path, int], None], side: Side) -> Side:
     def prepared(folder: Path, size: int) -> Work:
@@ -61,13 +63,17 @@ def script(name: str) -> Side:
 
 
 def call(function: Callable[[int], object]) -> Side:
-    """Call a function of the size, in a process that has done so before with a size of 1."""
+    """Call a function of the size, in a process that has called it before."""
 
     def side(folder: Path, size: int) -> Work:
-        for calls in count():
+        if function not in _called:
+            _called.add(function)
             with chdir(folder):
-                function(size if calls else 1)
+                function(1)
+        for calls in count():
             yield calls
+            with chdir(folder):
+                function(size)
 
     return side
 
