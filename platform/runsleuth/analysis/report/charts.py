@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, PercentFormatter
 
@@ -66,7 +67,7 @@ class Chart:
             self.draw(figure.subplots(), self.table)
             buffer = io.StringIO()
             no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
-            figure.savefig(buffer, format="svg", metadata=no_metadata)
+            FigureCanvasSVG(figure).print_svg(buffer, metadata=no_metadata)  # `savefig` would draw it twice.
         document = buffer.getvalue()
         return document[document.index("<svg") :]
 
