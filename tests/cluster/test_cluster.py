@@ -6,11 +6,12 @@ import socket
 import psutil
 import pytest
 import ray
+from ray.experimental import internal_kv
 
 from commands import running, runsleuth, toy, write_experiment
 from runsleuth.cluster import ray_private
 from runsleuth.cluster.session import ray_session
-from runsleuth.errors import InputError
+from runsleuth.errors import InputError, WorkError
 
 
 def test_a_private_cluster_listens_on_loopback_alone():
@@ -21,6 +22,7 @@ def test_a_private_cluster_listens_on_loopback_alone():
         connections = [connection for process in processes for connection in process.net_connections("tcp")]
         commands = [" ".join(process.cmdline()) for process in processes]
     assert any("gcs_server" in command for command in commands)
+    assert not any("autoscaler" in command for command in commands)
     assert not any("UsageStatsHead" in command for command in commands)  # which asks the clouds' metadata addresses
     listening = [connection.laddr.ip for connection in connections if connection.status == psutil.CONN_LISTEN]
     assert listening
@@ -40,6 +42,21 @@ def test_a_single_process_run_starts_no_cluster_leaves_no_folder_and_logs_no_not
         assert algorithm.train()["episodes"] > 0
     assert not (tmp_path / "ray_results").exists()
     assert [record.getMessage() for record in records] == []
+
+
+def test_a_cluster_that_fails_to_start_leaves_ray_unconnected(monkeypatch):
+    """Half connected, Ray would start a cluster on the network at RLlib's next call."""
+
+    def time_out(*_, **__):
+        raise Exception("The current node timed out during startup.")
+
+    before = set(psutil.Process().children())
+    monkeypatch.setattr(ray_private, "_start_and_await_raylet", time_out)
+    with pytest.raises(WorkError, match=r"cannot start or reach Ray .* timed out"), ray_session():
+        pass
+    for left in set(psutil.Process().children()) - before:
+        left.kill()
+    assert not internal_kv._internal_kv_initialized()
 
 
 def test_the_cores_and_the_memory_are_this_machines():

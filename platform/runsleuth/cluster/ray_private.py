@@ -1,21 +1,21 @@
 """Holds every use of a private Ray name. A test fails when one of them moves."""
 
-import importlib
 import json
 import logging
 import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import ray
 import tree
 from ray._common import deprecation
 from ray._common.utils import get_system_memory
-from ray._private import accelerators, node, ray_constants, utils
+from ray._private import accelerators, node, ray_constants, services, utils
 from ray._private.runtime_env import packaging
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 from ray._private.thirdparty.pathspec.patterns.gitwildmatch import GitWildMatchPattern
@@ -30,6 +30,16 @@ JOB_CONFIG_VARIABLE = RAY_JOB_CONFIG_JSON_ENV_VAR  # is set in a job's driver, a
 PACKAGING_LOGGER = packaging.__name__
 
 
+def _do_nothing(*arguments: object, **options: object) -> None:
+    pass
+
+
+def _start_and_await_raylet(self: node.Node, start: Callable[..., None] = node.Node.start_ray_processes) -> None:
+    """Start the node's processes, and look for it ten times a second. Ray would look once a second."""
+    start(self)
+    services.wait_for_node(self.gcs_address, self.plasma_store_socket_name, timeout=30)
+
+
 @contextmanager
 def loopback_only() -> Iterator[None]:
     """Keep a cluster that starts inside this block off the network.
@@ -39,23 +49,30 @@ def loopback_only() -> Iterator[None]:
 
     Without a dashboard, Ray still starts a process for usage statistics. Even when those are off, that process queries
     the metadata endpoints of three cloud providers. So it is not started.
+
+    Nor is the autoscaler, which has no nodes to add, and the dashboard's agent runs in its minimal form.
     """
-    start_api_server = node.Node.start_api_server
-    node.Node.start_api_server = lambda *arguments, **options: None  # type: ignore[method-assign]
     variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     before = os.environ.get(variable)
-    was_enabled = ray_constants.ENABLE_RAY_CLUSTER
     os.environ[variable] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        yield
+        with (
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            patch.multiple(node.Node, start_api_server=_do_nothing, start_monitor=_do_nothing),
+            patch.object(node.Node, "start_ray_processes", _start_and_await_raylet),
+            patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        ):
+            yield
     finally:
-        node.Node.start_api_server = start_api_server  # type: ignore[method-assign]
-        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
         if before is None:
             del os.environ[variable]
         else:
             os.environ[variable] = before
+
+
+def without_callback_census() -> AbstractContextManager[object]:
+    """Keep Tune from importing W&B and MLflow only to count its callbacks, for usage statistics."""
+    return patch("ray.air._internal.usage.tag_callbacks", _do_nothing)
 
 
 class _RayWithoutPut:
@@ -69,20 +86,13 @@ class _RayWithoutPut:
         return value
 
 
-@contextmanager
-def runner_arguments_by_value() -> Iterator[None]:
+def runner_arguments_by_value() -> AbstractContextManager[Any]:
     """Keep RLlib's runner group from calling `ray.put`.
 
     The group calls it even with no remote runner, which would start a cluster. With remote runners, it puts their
     config in the object store, and Ray then logs an error that they may fail to restart.
     """
-    module: Any = importlib.import_module("ray.rllib.env.env_runner_group")
-    before = module.ray
-    module.ray = _RayWithoutPut()
-    try:
-        yield
-    finally:
-        module.ray = before
+    return patch("ray.rllib.env.env_runner_group.ray", _RayWithoutPut())
 
 
 class NoLogFolder:

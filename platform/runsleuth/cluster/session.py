@@ -115,9 +115,10 @@ def _connecting(address: str | None, runtime_env: dict[str, Any] | None) -> Iter
                 include_dashboard=False,
                 logging_level=logging.ERROR,
             )
-        except AuthenticationError as error:
-            raise token_error(address) from error
-        except (ConnectionError, ValueError) as error:
+        except Exception as error:
+            ray.shutdown()  # Half connected, Ray would start a cluster on the network at RLlib's next call.
+            if isinstance(error, AuthenticationError):
+                raise token_error(address) from error
             raise WorkError(f'cannot start or reach Ray at "{address}": {one_line(error)}') from error
         yield
 

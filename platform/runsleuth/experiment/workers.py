@@ -206,8 +206,13 @@ def _resolve_vectorization(experiment: Experiment, facts: EnvFacts, resources: R
     return resolved
 
 
-def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resources) -> Experiment:
-    """Return the experiment with its `auto` values chosen. Raise `InputError` if these resources cannot run it."""
+def resolve_workers(
+    experiment: Experiment, facts: EnvFacts, resources: Resources, *, to_train: bool = True
+) -> Experiment:
+    """Return the experiment with its `auto` values chosen. Raise `InputError` if these resources cannot run it.
+
+    Unless it is `to_train` here, `env.vectorization` may stay `auto`. That choice refuses nothing, and imports RLlib.
+    """
     algorithm = algorithm_of(experiment)
     batch = algorithm.batch(experiment, facts)
     runners = _runner_count(experiment, batch, resources)
@@ -216,7 +221,7 @@ def resolve_workers(experiment: Experiment, facts: EnvFacts, resources: Resource
     resolved = resolved.model_copy(update={"gpus_per_learner": _gpus_per_learner(resolved, resources)})
     limit = algorithm.auto_clip(facts) if experiment.adjoint_clip == AUTO else experiment.adjoint_clip
     experiment = experiment.model_copy(update={"workers": resolved, "adjoint_clip": limit})
-    if experiment.env:
+    if experiment.env and (to_train or experiment.env.vectorization != AUTO):
         experiment = _resolve_vectorization(experiment, facts, resources)
     shortage = _memory_shortage(experiment, facts, resources)
     if shortage:

@@ -113,7 +113,7 @@ class Preflights:
         if setting not in self._resolved:
             try:
                 unresolved = trial_experiment(self._experiment, trial.seed, trial.values)
-                self._resolved[setting], facts = resolved_trial(self._context, unresolved)
+                self._resolved[setting], facts = resolved_trial(self._context, unresolved, to_train=False)
                 self.notices.add(facts.policies_summary)
             except InputError as error:
                 self.errors[trial.name] = error

@@ -105,10 +105,12 @@ def evaluation_base(experiment: Experiment, trial: Experiment) -> dict[str, Any]
     return trial.env.config | accepted_settings(trial.env.id, experiment.env.config) | wrappers
 
 
-def resolved_trial(context: SweepContext, trial: Experiment, first_env_index: int = 0) -> tuple[Experiment, EnvFacts]:
+def resolved_trial(
+    context: SweepContext, trial: Experiment, first_env_index: int = 0, *, to_train: bool = True
+) -> tuple[Experiment, EnvFacts]:
     """Check a trial's env in this process. Return its experiment with each `auto` resolved, and the env's facts."""
     facts = preflight(trial, evaluation_base(context.experiment, trial), first_env_index)
-    return resolve_workers(trial, facts, context.resources), facts
+    return resolve_workers(trial, facts, context.resources, to_train=to_train), facts
 
 
 @cache

@@ -19,7 +19,7 @@ from ray import tune
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import Searcher
 
-from runsleuth.cluster.ray_private import autoscales, has_local_gpus
+from runsleuth.cluster.ray_private import autoscales, has_local_gpus, without_callback_census
 from runsleuth.cluster.session import joins_cluster, ray_session
 from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.workers import Resources, env_index_count, trial_bundles, why_gpus_are_idle
@@ -55,6 +55,8 @@ TUNE_VARIABLES = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # An env finds its files in the same current folder as under `train`.
     "TUNE_FORCE_TRIAL_CLEANUP_S": "60",  # An interrupted trial needs time to save.
 }
+# A private cluster would start a worker on each core, and discard them, since Tune's actors have a runtime_env.
+CLUSTER_VARIABLES = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 
 
 class _MetricGuard(tune.Stopper):
@@ -183,7 +185,7 @@ def _run_tune(
         ),
     )
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)  # The watcher says in one line how each trial ends.
-    with _default_variables(TUNE_VARIABLES), _passing_on_ctrl_c(context):
+    with _default_variables(TUNE_VARIABLES), _passing_on_ctrl_c(context), without_callback_census():
         tuner.fit()
 
 
@@ -281,6 +283,7 @@ def run_trials(
         context = SweepContext(experiment.without_secrets(), location, resources, seeds)
         preflights = Preflights(context, experiment)
         usable = preflights.first_usable([*trials, *examples])
+        stack.enter_context(_default_variables(CLUSTER_VARIABLES))
         stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
         stack.enter_context(terminating_as_interrupt())
         if joins:
