@@ -4,11 +4,8 @@ from importlib import import_module
 from typing import Any
 
 from runsleuth.collector import collector_paused as _collector_paused
-from runsleuth.threads import shorten_spins as _shorten_spins
 
 __version__ = "0.2.0"
-
-_shorten_spins()
 
 _HOMES = {
     "EvaluationOffer": "runsleuth.envs.offer",
