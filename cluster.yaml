@@ -1,7 +1,7 @@
 # A Ray cluster on AWS for experiments/cluster.yaml: a GPU head for the learner, and spot CPU workers on demand.
 # It needs the roles in cluster-roles.yaml. docs/clusters.md has the commands, and says what has been run.
 cluster_name: runsleuth
-max_workers: 8
+max_workers: 3
 upscaling_speed: 8
 idle_timeout_minutes: 5
 auth_mode: token # `ray up` gives the nodes this machine's ~/.ray/auth_token
@@ -36,7 +36,7 @@ available_node_types:
       BlockDeviceMappings: [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200}}]
   runners:
     min_workers: 0
-    max_workers: 8 # twice what 64 runners need, to leave room for a sweep and for lost spot instances
+    max_workers: 3 # twice what 24 runners need, to leave room for a sweep and for lost spot instances
     resources: {CPU: 16}
     node_config:
       InstanceType: c7i.4xlarge

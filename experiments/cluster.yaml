@@ -1,4 +1,5 @@
-# 64 runners and a GPU learner, for the cluster that ../cluster.yaml launches.
+# 24 runners and a GPU learner, for the cluster that ../cluster.yaml launches.
+# By the estimate in docs/benchmarks.md, more runners would only wait for the learner.
 env:
   id: "runsleuth.env:TrainingDebugger-v0"
   config: {evidence_noise: 0.5}
@@ -15,7 +16,7 @@ training:
   log_barrier_coeff: [[0, 0.04], [200e6, 0.015]]
   overlap_sampling: true
 adjoint_clip: 3
-workers: {env_runners: 64, envs_per_runner: 64, learners: 1, gpus_per_learner: 1}
+workers: {env_runners: 24, learners: 1, gpus_per_learner: 1}
 curriculum:
   window: 20000
   phases:

@@ -1,8 +1,9 @@
 """How memory grows with a run's length, and what each added runner costs.
 
-python experiments/benchmarks/scaling.py [memory] [runners]
+python experiments/benchmarks/scaling.py [memory] [runners] [cluster]
 """
 
+import math
 import os
 import pickle
 import sys
@@ -12,9 +13,14 @@ from contextlib import ExitStack
 from typing import Any
 
 import psutil
+import torch
 
 from measuring import ROOT, alone, print_table, run_command, spread
 from runsleuth.debugger.catalog import ENV_ID as DEBUGGER
+from runsleuth.experiment.loader import load_experiment
+from runsleuth.experiment.preflight import preflight
+from runsleuth.experiment.rllib_config import algorithm_config
+from runsleuth.experiment.workers import available_resources, resolve_workers
 from sides import runsleuth_config
 from workload import LARGE
 
@@ -27,6 +33,9 @@ EXPERIMENTS = {  # the steps of the shorter run, and the arguments of `train`
 }
 RUNNERS = (1, 4, 16)
 ITERATIONS = 15
+RUNNER_SECONDS = 3.5e-3  # what each runner costs the driver and the learner in an iteration, from `runners`
+UPDATE_SECONDS = 51e-3  # of `cluster.yaml` on an H100, from learners.py
+BYTES_A_SECOND = 10e9 / 8  # into the learner's node
 
 
 def peak_megabytes(steps: int, *arguments: object) -> float:
@@ -103,7 +112,33 @@ def report_runners() -> None:
     print_table(["", *(f"{runners} remote" for runners in RUNNERS)], rows)
 
 
+def report_cluster() -> None:
+    """Time one runner of `cluster.yaml`, and estimate how many such runners keep its learner busy."""
+    torch.set_num_threads(1)
+    file = ROOT / "experiments/cluster.yaml"
+    shipped = load_experiment(file)
+    batch = shipped.training.train_batch_size_per_learner
+    rows = batch // shipped.workers.env_runners
+    alone_on_cpu = ["workers={env_runners: 0, learners: 0, gpus_per_learner: 0}"]
+    experiment = load_experiment(file, [*alone_on_cpu, f"training.train_batch_size_per_learner={rows}"])
+    facts, resources = preflight(experiment), available_resources()
+    algorithm = algorithm_config(resolve_workers(experiment, facts, resources), facts, resources).build_algo()
+    seconds = []
+    for _ in range(ITERATIONS):
+        start = time.process_time()
+        fragment = algorithm.env_runner.sample(num_timesteps=rows)
+        seconds.append((time.process_time() - start) / rows)
+    algorithm.stop()
+
+    learning = UPDATE_SECONDS + batch * len(pickle.dumps(fragment)) / rows / BYTES_A_SECOND
+    # The two sides take equally long where batch * step / runners = learning + runners * RUNNER_SECONDS.
+    roots = [math.sqrt(learning**2 + 4 * RUNNER_SECONDS * batch * step) for step in seconds]
+    runners = spread((root - learning) / (2 * RUNNER_SECONDS) for root in roots)
+    heading = ["sampling, CPU microseconds a step", "fetching and learning a batch, ms", "runners that help"]
+    print_table(heading, [[spread(1e6 * step for step in seconds), f"{1e3 * learning:.0f}", runners]])
+
+
 if __name__ == "__main__":
-    reports = {"memory": report_memory, "runners": report_runners}
+    reports = {"memory": report_memory, "runners": report_runners, "cluster": report_cluster}
     for name in sys.argv[1:] or reports:
         reports[name]()

@@ -113,7 +113,8 @@ def test_the_cluster_file_passes_rays_schema_and_fits_the_cluster_experiment(clu
 
     head, runners = cluster_file["available_node_types"].values()
     workers = load_experiment(ROOT / "experiments" / "cluster.yaml").workers
-    assert runners["resources"]["CPU"] * runners["max_workers"] >= workers.env_runners == 64
+    assert runners["resources"]["CPU"] * runners["max_workers"] == 2 * workers.env_runners
+    assert cluster_file["max_workers"] == runners["max_workers"]
     assert head["resources"]["GPU"] == workers.gpus_per_learner * workers.learners == 1
 
 
