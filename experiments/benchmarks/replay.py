@@ -2,18 +2,26 @@
 
     python experiments/benchmarks/replay.py [speed] [memory] [recurrent]
 
-Every side has the same networks, batch, round and updates for each step, one env, and torch's default threads.
+Every side has the same networks, batch, round and updates for each step, and one env. DQN's epsilon has its final
+value, as in most of a run. The sides take turns, on one thread and on all, and each is judged by its better number.
+Stable-Baselines3 has fused Adam, OpenMP's own spin, and no logging or checks of arguments.
 `recurrent` times PPO with an LSTM beside sb3-contrib in the same way, on 8 envs.
 """
 
 import json
 import math
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from importlib import import_module
+from itertools import cycle, product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -21,18 +29,21 @@ import psutil
 from measuring import ROOT, alone, print_table, processor, run_command, spread
 from noise_frames import SHAPE
 
-ROUNDS = 3
-WARM_UP_SECONDS = 1.5
-SECONDS = 5
+ROUNDS = 5
+TURN_SECONDS = 1
+THREADS = sorted({1, len(os.sched_getaffinity(0))})
 OURS = "runsleuth"
 SB3 = "Stable-Baselines3"
 STOCK = "stock RLlib"
 ENVS = {"sac": "Pendulum-v1", "dqn": "CartPole-v1"}
 LEARNING_STARTS = 256
+SHORT_ITERATIONS = {"learning_starts": LEARNING_STARTS, "rounds_per_iteration": 8}
+TRAINING = {"sac": SHORT_ITERATIONS, "dqn": SHORT_ITERATIONS | {"epsilon": [[0, 0.05], [1, 0.05]]}}
 FRAME_STEPS = 40_000
 SHIPPED_RECURRENT = ROOT / "experiments" / "memory" / "cartpole_without_velocities.yaml"
 
-Progress = Iterator[tuple[int, int]]  # the env steps and the updates so far
+Progress = Generator[tuple[int, int], None, None]  # the env steps and the updates so far
+Turns = dict[str, dict[int, list[tuple[float, float]]]]  # what `take_turn` returned, by side and number of threads
 
 
 def write_experiment(folder: str, algorithm: str, **keys: Any) -> Path:
@@ -40,7 +51,7 @@ def write_experiment(folder: str, algorithm: str, **keys: Any) -> Path:
     experiment = {
         "algorithm": algorithm,
         "env": {"id": ENVS.get(algorithm, "CartPole-v1"), "vectorization": "sync"},
-        "training": {"learning_starts": LEARNING_STARTS, "rounds_per_iteration": 8},
+        "training": TRAINING.get(algorithm, {}),
         "workers": {"env_runners": 0, "envs_per_runner": 1, "gpus_per_learner": 0},
         "stop": {"env_steps": 100_000},
     }
@@ -63,17 +74,19 @@ def ours(path: Path) -> Progress:
 
 
 def stable_baselines3(path: Path) -> Progress:
+    import torch
+
     sys.path.append(str(ROOT / "experiments" / "zoo"))
     import sb3_port
     from runsleuth.experiment.loader import load_experiment
 
-    experiment = load_experiment(path)
-    model = sb3_port.untrained(experiment)
-    model.learn(LEARNING_STARTS)
-    if experiment.algorithm == "dqn":  # Its schedule would start again with each call.
-        model.exploration_schedule = lambda _: 1 - 0.95 * min(model.num_timesteps / 10_000, 1)
-    while True:
-        model.learn(4 * getattr(experiment.training, "steps_per_round", 1), reset_num_timesteps=False)
+    torch.distributions.Distribution.set_default_validate_args(False)
+    model = sb3_port.untrained(load_experiment(path))
+    for part in model.policy.modules():
+        if hasattr(part, "optimizer"):
+            part.optimizer.param_groups[0]["fused"] = True
+    while True:  # One step stands for a whole batch or round, since it cuts none short.
+        model.learn(1, reset_num_timesteps=False)
         yield model.num_timesteps, model._n_updates
 
 
@@ -111,55 +124,77 @@ def stock_rllib(path: Path) -> Progress:
 
 
 SIDES = {OURS: ours, SB3: stable_baselines3, STOCK: stock_rllib}
+_trainings: dict[str, tuple[Progress, int, int]] = {}  # in a side's process, with the env steps and updates so far
 
 
-def play_for(progress: Progress, seconds: float) -> tuple[int, int, float]:
-    end = time.perf_counter() + seconds
-    while True:
-        steps, updates = next(progress)
-        if updates and time.perf_counter() > end:
-            return steps, updates, time.perf_counter()
+def start(side: str, path: Path) -> None:
+    """Build the side, and train until it has taken its first updates."""
+    progress = SIDES[side](path)
+    _trainings[side] = progress, *next(counts for counts in progress if counts[1])
 
 
-def rates(side: str, algorithm: str, keys: dict[str, Any]) -> tuple[float, float]:
+def take_turn(side: str, threads: int) -> tuple[float, float]:
     """Return the env steps a second, and the updates for each step."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(SIDES[side](write_experiment(folder, algorithm, **keys))) as progress,
-    ):
-        play_for(progress, 0)
-        before = play_for(progress, WARM_UP_SECONDS)
-        after = play_for(progress, SECONDS)
-    steps, updates, seconds = (late - early for early, late in zip(before, after, strict=True))
-    return steps / seconds, updates / steps
+    import_module("torch").set_num_threads(threads)
+    progress, steps_before, updates_before = _trainings[side]
+    started = time.perf_counter()
+    steps, updates = next(counts for counts in progress if time.perf_counter() > started + TURN_SECONDS)
+    _trainings[side] = progress, steps, updates
+    steps -= steps_before
+    return steps / (time.perf_counter() - started), (updates - updates_before) / steps
+
+
+def finish(side: str) -> None:
+    _trainings.pop(side)[0].close()
+
+
+def measure(sides: Sequence[str], rounds: int, algorithm: str, keys: dict[str, Any]) -> Turns:
+    """Give each side a process, and a turn on each number of threads in each round."""
+    turns: Turns = {side: {threads: [] for threads in THREADS} for side in sides}
+    with ExitStack() as stack:
+        path = write_experiment(stack.enter_context(tempfile.TemporaryDirectory()), algorithm, **keys)
+        processes = {}
+        for side in sides:
+            first_import = "runsleuth" if side == OURS else "torch"  # It decides how long OpenMP's threads spin.
+            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_module, (first_import,))
+            processes[side] = stack.enter_context(pool)
+            stack.callback(pool.submit, finish, side)
+        for starting in [processes[side].submit(start, side, path) for side in sides]:
+            starting.result()
+        for _, threads, side in product(range(rounds), THREADS, sides):
+            turns[side][threads].append(processes[side].submit(take_turn, side, threads).result())
+    return turns
+
+
+def print_speeds(cases: dict[str, Turns]) -> None:
+    rows = []
+    for name, turns in cases.items():
+        best = {}
+        for side, by_threads in turns.items():
+            speeds = [[speed for speed, _ in each] for each in by_threads.values()]
+            best[side] = max(speeds, key=median)
+            ratios = (own / theirs for own, theirs in zip(best[OURS], cycle(best[side])))
+            rows.append([name, side, f"{by_threads[1][0][1]:.2g}", *map(spread, speeds), spread(ratios, ".2f")])
+    columns = [f"env steps a second, threads: {threads}" for threads in THREADS]
+    print_table(["", "", "updates a step", *columns, "our best over its best"], rows)
 
 
 def speed() -> None:
-    rows = []
+    """Stock RLlib has one round, apart from the others, since its Ray cluster would take from their cores."""
+    cases = {}
     for algorithm, env_id in ENVS.items():
-        rounds = [{side: alone(rates, side, algorithm, {}) for side in SIDES} for _ in range(ROUNDS)]
-        for side in SIDES:
-            speeds = [measured[side][0] for measured in rounds]
-            ratios = [measured[OURS][0] / measured[side][0] for measured in rounds]
-            updates = f"{rounds[0][side][1]:.2f}"
-            rows.append([f"{algorithm.upper()}, {env_id}", side, updates, spread(speeds), spread(ratios, ".2f")])
-    print_table(["", "", "updates a step", "env steps a second", "ours over it"], rows)
+        turns = measure([OURS, SB3], ROUNDS, algorithm, {}) | measure([STOCK], 1, algorithm, {})
+        cases[f"{algorithm.upper()}, {env_id}"] = turns
+    print_speeds(cases)
 
 
 def recurrent() -> None:
     from runsleuth.experiment.loader import load_experiment
 
     shipped = load_experiment(SHIPPED_RECURRENT).model_dump(include={"model", "training"}, exclude_defaults=True)
-    cases = {"the defaults": {"model": {"memory": "lstm"}, "training": {}}, SHIPPED_RECURRENT.name: shipped}
-    workers = {"env_runners": 0, "envs_per_runner": 8, "gpus_per_learner": 0}
-    rows = []
-    for name, keys in cases.items():
-        rounds = [
-            [alone(rates, side, "ppo", keys | {"workers": workers})[0] for side in (OURS, SB3)] for _ in range(ROUNDS)
-        ]
-        speeds = map(spread, zip(*rounds, strict=True))
-        rows.append([name, *speeds, spread((own / theirs for own, theirs in rounds), ".2f")])
-    print_table(["env steps a second", OURS, "sb3-contrib", "ours over it"], rows)
+    cases = {"the defaults": {"model": {"memory": "lstm"}}, SHIPPED_RECURRENT.name: shipped}
+    workers = {"workers": {"env_runners": 0, "envs_per_runner": 8, "gpus_per_learner": 0}}
+    print_speeds({name: measure([OURS, SB3], ROUNDS, "ppo", keys | workers) for name, keys in cases.items()})
 
 
 def idle_megabytes(path: Path) -> float:
