@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runsleuth.adjoint import clip_rows
 from runsleuth.algorithms.dqn import loss as dqn
 from runsleuth.algorithms.sac import loss as sac
 
@@ -39,7 +40,6 @@ def test_sacs_losses_are_the_ones_worked_out_by_hand():
     log_probabilities = torch.tensor([-2.0, 4.0])
     temperature = torch.tensor(0.5)
     assert sac.soft_values(q_values, log_probabilities, temperature).tolist() == [1 + 1, 3 - 2]
-    assert sac.actor_loss(q_values, log_probabilities, temperature) == -1.5
     assert sac.critic_loss(q_values - torch.tensor([0.0, 1.0])) == (1 + 4 + 16 + 4) / 2 / 2
     assert sac.temperature_gradient(entropy=torch.tensor(-1.0), target_entropy=-3) == 2  # So it falls.
 
@@ -54,8 +54,8 @@ def test_the_actors_adjoints_are_autograds_even_where_the_deviation_is_clamped(s
     temperature = torch.tensor(0.3, dtype=torch.float64)
     sample = sac.squashed_sample(outputs.requires_grad_(), noise)
     q_values = slopes @ sample.actions.T  # two linear critics
-    [expected] = torch.autograd.grad(5 * sac.actor_loss(q_values, sample.log_probabilities, temperature), outputs)
-    found = sac.output_adjoint(sample, sac.q_value_adjoint(q_values).T @ slopes, temperature)
+    [expected] = torch.autograd.grad(-sac.soft_values(q_values, sample.log_probabilities, temperature).sum(), outputs)
+    found = sac.output_adjoint(sample, sac.q_value_adjoint(q_values).double().T @ slopes, temperature)
     torch.testing.assert_close(found, expected)
 
 
@@ -70,6 +70,14 @@ def test_dqns_target_and_loss_are_the_ones_worked_out_by_hand():
     errors = dqn.chosen_values(online, actions) - torch.tensor([8.0, 6.0])
     assert dqn.td_loss(errors) == (9 + 1) / 2 / 2
     assert dqn.q_value_adjoint(online, actions, errors).tolist() == [[0, 0, -3], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("limit", [0, 2])
+def test_dqns_clipped_errors_are_what_the_adjoint_clip_gives(limit):
+    errors = torch.tensor([-1e30, -3, -0.5, 0, 2, 7, math.inf, -math.inf, math.nan])
+    expected = clip_rows(errors[:, None], limit)[:, 0]
+    for given_errors in (errors, errors.numpy()):
+        torch.testing.assert_close(torch.as_tensor(dqn.clipped_errors(given_errors, limit)), expected, equal_nan=True)
 
 
 def test_dueling_heads_give_the_state_value_as_the_mean():

@@ -10,7 +10,7 @@ from torch.nn.functional import huber_loss, linear
 
 from commands import running
 from replay_envs import named
-from runsleuth.adjoint import AdjointStats, clip_sample_adjoints
+from runsleuth.adjoint import AdjointStats, clip_rows, clip_sample_adjoints
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.models import backprop
 from runsleuth.models.backprop import Backprop
@@ -26,7 +26,7 @@ ENCODER = {"encoder": named("Projection")}
 
 
 def trained_beside_a_copy(folder, algorithm, env, model, clip, **training):
-    """Return the module before and after a few updates, and the batches of those."""
+    """Return the module before and after a few updates, the batches of those, and the clip's statistics."""
     training |= {"lr": LR, "tau": TAU, "target_network_update_freq": 2, "batch_size": ROWS, "n_step": 2}
     training |= {"learning_starts": 10**5, "steps_per_round": 64, "rounds_per_iteration": 1}
     keys = {"algorithm": algorithm, "model": model, "training": training, "adjoint_clip": clip}
@@ -41,8 +41,10 @@ def trained_beside_a_copy(folder, algorithm, env, model, clip, **training):
         table = live.buffer.sample(UPDATES * ROWS, 2, 0.9, np.random.default_rng(0))
         torch.manual_seed(0)
         live.learner_group.update(training_data=as_training_data([table]), timesteps={}, updates_before=0)
+        [clip_metrics] = live.ask_learners(lambda learner: learner.adjoint_stats.metrics())
     columns = {name: torch.tensor(column).split(ROWS) for name, column in table.items()}
-    return before, network, [{name: parts[index] for name, parts in columns.items()} for index in range(UPDATES)]
+    batches = [{name: parts[index] for name, parts in columns.items()} for index in range(UPDATES)]
+    return before, network, batches, clip_metrics
 
 
 def descend(optimizer, loss, grad_clip):
@@ -121,7 +123,7 @@ def torch_sample(module, features, noise):
     ],
 )
 def test_sac_takes_autograds_steps(tmp_path, model, clip, grad_clip):
-    module, ours, batches = trained_beside_a_copy(tmp_path, "sac", "Drift", model, clip, grad_clip=grad_clip)
+    module, ours, batches, metrics = trained_beside_a_copy(tmp_path, "sac", "Drift", model, clip, grad_clip=grad_clip)
     start = copy.deepcopy(module.state_dict())
     encoder = list(module.encoder.parameters()) if module.encoder else []
     groups = [module.policy.parameters(), [*module.critics.parameters(), *encoder], [module.log_temperature]]
@@ -147,6 +149,7 @@ def test_sac_takes_autograds_steps(tmp_path, model, clip, grad_clip):
         if count % 2 == 0:
             move_target(module)
     assert (stats.metrics()["action_adjoint_clipped_fraction"] > 0.5) == bool(clip)
+    assert metrics == pytest.approx(stats.metrics(), rel=1e-2)
     assert_same_weights(ours, module, start)
 
 
@@ -168,9 +171,10 @@ def torch_q_values(networks, features):
     ],
 )
 def test_dqn_takes_autograds_steps_and_its_clip_is_the_huber_loss(tmp_path, model, clip):
-    module, ours, batches = trained_beside_a_copy(tmp_path, "dqn", "Doors", model, clip)
+    module, ours, batches, metrics = trained_beside_a_copy(tmp_path, "dqn", "Doors", model, clip)
     start = copy.deepcopy(module.state_dict())
     optimizer = torch.optim.Adam([weight for weight in module.parameters() if weight.requires_grad], LR)
+    stats = AdjointStats()
     for count, batch in enumerate(batches, start=1):
         with torch.no_grad():
             later = batch["next_observation_floats"]
@@ -181,6 +185,8 @@ def test_dqn_takes_autograds_steps_and_its_clip_is_the_huber_loss(tmp_path, mode
             targets = batch["returns"] + batch["discounts"] * values
         values = torch_q_values(module, module.encode(batch["observation_floats"]))[range(ROWS), batch["actions"]]
         descend(optimizer, huber_loss(values, targets, delta=clip or 1e9), None)
+        clip_rows((values - targets).detach()[:, None], clip, stats)
         if count % 2 == 0:
             move_target(module)
+    assert metrics == pytest.approx(stats.metrics(), rel=1e-2)
     assert_same_weights(ours, module, start)

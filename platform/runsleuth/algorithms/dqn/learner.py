@@ -2,15 +2,16 @@
 
 from typing import cast
 
-from torch import Tensor
+import torch
 
 from runsleuth.algorithms.dqn import loss
 from runsleuth.algorithms.dqn.module import DQNModule
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, NEXT, RETURNS
-from runsleuth.algorithms.replay.learner import Metrics, ReplayLearner, Update
+from runsleuth.algorithms.replay.learner import Arrays, Metrics, ReplayLearner, Update
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import Batch
-from runsleuth.small_ops import scalar
+from runsleuth.models.backprop import Forward
+from runsleuth.small_ops import Array, as_array, library_of
 
 
 class DQNLearner(ReplayLearner):
@@ -21,7 +22,8 @@ class DQNLearner(ReplayLearner):
         return _DQNUpdate(self)
 
     def means_of(self, recorded: Batch) -> Metrics:
-        """Return the loss and the mean Q-value."""
+        """Return the loss and the mean Q-value. Take the clip's statistics too, for all the updates at once."""
+        self.clip_adjoint(as_array(recorded["errors"].reshape(-1, 1)))
         return {"td_loss": loss.td_loss(recorded["errors"]), "q_value": recorded["values"].mean()}
 
 
@@ -30,32 +32,33 @@ class _DQNUpdate:
 
     def __init__(self, learner: DQNLearner) -> None:
         self._network = cast(DQNModule, learner.network)
-        self._clip_adjoint = learner.clip_adjoint
+        self._limit = learner.adjoint_limit
         self._rows = learner.config.batch_size
         self._optimizer = learner.flat_optimizer()
-        self._online = self._network.backprop(self._rows, further_rows=self._rows)  # the next observations
-        self._target = self._network.backprop(self._rows, of_target=True)
+        self._online, self._target = self._network.passes(self._rows)
 
-    def __call__(self, batch: Batch) -> Batch:
-        network = self._network
-        features, both, target_features = network.features_of(batch)
-        heads = self._online.forward(both)
-        q_values, next_q_values = _q_values(heads).chunk(2)
-        target_q_values = _q_values(self._target.forward(target_features))
+    def __call__(self, batch: Arrays) -> Arrays:
+        online, target, rows = self._online, self._target, self._rows
+        features = self._network.features_of(batch)
+        both = _q_values(online, features.current, features.next)
+        q_values, next_q_values = both[:rows], both[rows:]
+        target_q_values = _q_values(target, features.next_of_target)
         next_values = loss.double_q_values(next_q_values, target_q_values, batch.get(NEXT + MASK))
-        actions = batch[ACTIONS].long()
-        values = loss.chosen_values(q_values, actions)
-        errors = values - batch[RETURNS].addcmul(batch[DISCOUNTS], next_values)
+        values = loss.chosen_values(q_values, batch[ACTIONS])
+        errors = values - (batch[RETURNS] + batch[DISCOUNTS] * next_values)
 
-        adjoint = self._clip_adjoint(loss.q_value_adjoint(q_values, actions, errors)) / scalar(self._rows)
-        head_adjoints = loss.dueling_adjoints(adjoint) if len(heads) > 1 else [adjoint]
-        feature_adjoint = self._online.backward(*head_adjoints, to_inputs=features.requires_grad)
+        adjoint = loss.q_value_adjoint(q_values, batch[ACTIONS], loss.clipped_errors(errors, self._limit) / rows)
+        head_adjoints = loss.dueling_adjoints(adjoint) if len(online.outputs) > 1 else [adjoint]
+        adjoints = map(torch.as_tensor, head_adjoints)
+        feature_adjoint = online.backward(*adjoints, to_inputs=features.with_graph is not None)
         if feature_adjoint is not None:
-            network.write_encoder_gradients(features, feature_adjoint)
+            self._network.write_encoder_gradients(features, feature_adjoint)
         self._optimizer.step()
         return {"errors": errors, "values": values}
 
 
-def _q_values(heads: list[Tensor]) -> Tensor:
-    """Return [rows, actions], from either that one head or the advantage and [rows, 1] state-value heads."""
+def _q_values(network: Forward, *features: Array) -> Array:
+    """Return [rows, actions], for all the rows of `features`, each [some rows, features]."""
+    library_of(features[0]).concatenate(features, out=as_array(network.inputs))
+    heads = [as_array(outputs) for outputs in network.forward()]
     return loss.dueling_q_values(*heads) if len(heads) > 1 else heads[0]

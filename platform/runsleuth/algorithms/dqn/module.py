@@ -7,9 +7,11 @@ from ray.rllib.core.columns import Columns
 from torch import nn
 
 from runsleuth.algorithms.replay.module import ReplayModule
-from runsleuth.models.backprop import Backprop
+from runsleuth.models.backprop import Backprop, Forward
 from runsleuth.models.dense import Dense, initialized
 from runsleuth.runners.acting import Array
+
+DROWNING_SCALE = 1e36  # far above any Q-value whose square is finite in float32
 
 
 class DQNModule(ReplayModule):
@@ -23,22 +25,27 @@ class DQNModule(ReplayModule):
         self.state_value = initialized(head, gain=1.0, orthogonal=self.is_orthogonal)
         return ["policy", "state_value"]
 
-    def backprop(self, rows: int, further_rows: int = 0, *, of_target: bool = False) -> Backprop:
-        """Return a `Backprop` for the dense layers. Its heads are the policy's outputs, and any state value."""
-        networks = self.target if of_target else self
-        other_heads = [cast(nn.Linear, networks.state_value)] if "state_value" in self.target else []
-        return Backprop.of(cast(Dense, networks.policy), rows, other_heads, further_rows=further_rows)
+    def passes(self, rows: int) -> tuple[Backprop, Forward]:
+        """Return the online network's, which also cover the next observations, and the target's.
 
-    def explore(self, outputs: Array, mask: Array | None, random_share: float, rng: np.random.Generator) -> Array:
-        """Take the best legal action, or with probability `random_share` a random legal one.
-
-        `outputs` and `mask` are [envs, actions]. The result is [envs].
+        Their heads are the policy's outputs, and any state value.
         """
-        draws = rng.random((len(outputs), 1 + self.input_width))
-        scores = np.where(draws[:, :1] < random_share, draws[:, 1:], outputs)
+        is_dueling = "state_value" in self.target
+        online, target = ([cast(nn.Linear, side.state_value)] if is_dueling else [] for side in (self, self.target))
+        target_policy = cast(Dense, self.target["policy"])
+        return Backprop.of(self.policy, rows, online, further_rows=rows), Forward.of(target_policy, rows, target)
+
+    def exploration_noise(self, rows: int, random_share: float, rng: np.random.Generator) -> Array:
+        """Return what to add to the Q-values, [rows, actions]: zeros, or random numbers that drown them."""
+        draws = rng.random((rows, 1 + self.input_width))
+        return ((draws[:, :1] < random_share) * draws[:, 1:] * DROWNING_SCALE).astype(np.float32)
+
+    def explore(self, outputs: Array, mask: Array | None, noise: Array) -> Array:
+        """Take the legal action that is best with the noise. All are [envs, actions], and the result is [envs]."""
+        scores = outputs + noise
         if mask is not None:
             scores[~mask] = -np.inf
-        actions: Array = scores.argmax(axis=1)
+        actions: Array = scores.argmax(1)
         return actions
 
     def _forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """The base of SAC's and DQN's learners, which takes one gradient step for each batch that it is sent.
 
-Their dense layers are differentiated manually. Only an encoder uses autograd.
+Their dense layers are differentiated manually. Only an encoder uses autograd. The losses work on what `as_array`
+returns, so on a CPU they run in numpy.
 """
 
 from collections.abc import Callable
 from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
 from ray.rllib.core.learner.learner import DEFAULT_OPTIMIZER
 from ray.rllib.core.learner.training_data import TrainingData
@@ -17,9 +19,11 @@ from runsleuth.learners.base import ArrayOnlyLearner, Batch
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.models.architecture import has_user_network
 from runsleuth.runners.transport import row_count
+from runsleuth.small_ops import Array, as_array, library_of
 
 Metrics = dict[str, Tensor]
-Update = Callable[[Batch], Batch]  # It returns new tensors, each [..., rows], from which the metrics are computed.
+Arrays = dict[str, Array]
+Update = Callable[[Arrays], Arrays]  # It returns new arrays, from which the metrics are computed.
 
 
 class ReplayLearnerConfig(Protocol):
@@ -58,7 +62,7 @@ class ReplayLearner(ArrayOnlyLearner):
         raise NotImplementedError
 
     def means_of(self, recorded: Batch) -> Metrics:
-        """Return the scalar metrics of several updates, from what they have returned, each [..., all their rows]."""
+        """Return the scalar metrics of several updates, from what they have returned, each [..., updates]."""
         raise NotImplementedError
 
     def noise(self, rows: int) -> Batch:
@@ -70,18 +74,18 @@ class ReplayLearner(ArrayOnlyLearner):
         optimizer = cast(torch.optim.AdamW, self.get_optimizer(optimizer_name=optimizer_name))
         return FlatAdamW(optimizer, self.config.grad_clip, self.config.num_learners)
 
-    def clip_adjoint(self, adjoint: Tensor) -> Tensor:
+    def clip_adjoint(self, adjoint: Array) -> Array:
         """Apply the adjoint clip to per-sample adjoints, [rows, ...]."""
-        return clip_unpadded_rows(adjoint, self.adjoint_limit, self.adjoint_stats)
+        return as_array(clip_unpadded_rows(torch.as_tensor(adjoint), self.adjoint_limit, self.adjoint_stats))
 
     @torch.no_grad()
     def update(  # type: ignore[override]
         self, *, training_data: TrainingData, timesteps: dict[str, Any], updates_before: int, **kwargs: Any
     ) -> dict[str, Any]:
         """Take an update for each `batch_size` rows. `updates_before` is the run's count of them so far."""
-        table = self.begin_arrays(training_data, timesteps)
-        table |= self.noise(row_count(table))
         network = cast(ReplayModule, self.network)
+        table = self.begin_arrays(training_data, timesteps)
+        table = network.unpacked(table) | self.noise(row_count(table))
         if self._prepared is None:
             network.target.eval()
             update = self.new_update()
@@ -89,15 +93,17 @@ class ReplayLearner(ArrayOnlyLearner):
                 update = self.cuda_graphs.replaying(update)
             self._prepared = (update, network.target_updater(self.config.tau))
         update, update_target = self._prepared
-        batches = zip(*(column.split(self.config.batch_size) for column in table.values()), strict=True)
+        arrays = [as_array(column.unflatten(0, (-1, self.config.batch_size))) for column in table.values()]
         records = []
         # Small operations cost less in inference mode. An encoder needs autograd, and a CUDA graph gains nothing.
-        with torch.inference_mode(network.encoder is None and self.device.type == "cpu"), torch.no_grad():
-            for count, columns in enumerate(batches, start=updates_before + 1):
+        is_inference = network.encoder is None and self.device.type == "cpu"
+        with torch.inference_mode(is_inference), torch.no_grad(), np.errstate(all="ignore"):  # torch warns of no NaN.
+            for count, columns in enumerate(zip(*arrays, strict=True), start=updates_before + 1):
                 records.append(update(dict(zip(table, columns, strict=True))))
                 if count % self.config.target_network_update_freq == 0:
                     update_target()
-        recorded = {name: torch.cat([record[name] for record in records], dim=-1) for name in records[0]}
+        stack = library_of(arrays[0]).stack
+        recorded = {name: torch.as_tensor(stack([record[name] for record in records], -1)) for name in records[0]}
         self._pending += [self.means_of(recorded)] * len(records)
         return {}
 

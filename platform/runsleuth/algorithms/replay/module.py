@@ -5,17 +5,27 @@ Their policy has the names and the layout of `ActorCritic`'s, so evaluation and 
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runsleuth.algorithms.replay.buffer import NEXT
-from runsleuth.algorithms.replay.packing import ObservationPacking
+from runsleuth.algorithms.replay.packing import BYTES, FLOATS, ObservationPacking
+from runsleuth.envs.spaces import OBSERVATIONS
 from runsleuth.models.actor_critic import ActorCritic
-from runsleuth.runners.acting import Array
+from runsleuth.small_ops import Array, as_array
 from runsleuth.torch_private import copy_each, lerp_each
+
+
+class Features(NamedTuple):
+    """What the dense layers read of a batch, each [rows, features]."""
+
+    current: Array
+    next: Array
+    next_of_target: Array  # from the target's encoder
+    with_graph: Tensor | None = None  # `current`, if it needs a gradient. Then call `write_encoder_gradients`.
 
 
 class ReplayModule(ActorCritic):
@@ -36,37 +46,55 @@ class ReplayModule(ActorCritic):
         """Make the layers that only training needs, and return the names of the networks that have a target."""
         raise NotImplementedError
 
-    def explore(self, outputs: Array, mask: Array | None, random_share: float, rng: np.random.Generator) -> Array:
-        """Return each env's exploratory action, [envs, ...]. It is uniformly random with probability `random_share`.
+    def exploration_noise(self, rows: int, random_share: float, rng: np.random.Generator) -> Array:
+        """Return [rows, ...] for `explore`. With probability `random_share`, a row makes its action uniformly random.
 
-        Calls for several groups of envs in turn must give the same actions as one call for all of them.
+        Calls for several parts of the rows in turn must give the same noise as one call for all of them.
+        """
+        raise NotImplementedError
+
+    def explore(self, outputs: Array, mask: Array | None, noise: Array) -> Array:
+        """Return each env's exploratory action, [envs, ...].
 
         Args:
             outputs: the policy's, [envs, input width].
             mask: [envs, actions], true for the legal ones.
+            noise: [envs, ...], from `exploration_noise`.
         """
         raise NotImplementedError
 
-    def features_of(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """Encode a batch of the buffer's [rows, ...] columns.
+    def unpacked(self, table: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the buffer's [rows, ...] columns, with those of each observation joined into one.
 
-        Returns:
-            The observations' features, [rows, features]. If they need a gradient, call `write_encoder_gradients`.
-            The same and then the next observations', [2 * rows, features], for one pass of the policy over both.
-            The next observations' features from the target's encoder, [rows, features].
+        With no encoder that holds the features already, so they are made once for all the table's batches.
         """
-        next_observations = self.packing.unpacked(batch, NEXT)
-        next_features = self.encode(next_observations)
-        with torch.enable_grad():
-            features = self.encode(self.packing.unpacked(batch))
-        of_target = next_features if self.encoder is None else self.encode(next_observations, self.target["encoder"])
-        return features, torch.cat([features, next_features]), of_target
+        columns = {name: column for name, column in table.items() if name.removeprefix(NEXT) not in (BYTES, FLOATS)}
+        for prefix in ("", NEXT):
+            observations = self.packing.unpacked(table, prefix)
+            columns[prefix + OBSERVATIONS] = self.encode(observations) if self.encoder is None else observations
+        return columns
 
-    def write_encoder_gradients(self, features: Tensor, adjoint: Tensor) -> None:
-        """Write the encoder's gradients, from its `features` and their `adjoint`, both [rows, features]."""
+    def features_of(self, batch: Mapping[str, Array]) -> Features:
+        """Encode a batch of the [rows, ...] columns that `unpacked` returns."""
+        current, later = batch[OBSERVATIONS], batch[NEXT + OBSERVATIONS]
+        if self.encoder is None:
+            return Features(current, later, later)
+        later = torch.as_tensor(later)
+        next_features = self.encode(later)
+        with torch.enable_grad():
+            features = self.encode(torch.as_tensor(current))
+        of_target = self.encode(later, self.target["encoder"])
+        with_graph = features if features.requires_grad else None
+        return Features(
+            as_array(features.detach()), as_array(next_features.detach()), as_array(of_target.detach()), with_graph
+        )
+
+    def write_encoder_gradients(self, features: Features, adjoint: Tensor) -> None:
+        """Write the encoder's gradients, from the `adjoint` of the current features, [rows, features]."""
         assert self.encoder is not None
+        assert features.with_graph is not None
         weights = [weight for weight in self.encoder.parameters() if weight.grad is not None and weight.requires_grad]
-        gradients = torch.autograd.grad(features, weights, adjoint, materialize_grads=True)
+        gradients = torch.autograd.grad(features.with_graph, weights, adjoint, materialize_grads=True)
         copy_each([cast(Tensor, weight.grad) for weight in weights], list(gradients))
 
     def target_updater(self, tau: float) -> Callable[[], None]:

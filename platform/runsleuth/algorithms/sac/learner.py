@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, RETURNS
-from runsleuth.algorithms.replay.learner import Metrics, ReplayLearner, ReplayLearnerConfig, Update
+from runsleuth.algorithms.replay.learner import Arrays, Metrics, ReplayLearner, ReplayLearnerConfig, Update
+from runsleuth.algorithms.replay.module import Features
 from runsleuth.algorithms.sac import loss
 from runsleuth.algorithms.sac.module import SACModule
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.learners.base import Batch
 from runsleuth.models.backprop import Backprop
-from runsleuth.small_ops import scalar
+from runsleuth.small_ops import Array, as_array, library_of
 
 # These name the optimizers beside the default one, which is the actor's.
 CRITICS = "critics"
@@ -50,13 +51,12 @@ class SACLearner(ReplayLearner):
 
     def means_of(self, recorded: Batch) -> Metrics:
         """Return the losses, and the means of the Q-values, the entropy and the temperature."""
-        errors, log_probabilities, temperature = recorded["errors"], recorded["log_p"], recorded["temperature"]
         return {
-            "critic_loss": loss.critic_loss(errors),
-            "q_value": (errors + recorded["targets"]).mean(),
-            "policy_loss": loss.actor_loss(recorded["actors_q_values"], log_probabilities, temperature),
-            "entropy": -log_probabilities.mean(),
-            "temperature": temperature.mean(),
+            "critic_loss": loss.critic_loss(recorded["errors"]),
+            "q_value": (recorded["errors"] + recorded["targets"]).mean(),
+            "policy_loss": -recorded["values"].mean(),
+            "entropy": recorded["entropy"].mean(),
+            "temperature": recorded["temperature"].mean(),
         }
 
 
@@ -77,55 +77,51 @@ class _SACUpdate:
         self._critics = network.critics.backprop(self._rows)
         self._target_critics = cast(TwinCritics, network.target["critics"]).backprop(self._rows)
 
-    def __call__(self, batch: Batch) -> Batch:
-        network, rows = self._network, self._rows
-        temperature = network.log_temperature.exp()
-        features, both, target_features = network.features_of(batch)
-        [outputs] = self._actor.forward(network.for_policy(both))
-        samples = loss.squashed_sample(outputs, batch[NOISE].flatten(0, 1))
+    def __call__(self, batch: Arrays) -> Arrays:
+        network, rows, library = self._network, self._rows, library_of(batch[NOISE])
+        temperature = library.exp(as_array(network.log_temperature.detach()))
+        features = network.features_of(batch)
+        library.concatenate([*map(network.for_policy, features[:2])], out=as_array(self._actor.inputs))
+        [outputs] = self._actor.forward()
+        samples = loss.squashed_sample(as_array(outputs), batch[NOISE].reshape(2 * rows, -1))
         sample = loss.Sample(*(column[:rows] for column in samples))
 
-        next_q_values = _q_values(self._target_critics, target_features, samples.actions[rows:])
+        next_q_values = _q_values(self._target_critics, features.next_of_target, samples.actions[rows:])
         next_values = loss.soft_values(next_q_values, samples.log_probabilities[rows:], temperature)
-        targets = batch[RETURNS].addcmul(batch[DISCOUNTS], next_values)
+        targets = batch[RETURNS] + batch[DISCOUNTS] * next_values
         errors = self._train_critics(features, batch[ACTIONS], targets)
-        q_values = self._train_actor(features, sample, temperature)
-        gradient = loss.temperature_gradient(-sample.log_probabilities.mean(), self._target_entropy)
-        cast(Tensor, network.log_temperature.grad).copy_(gradient)
+        values = self._train_actor(features.current, sample, temperature)
+        entropy = -sample.log_probabilities.mean()
+        gradient = as_array(cast(Tensor, network.log_temperature.grad))
+        gradient[...] = loss.temperature_gradient(entropy, self._target_entropy)
         self._temperature_optimizer.step()
-        return {
-            "targets": targets,
-            "errors": errors,
-            "actors_q_values": q_values.clone(),
-            "log_p": sample.log_probabilities,
-            "temperature": temperature.expand(rows),
-        }
+        return {"targets": targets, "errors": errors, "values": values, "entropy": entropy, "temperature": temperature}
 
-    def _train_critics(self, features: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
-        """Take a step on [rows, features], [rows, actions] and the TD targets, [rows]. Return the errors, [2, rows]."""
-        errors = _q_values(self._critics, features, actions) - targets
-        adjoint = (errors / scalar(self._rows)).unsqueeze(2)
-        input_gradient = self._critics.backward(adjoint, to_inputs=features.requires_grad)
+    def _train_critics(self, features: Features, actions: Array, targets: Array) -> Array:
+        """Take a step on `actions`, [rows, actions], and the TD targets, [rows]. Return the errors, [2, rows]."""
+        errors = _q_values(self._critics, features.current, actions) - targets
+        adjoint = torch.as_tensor(errors[..., None] / self._rows)
+        input_gradient = self._critics.backward(adjoint, to_inputs=features.with_graph is not None)
         if input_gradient is not None:
-            self._network.write_encoder_gradients(features, input_gradient[:, : features.shape[1]])
+            self._network.write_encoder_gradients(features, input_gradient[:, : -actions.shape[1]])
         self._critic_optimizer.step()
         return errors
 
-    def _train_actor(self, features: Tensor, sample: loss.Sample, temperature: Tensor) -> Tensor:
-        """Take a step on [rows, features] and the actions sampled there. Return their Q-values, [2, rows]."""
+    def _train_actor(self, features: Array, sample: loss.Sample, temperature: Array) -> Array:
+        """Take a step on [rows, features] and the actions sampled there. Return their soft values, [rows]."""
         q_values = _q_values(self._critics, features, sample.actions)
-        input_gradient = self._critics.backward(
-            loss.q_value_adjoint(q_values).unsqueeze(2), to_weights=False, to_inputs=True
-        )
+        adjoint = torch.as_tensor(loss.q_value_adjoint(q_values)[..., None])
+        input_gradient = self._critics.backward(adjoint, to_weights=False, to_inputs=True)
         assert input_gradient is not None
         # Only the critics' gradient is clipped. The entropy bonus's is added afterwards.
-        action_adjoint = self._clip_adjoint(input_gradient[:, features.shape[1] :])
-        self._actor.backward(loss.output_adjoint(sample, action_adjoint, temperature) / scalar(self._rows))
+        action_adjoint = self._clip_adjoint(as_array(input_gradient)[:, features.shape[1] :])
+        self._actor.backward(torch.as_tensor(loss.output_adjoint(sample, action_adjoint, temperature) / self._rows))
         self._actor_optimizer.step()
-        return q_values
+        return loss.soft_values(q_values, sample.log_probabilities, temperature)
 
 
-def _q_values(critics: Backprop, features: Tensor, actions: Tensor) -> Tensor:
+def _q_values(critics: Backprop, features: Array, actions: Array) -> Array:
     """Return both critics' Q-values, [2, rows], from `features`, [rows, features], and `actions`, [rows, actions]."""
-    [outputs] = critics.forward(torch.cat([features, actions], dim=1))
-    return outputs.squeeze(2)
+    library_of(actions).concatenate([features, actions], 1, out=as_array(critics.inputs))
+    [outputs] = critics.forward()
+    return as_array(outputs)[..., 0]

@@ -1,19 +1,16 @@
-"""SAC's policy and losses as plain tensor functions, each with its analytic gradient.
+"""SAC's policy and losses as plain functions of arrays or tensors, each with its analytic gradient.
 
 Haarnoja et al. (2018), "Soft Actor-Critic Algorithms and Applications".
 
-The Q-values of both critics come as one tensor, [2, rows]. Log-probabilities are [rows], and the temperature is a
+The Q-values of both critics come as one array, [2, rows]. Log-probabilities are [rows], and the temperature is a
 scalar. An adjoint here is that of one row's loss, so it is `rows` times that of the mean loss.
 """
 
 import math
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn.functional import softplus
-
-from runsleuth.small_ops import exp, scalar
+from runsleuth.envs.arrays import as_dtype
+from runsleuth.small_ops import Array, library_of
 
 LOG_STD_RANGE = (-20.0, 2.0)  # Beyond it, the deviation would vanish or push every action to a bound.
 LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
@@ -22,13 +19,13 @@ LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
 class Sample(NamedTuple):
     """Sampled actions, and the intermediate values that their gradient needs."""
 
-    actions: Tensor  # [rows, actions], in [-1, 1]
-    log_probabilities: Tensor  # [rows]
-    offsets: Tensor  # [rows, actions], from the means, before tanh
-    is_clamped: Tensor  # [rows, actions], true where the log deviation lay outside its range
+    actions: Array  # [rows, actions], in [-1, 1]
+    log_probabilities: Array  # [rows]
+    offsets: Array  # [rows, actions], from the means, before tanh
+    is_clamped: Array  # [rows, actions], true where the log deviation lay outside its range
 
 
-def squashed_sample(outputs: Tensor, noise: Tensor) -> Sample:
+def squashed_sample(outputs: Array, noise: Array) -> Sample:
     """Sample actions from a Gaussian through tanh.
 
         u = mean + std * noise
@@ -38,43 +35,41 @@ def squashed_sample(outputs: Tensor, noise: Tensor) -> Sample:
     `outputs` is [rows, 2 * actions], the means and then the log deviations. `noise` is [rows, actions], and is
     standard normal.
     """
-    means, raw_log_std = outputs.chunk(2, dim=1)
-    log_std = raw_log_std.clamp(*LOG_STD_RANGE)
-    offsets = exp(log_std) * noise
+    library = library_of(outputs)
+    means, raw_log_std = outputs[:, : noise.shape[1]], outputs[:, noise.shape[1] :]
+    log_std = raw_log_std.clip(*LOG_STD_RANGE)
+    offsets = library.exp(log_std) * noise
     unsquashed = means + offsets
-    doubled = unsquashed + unsquashed
-    # log(1 - tanh(u)^2) = log 4 + 2u - 2 softplus(2u). The left side is log(0) once tanh(u) rounds to 1, near u = 9.
-    log_slope = doubled.sub(softplus(doubled), alpha=2)
-    log_densities = scalar(LOG_NORMAL_PEAK - math.log(4)) - log_std.addcmul(noise, noise, value=0.5) - log_slope
-    actions = torch.add(scalar(-1), doubled.sigmoid(), alpha=2)  # `tanh` would wake all torch's threads.
-    return Sample(actions, log_densities.sum(dim=1), offsets, log_std != raw_log_std)
+    # log(1 - tanh(u)^2) = log 4 + d - 2 log(1 + exp(d)), with d = -2 |u|. The left side is log(0) from near u = 9.
+    doubled = -2 * abs(unsquashed)
+    log_slope = doubled - 2 * library.log(1 + library.exp(doubled))
+    log_densities = (LOG_NORMAL_PEAK - math.log(4)) - 0.5 * noise * noise - log_std - log_slope
+    return Sample(library.tanh(unsquashed), log_densities.sum(1), offsets, log_std != raw_log_std)
 
 
-def soft_values(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor) -> Tensor:
-    """Return min(Q1, Q2) - temperature * log p, the value with its entropy bonus: [rows], from [2, rows] and [rows]."""
-    return q_values.amin(dim=0).addcmul(temperature, log_probabilities, value=-1)
+def soft_values(q_values: Array, log_probabilities: Array, temperature: Array) -> Array:
+    """Return min(Q1, Q2) - temperature * log p, the value with its entropy bonus: [rows], from [2, rows] and [rows].
+
+    The actor's loss is minus its mean, for newly sampled actions.
+    """
+    return library_of(q_values).minimum(q_values[0], q_values[1]) - temperature * log_probabilities
 
 
-def critic_loss(errors: Tensor) -> Tensor:
+def critic_loss(errors: Array) -> Array:
     """Return the mean over rows of half the squared error, summed over both critics.
 
-    `errors` is [2, rows], the Q-values minus their targets. It is also the adjoint of the Q-values.
+    `errors` is [2, rows, ...], the Q-values minus their targets. It is also the adjoint of the Q-values.
     """
-    return 0.5 * errors.square().sum(dim=0).mean()
+    return 0.5 * (errors * errors).sum(0).mean()
 
 
-def actor_loss(q_values: Tensor, log_probabilities: Tensor, temperature: Tensor) -> Tensor:
-    """Return minus the mean soft value of newly sampled actions, from Q-values, [2, rows], and log p, [rows]."""
-    return -soft_values(q_values, log_probabilities, temperature).mean()
-
-
-def q_value_adjoint(q_values: Tensor) -> Tensor:
+def q_value_adjoint(q_values: Array) -> Array:
     """Return the adjoint of the Q-values under the actor loss, [2, rows]: -1 at the lower of each pair, else 0."""
-    first_is_lower = (q_values[0] <= q_values[1]).to(q_values.dtype)
-    return torch.stack([-first_is_lower, first_is_lower - scalar(1)])
+    first_is_lower = as_dtype(q_values[0] <= q_values[1], "float32")
+    return library_of(q_values).stack([-first_is_lower, first_is_lower - 1])
 
 
-def output_adjoint(sample: Sample, action_adjoint: Tensor, temperature: Tensor) -> Tensor:
+def output_adjoint(sample: Sample, action_adjoint: Array, temperature: Array) -> Array:
     """Return the adjoint of the policy's outputs under the actor loss, as [rows, 2 * actions].
 
         d loss / d u = action_adjoint * (1 - action^2) + temperature * 2 * action
@@ -83,18 +78,17 @@ def output_adjoint(sample: Sample, action_adjoint: Tensor, temperature: Tensor) 
 
     `action_adjoint`, [rows, actions], is the critics' gradient. The terms with the temperature come from log p.
     """
-    actions = sample.actions
-    through_tanh = action_adjoint.addcmul(action_adjoint * actions, actions, value=-1)
-    mean_adjoint = through_tanh.addcmul(temperature, actions, value=2)
-    log_std_adjoint = (mean_adjoint * sample.offsets - temperature).masked_fill(sample.is_clamped, 0)
-    return torch.cat([mean_adjoint, log_std_adjoint], dim=1)
+    actions, library = sample.actions, library_of(action_adjoint)
+    mean_adjoint = action_adjoint * (1 - actions * actions) + 2 * temperature * actions
+    log_std_adjoint = library.where(sample.is_clamped, 0, mean_adjoint * sample.offsets - temperature)
+    return library.concatenate([mean_adjoint, log_std_adjoint], 1)
 
 
-def temperature_gradient(entropy: Tensor, target_entropy: float) -> Tensor:
+def temperature_gradient(entropy: Array, target_entropy: float) -> Array:
     """Return the log temperature's gradient, from the scalar mean `entropy`. Above the target, the temperature falls.
 
         loss = log(temperature) * (entropy - target)
 
     The paper has the temperature itself in place of its log. That gradient would fade as the temperature falls.
     """
-    return entropy - scalar(target_entropy)
+    return entropy - target_entropy

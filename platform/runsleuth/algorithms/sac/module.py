@@ -37,17 +37,17 @@ class SACModule(ReplayModule):
         """Return standard normal noise, [rows, actions]. It is drawn on the host, to be the same on any device."""
         return torch.randn(rows, self.action_width).to(self.log_temperature.device, non_blocking=True)
 
-    def explore(self, outputs: Array, mask: Array | None, random_share: float, rng: np.random.Generator) -> Array:
-        """Sample from the policy, or with probability `random_share` uniformly between the bounds.
+    def exploration_noise(self, rows: int, random_share: float, rng: np.random.Generator) -> Array:
+        """Return [rows, 1 + actions]: a 1 and then a uniform action, or a 0 and then standard normal noise."""
+        draws = rng.uniform(SMALLEST_DRAW, 1, (rows, 1 + self.action_width))
+        is_random, uniform = draws[:, :1] < random_share, draws[:, 1:]
+        return np.hstack([is_random, np.where(is_random, 2 * uniform - 1, ndtri(uniform))], dtype=np.float32)
 
-        `outputs` is [envs, 2 * actions], and the result is [envs, actions]. There is no `mask`.
-        """
-        draws = rng.uniform(SMALLEST_DRAW, 1, (len(outputs), 1 + self.action_width))
-        uniform = draws[:, 1:]
-        means = outputs[:, : self.action_width]
-        deviations = np.exp(outputs[:, self.action_width :].clip(*loss.LOG_STD_RANGE))
-        sampled = np.tanh(means + deviations * ndtri(uniform))  # `ndtri` turns uniform draws into normal ones.
-        return np.where(draws[:, :1] < random_share, 2 * uniform - 1, sampled).astype(np.float32)
+    def explore(self, outputs: Array, mask: Array | None, noise: Array) -> Array:
+        """Sample [envs, actions] from `outputs`, [envs, 2 * actions], or take the noise's own. There is no `mask`."""
+        means, log_std = outputs[:, : self.action_width], outputs[:, self.action_width :]
+        sampled = np.tanh(means + np.exp(log_std.clip(*loss.LOG_STD_RANGE)) * noise[:, 1:])
+        return np.where(noise[:, :1], noise[:, 1:], sampled)
 
     def _forward_exploration(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
         features = self.for_policy(self.encode(batch[Columns.OBS]))
