@@ -29,8 +29,7 @@ def test_the_clip_imports_no_other_part():
     assert {name for name in modules_after("import runsleuth.adjoint") if "runsleuth" in name} == {
         "runsleuth",
         "runsleuth.adjoint",
-        "runsleuth.collector",  # The package imports these two.
-        "runsleuth.threads",
+        "runsleuth.collector",  # which the package imports
     }
 
 

@@ -46,9 +46,13 @@ class ModuleAgent:
 
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
+        return self._adapter.actions.greedy(self.outputs(observation))
+
+    def outputs(self, observation: Any) -> NDArray[Any]:
+        """Take one step, and return the inputs of the action's distribution, [input width]."""
         adapter = self._adapter.observations
         seen = map_leaves(lambda _, values: values[None], adapter.space, adapter.for_network(observation))
-        return self._adapter.actions.greedy(self._distribution_inputs(seen)[0])
+        return self._distribution_inputs(seen).ravel()
 
     def act_batch(self, observations: Any) -> Any:
         """Return the actions for a vector env's observations, [envs, ...]."""

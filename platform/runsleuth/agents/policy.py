@@ -25,7 +25,7 @@ LSTM_GATES = 4
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"tanh": np.tanh, "relu": lambda values: np.maximum(values, 0)}
 
 
-def _layers(weights: Mapping[str, Array], network: str) -> Layers:
+def layers_of(weights: Mapping[str, Array], network: str) -> Layers:
     """Return the weight and the bias of each of a network's layers, in order."""
     places = [name.removeprefix(f"{network}.").partition(".")[0] for name in weights if name.startswith(f"{network}.")]
     indices = sorted(set(map(int, places)))
@@ -89,7 +89,7 @@ class Policy:
         self._weights = weights
         self._adapter = SpaceAdapter(description)
         self.takes_action_mask: bool = description["masked"]
-        self._dense = _layers(weights, "policy")
+        self._dense = layers_of(weights, "policy")
         self._images = self._images_with_layers()
         self._others = between([cnn.image for cnn, _ in self._images], flat_width(description["observation"]))
         variance = weights.get("observation_moments.variance")
@@ -101,7 +101,7 @@ class Policy:
         observation = self._description["observation"]
         images = stored_images(observation, self._weights)
         names = [f"encoder.images.{number}" for number in range(len(images))] if "parts" in observation else ["encoder"]
-        stored = zip(images, (_layers(self._weights, name) for name in names), strict=False)
+        stored = zip(images, (layers_of(self._weights, name) for name in names), strict=False)
         return [(cnn_for(image, self._description.get("encoder")), layers) for image, layers in stored]
 
     def reset(self) -> None:
@@ -144,6 +144,10 @@ class Policy:
 
     def act(self, observation: Any) -> Any:
         """Return the action for one observation, ready for the env's `step`."""
+        return self._adapter.actions.greedy(self.outputs(observation))
+
+    def outputs(self, observation: Any) -> Array:
+        """Take one step, and return the inputs of the action's distribution, [input width]."""
         seen = self._adapter.observations.for_network(observation)
         masked = self._description["masked"]
         if masked and not has_legal_choices(seen[MASK] != 0, choice_counts(self._description["action"]) or ()):
@@ -154,11 +158,11 @@ class Policy:
         for weight, bias in self._dense[:-1]:
             values = ACTIVATIONS[self._description["activation"]](weight.dot(values) + bias)
         weight, bias = self._dense[-1]
-        outputs = weight.dot(values) + bias
+        outputs: Array = weight.dot(values) + bias
         if masked:
             outputs = np.where(seen[MASK], outputs, -np.inf)
         if self._description.get("squashed"):
             outputs = np.tanh(outputs)  # These are the means, and then log deviations that a greedy action ignores.
         if "log_std" in self._weights:
             outputs = np.concatenate([outputs, self._weights["log_std"]])
-        return self._adapter.actions.greedy(outputs)
+        return outputs
