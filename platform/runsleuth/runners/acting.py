@@ -1,6 +1,6 @@
 """Turns a batch of observations into sampled actions. Every array here has one row for each env."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from runsleuth.envs.spaces import MASK, OBSERVATIONS
 from runsleuth.models import distributions
 from runsleuth.models.base import PolicyModule, PolicyOutput
-from runsleuth.small_ops import scalar
+from runsleuth.small_ops import library_of, scalar
 
 Array = NDArray[Any]
 
@@ -26,10 +26,11 @@ class ObservationBatch(NamedTuple):
     @staticmethod
     def of(given: Any) -> "ObservationBatch":
         """Copy a vector env's observations, [envs, ...]. The env may write the next ones into the same array."""
-        mask = given[MASK] != 0 if isinstance(given, Mapping) else None
+        mask = given[MASK] != 0 if not isinstance(given, np.ndarray) else None
         observations = given if mask is None else given[OBSERVATIONS]
-        observations = observations.astype(np.uint8 if observations.dtype == np.uint8 else np.float32)
-        if observations.dtype == np.uint8 or np.isfinite(observations).all():
+        is_bytes = observations.dtype.type is np.uint8
+        observations = observations.astype(np.uint8 if is_bytes else np.float32)
+        if is_bytes or np.count_nonzero(np.isfinite(observations)) == observations.size:  # quicker than `all`
             return ObservationBatch(observations, mask, nonfinite=np.zeros(len(observations), bool))
         finite = np.isfinite(observations)
         observations[~finite] = 0
@@ -42,21 +43,22 @@ class ObservationBatch(NamedTuple):
 
 
 class ActionSample(NamedTuple):
-    """Sampled actions, with the module's outputs for the same step."""
+    """Sampled actions, with the module's outputs for the same step. They are tensors only for a tensor env."""
 
-    actions: Tensor  # [envs] for a Discrete space, and [envs, dimensions] otherwise
-    inputs: Tensor  # of the action distribution, [envs, input width]
-    value_features: Tensor  # [envs, features]
+    actions: Any  # [envs] for a Discrete space, and [envs, dimensions] otherwise
+    inputs: Any  # of the action distribution, [envs, input width]
+    value_features: Any  # [envs, features]
     next_state: Tensor | None  # [envs, state width], or None if the module is not recurrent
 
     @staticmethod
     def joined(samples: Sequence["ActionSample"]) -> "ActionSample":
         """Concatenate the samples of several groups of envs, or of several steps."""
         states = [sample.next_state for sample in samples if sample.next_state is not None]
+        concatenate = library_of(samples[0].actions).concatenate
         return ActionSample(
-            actions=torch.cat([sample.actions for sample in samples]),
-            inputs=torch.cat([sample.inputs for sample in samples]),
-            value_features=torch.cat([sample.value_features for sample in samples]),
+            actions=concatenate([sample.actions for sample in samples]),
+            inputs=concatenate([sample.inputs for sample in samples]),
+            value_features=concatenate([sample.value_features for sample in samples]),
             next_state=torch.cat(states) if states else None,
         )
 
@@ -69,7 +71,8 @@ def sample_actions(
     Sampling for several groups of envs in turn gives the same actions as sampling for all of them at once.
     """
     draw = rng.standard_normal if module.is_gaussian else rng.random
-    return sample_from(module, batch.forward(module, state), lambda shape: torch.from_numpy(draw(shape, np.float32)))
+    sample = sample_from(module, batch.forward(module, state), lambda shape: torch.from_numpy(draw(shape, np.float32)))
+    return ActionSample(sample.actions.numpy(), sample.inputs.numpy(), sample.value_features.numpy(), sample.next_state)
 
 
 def sample_from(module: PolicyModule, output: PolicyOutput, draw: Callable[[tuple[int, int]], Tensor]) -> ActionSample:

@@ -81,9 +81,9 @@ class Rollout:
     live: list[Array] = field(default_factory=list)  # false where the coming step only resets the env
 
     states: list[torch.Tensor] = field(default_factory=list)  # recurrent states before each step, if any
-    distribution_inputs: list[torch.Tensor] = field(default_factory=list)
-    value_features: list[torch.Tensor] = field(default_factory=list)
-    actions: list[torch.Tensor] = field(default_factory=list)
+    distribution_inputs: list[Array] = field(default_factory=list)
+    value_features: list[Array] = field(default_factory=list)
+    actions: list[Array] = field(default_factory=list)
     rewards: list[Array] = field(default_factory=list)
     terminated: list[Array] = field(default_factory=list)
     ended: list[Array] = field(default_factory=list)
@@ -139,7 +139,7 @@ class RolloutRecorder:
             self._state = self.module.initial_state.expand(self.num_envs, -1)
         sample = self._sample_actions(rollout, self._observation_batch, self._state)
         self._record_actions(rollout, sample)
-        return sample.actions.numpy()
+        return rollout.actions[-1]
 
     def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
         """Sample actions for all the envs or one group of them. `state` is [envs, state width]."""
@@ -171,8 +171,8 @@ class RolloutRecorder:
         `rewards` is [steps, envs] and `live` is [steps + 1, envs].
         """
         spoilt = torch.from_numpy(np.array(rollout.nonfinite))
-        last_features = self._observation_batch.forward(self.module, self._state).value_features
-        values = self.module.values_in_parts(torch.cat([*rollout.value_features, last_features]))
+        last_features = self._observation_batch.forward(self.module, self._state).value_features.numpy()
+        values = self.module.values_in_parts(torch.from_numpy(np.concatenate([*rollout.value_features, last_features])))
         values = values.view(live.shape).masked_fill(spoilt, torch.nan)
         next_values = values[1:].clone()
         for cut in rollout.truncations:
@@ -186,7 +186,8 @@ class RolloutRecorder:
             values=values[:-1],
             next_values=next_values,
         )
-        inputs, actions = torch.cat(rollout.distribution_inputs), torch.cat(rollout.actions)
+        inputs = torch.from_numpy(np.concatenate(rollout.distribution_inputs))
+        actions = torch.from_numpy(np.concatenate(rollout.actions))
         targets = self._estimator.estimate(self.module, steps, inputs, actions)
         columns = {Columns.OBS: np.concatenate(rollout.observations)}
         columns |= {name: column.numpy() for name, column in targets.columns.items()}
@@ -295,7 +296,7 @@ class ArrayEnvRunner(RolloutRecorder, BaseRunner):
                     if wanted > 0:
                         state = None if self._state is None else self._state[group]
                         samples.append(self._sample_actions(rollout, ObservationBatch.of(observations), state))
-                        envs.send_actions(group, to_envs(samples[-1].actions.numpy()))
+                        envs.send_actions(group, to_envs(samples[-1].actions))
                 self._record_step(rollout, envs.latest_step())
                 if samples:
                     self._record_actions(rollout, ActionSample.joined(samples))

@@ -62,7 +62,8 @@ class NumpyActor:
         inputs = self._policy(features[:, : self._policy_width])
 
         if self._log_std is not None:
-            actions = inputs + np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)
+            actions = np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)
+            actions += inputs  # in place, so that envs get them laid out by row
             inputs = np.concatenate([inputs, self._log_std[None].repeat(rows, axis=0)], axis=1)
         else:
             if batch.mask is not None:
@@ -70,4 +71,4 @@ class NumpyActor:
             cumulative = np.exp(inputs - inputs.max(axis=1, keepdims=True)).cumsum(axis=1)
             uniform = 1 - rng.random((rows, 1), np.float32)
             actions = (cumulative < uniform * cumulative[:, -1:]).sum(axis=1)
-        return ActionSample(torch.from_numpy(actions), torch.from_numpy(inputs), torch.from_numpy(features), None)
+        return ActionSample(actions, inputs, features, None)

@@ -98,13 +98,12 @@ class FusedPPO:
             for advantages in shuffled["advantages"].tensor_split(minibatches):
                 if len(advantages) > 1:
                     advantages.copy_(standardized(advantages))
-        columns = {name: as_array(column) for name, column in (shuffled | {"rows": order}).items()}
-        step, all_features = self._step_for(settings), as_array(features)
+        columns = {name: as_array(column) for name, column in shuffled.items()}
+        step = self._step_for(settings)
         steps = []
-        for minibatch in _split(columns, minibatches):
+        for minibatch, rows in zip(_split(columns, minibatches), order.tensor_split(minibatches), strict=True):
             # The features are the widest column, and are gathered only now so that they are in the cache.
-            minibatch["features"] = all_features[minibatch.pop("rows")]
-            steps.append(step(minibatch))
+            steps.append(step(minibatch | {"features": as_array(features.index_select(0, rows))}))
 
         recorded = {name: as_tensor(column) for name, column in _joined(steps).items()}
         terms = PolicyTerms(recorded["log_ratios"], recorded["entropy"], recorded.get("barrier"))

@@ -106,7 +106,7 @@ class AttemptRunner(ArrayEnvRunner):
         live = np.array(rollout.live[:-1])
         ended = live & ~np.array(rollout.live[1:])
         rewards = np.array(rollout.rewards)
-        actions = torch.stack(rollout.actions).numpy()
+        actions = np.array(rollout.actions)
         phase = runner_state(self).phase_index
         totals = ArrayTally(self.num_envs).add(rewards, live=live, ended=ended, infos=rollout.infos, phase=phase)
 

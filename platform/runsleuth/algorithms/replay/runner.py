@@ -17,7 +17,7 @@ from runsleuth.runners.array_runner import Array, ArrayEnvRunner, Rollout
 from runsleuth.runners.numpy_actor import NumpyDense
 from runsleuth.runners.transport import Table
 
-NOTHING = torch.empty(0)  # a placeholder for the network's outputs, which off-policy updates do not use
+NOTHING = np.empty(0)  # a placeholder for the network's outputs, which off-policy updates do not use
 
 
 class ReplayRunner(ArrayEnvRunner):
@@ -41,7 +41,7 @@ class ReplayRunner(ArrayEnvRunner):
         self._random_share = random_share
         follows, rollout = self.watched(partial(self._collect_after, count))
         live, rewards = self._report_rollout(rollout)
-        actions = torch.stack(rollout.actions).numpy()
+        actions = np.array(rollout.actions)
         usable = self._usable(rollout, live[:-1], rewards, actions)
 
         self._latest_name = uuid.uuid4().hex
@@ -99,7 +99,7 @@ class ReplayRunner(ArrayEnvRunner):
         else:
             features = self.module.encode(torch.from_numpy(batch.observations))
             outputs = self.module.policy(self.module.for_policy(features)).numpy()
-        actions = torch.from_numpy(self.module.explore(outputs, batch.mask, noise))
+        actions = self.module.explore(outputs, batch.mask, noise)
         return ActionSample(actions, inputs=NOTHING, value_features=NOTHING, next_state=None)
 
     def _usable(self, rollout: Rollout, live: Array, rewards: Array, actions: Array) -> Array:
