@@ -34,4 +34,4 @@ def test_it_chooses_what_torch_does_from_the_same_draws(activation, normalizes, 
     torch.testing.assert_close(
         found, sample_actions(module, batch, None, np.random.default_rng(0)), atol=1e-5, rtol=1e-5
     )
-    assert len(found.actions.unique()) > 1
+    assert len(np.unique(found.actions)) > 1

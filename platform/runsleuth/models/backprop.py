@@ -55,8 +55,7 @@ class Forward:
         """Return `outputs`, which hold until the next pass. Give `inputs`, or else fill that buffer first."""
         if inputs is not None:
             self.inputs.copy_(inputs)
-        for operation in self._forward:
-            operation()
+        self._kernels.run(self._forward)
         return self.outputs
 
 
@@ -100,8 +99,5 @@ class Backprop(Forward):
         for buffer, adjoint in zip(self.adjoints, adjoints, strict=bool(adjoints)):
             buffer.copy_(adjoint)
         is_wanted = {"weights": to_weights, "inputs": to_inputs, "hidden": True}
-        for target, operations in self._backward:
-            if is_wanted[target]:
-                for operation in operations:
-                    operation()
+        self._kernels.run([each for target, operations in self._backward if is_wanted[target] for each in operations])
         return reduce(torch.add, self._input_adjoints) if to_inputs else None

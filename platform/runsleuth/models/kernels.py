@@ -4,10 +4,11 @@ Each method binds its tensors, and returns operations to run later. Binding once
 pass, which takes as long as a small product. Activations are [..., units, rows], and a leading axis stacks networks.
 """
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from runsleuth.torch_private import activation_adjoint
 
 Operations = list[Callable[[], object]]
 SMALL_PRODUCT = 2**18  # multiplications. Up to here the call outweighs the arithmetic, and OpenBLAS wakes no thread.
+PROCESSORS = Path("/proc/cpuinfo")
+ZEN_5 = 26  # its processor family
 AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")  # OpenBLAS's names for them
 
 
@@ -36,6 +39,11 @@ class Kernels(Protocol):
 
     def activation_adjoint(self, adjoint: Tensor, outputs: Tensor, activation: str) -> Operations:
         """Bind the step from the adjoint of an activation's `outputs` to that of its inputs, in place."""
+
+    def run(self, operations: Iterable[Callable[[], object]]) -> None:
+        """Run the operations of one pass."""
+        for operation in operations:
+            operation()
 
 
 class TorchKernels(Kernels):
@@ -68,7 +76,7 @@ class TorchKernels(Kernels):
 
 
 class NumpyKernels(Kernels):
-    """Runs on a CPU, in the tensors' own memory. None of it is torch's, so the two libraries' threads never compete."""
+    """Runs on a CPU, in the tensors' own memory. Its products are OpenBLAS's."""
 
     def layer(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, activation: str | None) -> Operations:
         """See `Kernels`."""
@@ -105,6 +113,21 @@ class NumpyKernels(Kernels):
         return [*find, partial(np.multiply, adjoints, slopes, adjoints)]
 
 
+class OneThreadNumpyKernels(NumpyKernels):
+    """Also keeps OpenBLAS to one thread. Its threads and torch's both spin, and together they are five times slower."""
+
+    def run(self, operations: Iterable[Callable[[], object]]) -> None:
+        """See `Kernels`. The rest of the program keeps its threads."""
+        counts = {library: library.num_threads for library in _openblas()}
+        try:
+            for library in counts:
+                library.set_num_threads(1)
+            super().run(operations)
+        finally:
+            for library, count in counts.items():
+                library.set_num_threads(count)
+
+
 def kernels_for(device: torch.device, multiplications: int) -> Kernels:
     """Return the faster kernels for a network whose largest product takes so many multiplications.
 
@@ -114,22 +137,19 @@ def kernels_for(device: torch.device, multiplications: int) -> Kernels:
         return TorchKernels()
     if multiplications <= SMALL_PRODUCT:
         return NumpyKernels()
-    if not _only_openblas_uses_avx512():
-        return TorchKernels()
-    _openblas().limit(limits=torch.get_num_threads())
-    return NumpyKernels()
+    return OneThreadNumpyKernels() if torch.get_num_threads() <= 2 and _openblas_is_twice_mkl() else TorchKernels()
 
 
 @cache
-def _openblas() -> ThreadpoolController:
-    return ThreadpoolController().select(internal_api="openblas")
+def _openblas() -> list[Any]:
+    return list(ThreadpoolController().select(internal_api="openblas").lib_controllers)
 
 
 @cache
-def _only_openblas_uses_avx512() -> bool:
-    """MKL keeps to AVX2 on AMD's processors, which on a Zen 5 is half of OpenBLAS's speed."""
-    processors = Path("/proc/cpuinfo")
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not processors.exists():
+def _openblas_is_twice_mkl() -> bool:
+    """On AMD's processors MKL keeps to AVX2, and since Zen 5 they run AVX-512 at twice that speed."""
+    if not PROCESSORS.exists() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    has_kernels = any(library["architecture"] in AVX512_KERNELS for library in _openblas().info())
-    return has_kernels and "AuthenticAMD" in processors.read_text()
+    family = re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", PROCESSORS.read_text())
+    is_zen_5 = family is not None and int(family[1]) >= ZEN_5
+    return is_zen_5 and any(library.architecture in AVX512_KERNELS for library in _openblas())
