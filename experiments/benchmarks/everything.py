@@ -31,7 +31,6 @@ from everything_sides import CORES, EXPERIMENT, Work
 from measuring import print_table, processor, spread
 
 OURS = "runsleuth"
-TURN_SECONDS = 0.3
 MOST_ROUNDS = 7
 THREADS = sorted({1, int(os.environ.get("OMP_NUM_THREADS", CORES))})
 NEAR = 1.2  # A speed-up below this is within the drift of a shared machine.
@@ -66,12 +65,12 @@ def start(name: str, side: str, folder: Path, size: int) -> None:
     _under_way[side] = work, next(work)
 
 
-def take_turn(setup: Setup, clock: Callable[[], float]) -> float:
+def take_turn(setup: Setup, seconds: float, clock: Callable[[], float]) -> float:
     """Return the seconds for each unit of work."""
     if setup.threads:
         import_module("torch").set_num_threads(setup.threads)
     work, before = _under_way[setup.side]
-    done, started, end = before, clock(), time.perf_counter() + TURN_SECONDS
+    done, started, end = before, clock(), time.perf_counter() + seconds
     while done == before or time.perf_counter() < end:
         done = next(work)
     _under_way[setup.side] = work, done
@@ -113,7 +112,7 @@ class Table:
             end = time.perf_counter() + self._seconds
             for _ in range(MOST_ROUNDS):
                 for setup in setups:
-                    times[setup].append(self._call(setup.side, take_turn, setup, self._clock))
+                    times[setup].append(self._call(setup.side, take_turn, setup, row.turn_seconds, self._clock))
                 if time.perf_counter() > end:
                     break
         return times

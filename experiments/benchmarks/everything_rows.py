@@ -33,6 +33,7 @@ class Row:
     ours: Side = sides.runsleuth
     unit: str = "a step"  # of the work that the sides count. It is empty for a whole command or call.
     tries_threads: bool = True  # False if the peer sets its own
+    turn_seconds: float = 0.3  # the least that a side works at a time
 
 
 whole = partial(Row, unit="", tries_threads=False)
@@ -79,7 +80,8 @@ ALGORITHMS = {
         4,
         lambda envs: other("appo", "Acrobot-v1", envs, train_batch_size_per_learner=64 * envs),
         {STOCK: sides.stock_appo},
-        tries_threads=False,  # Its learner has a thread of its own.
+        tries_threads=False,  # Its learner has a thread of its own,
+        turn_seconds=2,  # and a queue that would hide a short turn's updates.
     ),
     "sac": Row(
         "MountainCarContinuous, batches of {}",

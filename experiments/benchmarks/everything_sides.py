@@ -163,6 +163,8 @@ def _iterate(config: Any, needs_ray: bool) -> Work:
     with ray_session() if needs_ray else nullcontext():
         algorithm = config.build_algo()
         try:
+            while not algorithm.train().get("learners"):  # APPO's first iterations return before its first update.
+                pass
             while True:
                 yield int(algorithm.train()["num_env_steps_sampled_lifetime"])
         finally:
@@ -185,6 +187,7 @@ def stock_appo(folder: Path, _: int) -> Work:
     config = APPOConfig().environment(experiment.env.id, disable_env_checking=True).debugging(log_sys_usage=False)
     config.env_runners(num_env_runners=1, num_envs_per_env_runner=experiment.workers.envs_per_runner)
     config.env_runners(rollout_fragment_length=training.pop("rollout_fragment_length"))
+    config.training(timeout_s_sampler_manager=0.01)  # At 0 the driver spins on a core.
     config.training(**training, use_circular_buffer=False).reporting(min_time_s_per_iteration=0)
     config.rl_module(model_config={"fcnet_hiddens": experiment.model.hidden, "vf_share_layers": False})
     return _iterate(config, needs_ray=True)

@@ -47,7 +47,7 @@ def _ppo(experiment: Experiment, envs: VecEnv) -> BaseAlgorithm:
         "log_std_init": experiment.model.log_std_init + float(np.log(half_range).mean()),
         "optimizer_kwargs": {"eps": training.adam_epsilon},
     }
-    algorithm, policy = stable_baselines3.PPO, "CnnPolicy" if experiment.model.encoder == "nature_cnn" else "MlpPolicy"
+    algorithm, policy = stable_baselines3.PPO, "CnnPolicy" if experiment.model.encoder else "MlpPolicy"
     if isinstance(envs.observation_space, gymnasium.spaces.Dict):
         policy = "MultiInputPolicy"
     if experiment.model.memory:
