@@ -1,9 +1,11 @@
 """Takes AdamW steps with gradients that were computed without autograd. All state stays in the torch optimizer."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from runsleuth.small_ops import scalar
+from runsleuth.small_ops import Array, as_array, as_tensor
 from runsleuth.torch_private import adamw_settings, adamw_steps
 
 NORM_FLOOR = 1e-6  # what `torch.nn.utils.clip_grad_norm_` adds to the norm
@@ -19,9 +21,31 @@ def adam_state(optimizer: torch.optim.AdamW, weight: Tensor) -> dict[str, Tensor
     return state
 
 
-def clip_divisor(norm: Tensor, limit: float) -> Tensor:
-    """Return the scalar, at least 1, by which to divide a gradient with this scalar `norm` to clip it to `limit`."""
-    return (norm + scalar(NORM_FLOOR)).div_(scalar(limit)).clamp_(min=1)
+def take_step(
+    gradient: Tensor,
+    slots: list[list[Tensor]],
+    settings: Mapping[str, float],
+    grad_clip: float | None,
+    learners: int,
+    returns_norm: bool = False,
+) -> Array:
+    """Average the gradient over the learners, clip its global norm, and take one AdamW step.
+
+    Args:
+        gradient: [entries], of which the gradients in `slots` are views.
+        slots: the weights, their gradients, Adam's two moments and its step counts.
+        returns_norm: whether the caller needs the result, which is the norm before clipping, [1].
+    """
+    if learners > 1:
+        torch.distributed.all_reduce(gradient.div_(learners))
+    norm = divisor = None
+    if grad_clip or returns_norm:
+        norm = as_array(torch.linalg.vector_norm(gradient, keepdim=True))
+        divisor = as_tensor(((norm + NORM_FLOOR) / grad_clip).clip(min=1)) if grad_clip else None
+    weights, gradients, means, mean_squares, steps = slots
+    if weights:
+        adamw_steps(weights, gradients, means, mean_squares, steps, settings, divisor)
+    return norm
 
 
 class FlatAdamW:
@@ -44,15 +68,9 @@ class FlatAdamW:
 
         trained = [weight for weight in weights if weight.requires_grad]
         states = [adam_state(optimizer, weight) for weight in trained]
-        self._weights = trained
-        self._gradients = [weight.grad for weight in trained]
-        self._slots = [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
+        self._slots = [trained, [weight.grad for weight in trained]]
+        self._slots += [[state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step")]
 
     def step(self) -> None:
-        """Average the gradient over the learners, clip its global norm, and take one AdamW step."""
-        if self._learners > 1:
-            torch.distributed.all_reduce(self._flat.div_(self._learners))
-        divisor = clip_divisor(torch.linalg.vector_norm(self._flat), self._grad_clip) if self._grad_clip else None
-        if self._weights:
-            means, mean_squares, steps = self._slots
-            adamw_steps(self._weights, self._gradients, means, mean_squares, steps, self._settings, divisor)
+        """Take one step with the gradients as they are now."""
+        take_step(self._flat, self._slots, self._settings, self._grad_clip, self._learners)

@@ -20,11 +20,11 @@ from runsleuth.algorithms.ppo import loss_gradients
 from runsleuth.algorithms.ppo.loss import EpochRecord, PolicyTerms, PPOCoefficients, mean_losses, row_losses
 from runsleuth.algorithms.ppo.stacked_networks import StackedNetworks
 from runsleuth.learners.cuda_graphs import CudaGraphs, Step
-from runsleuth.learners.flat_adamw import adam_state, clip_divisor
+from runsleuth.learners.flat_adamw import adam_state, take_step
 from runsleuth.models.dense import Dense
 from runsleuth.models.statistics import standardized
 from runsleuth.small_ops import Array, as_array, as_tensor, library_of
-from runsleuth.torch_private import adamw_settings, adamw_steps, copy_each
+from runsleuth.torch_private import adamw_settings, copy_each
 
 Batch = dict[str, Array]
 CACHED_BYTES = 2**23  # A CPU takes a large minibatch in blocks whose activations fit in this much of its cache.
@@ -63,6 +63,7 @@ class FusedPPO:
         weights = self.networks.weights
         self._adam = {"exp_avg": torch.zeros_like(weights), "exp_avg_sq": torch.zeros_like(weights)}
         self._steps = weights.new_zeros(())
+        self._slots = [[flat] for flat in (weights, self.networks.gradient, *self._adam.values(), self._steps)]
         self._copies = [view for flat in (weights, *self._adam.values()) for view in self.networks.split(flat)]
         self._graphs = graphs
         self._replayed: tuple[object, Step] | None = None  # the settings that were captured, and their step
@@ -128,19 +129,10 @@ class FusedPPO:
 
     def _step(self, settings: StepSettings, minibatch: Batch) -> Batch:
         """Train on a minibatch. Return its terms and values, each [rows], and the gradient's norm, [1]."""
-        return self.take_gradient(minibatch, settings) | {"norm": as_array(self._optimizer_step(settings))[None]}
-
-    def _optimizer_step(self, settings: StepSettings) -> Tensor:
-        """Take one AdamW step, and return the gradient's norm before clipping."""
-        gradient = self.networks.gradient
-        if settings.learners > 1:
-            torch.distributed.all_reduce(gradient.div_(settings.learners))
-        norm: Tensor = torch.linalg.vector_norm(gradient)
-        divisor = clip_divisor(norm, settings.grad_clip) if settings.grad_clip else None
-        mean, mean_square = self._adam.values()
-        weights = self.networks.weights
-        adamw_steps([weights], [gradient], [mean], [mean_square], [self._steps], self._adam_settings, divisor)
-        return norm
+        terms = self.take_gradient(minibatch, settings)
+        gradient, adam = self.networks.gradient, self._adam_settings
+        norm = take_step(gradient, self._slots, adam, settings.grad_clip, settings.learners, returns_norm=True)
+        return terms | {"norm": norm}
 
     def take_gradient(self, batch: Batch, settings: StepSettings) -> Batch:
         """Write the gradient of a minibatch's mean loss to `networks.gradient`. Return its terms and values, [rows].
