@@ -2,8 +2,6 @@
 
 from typing import cast
 
-import torch
-
 from runsleuth.algorithms.dqn import loss
 from runsleuth.algorithms.dqn.module import DQNModule
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, NEXT, RETURNS
@@ -11,7 +9,7 @@ from runsleuth.algorithms.replay.learner import Arrays, Metrics, ReplayLearner, 
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import Batch
 from runsleuth.models.backprop import Forward
-from runsleuth.small_ops import Array, as_array, library_of
+from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 
 class DQNLearner(ReplayLearner):
@@ -49,7 +47,7 @@ class _DQNUpdate:
 
         adjoint = loss.q_value_adjoint(q_values, batch[ACTIONS], loss.clipped_errors(errors, self._limit) / rows)
         head_adjoints = loss.dueling_adjoints(adjoint) if len(online.outputs) > 1 else [adjoint]
-        adjoints = map(torch.as_tensor, head_adjoints)
+        adjoints = map(as_tensor, head_adjoints)
         feature_adjoint = online.backward(*adjoints, to_inputs=features.with_graph is not None)
         if feature_adjoint is not None:
             self._network.write_encoder_gradients(features, feature_adjoint)

@@ -19,7 +19,7 @@ from runsleuth.learners.base import ArrayOnlyLearner, Batch
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.models.architecture import has_user_network
 from runsleuth.runners.transport import row_count
-from runsleuth.small_ops import Array, as_array, library_of
+from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 Metrics = dict[str, Tensor]
 Arrays = dict[str, Array]
@@ -76,7 +76,7 @@ class ReplayLearner(ArrayOnlyLearner):
 
     def clip_adjoint(self, adjoint: Array) -> Array:
         """Apply the adjoint clip to per-sample adjoints, [rows, ...]."""
-        return as_array(clip_unpadded_rows(torch.as_tensor(adjoint), self.adjoint_limit, self.adjoint_stats))
+        return as_array(clip_unpadded_rows(as_tensor(adjoint), self.adjoint_limit, self.adjoint_stats))
 
     @torch.no_grad()
     def update(  # type: ignore[override]
@@ -103,7 +103,7 @@ class ReplayLearner(ArrayOnlyLearner):
                 if count % self.config.target_network_update_freq == 0:
                     update_target()
         stack = library_of(arrays[0]).stack
-        recorded = {name: torch.as_tensor(stack([record[name] for record in records], -1)) for name in records[0]}
+        recorded = {name: as_tensor(stack([record[name] for record in records], -1)) for name in records[0]}
         self._pending += [self.means_of(recorded)] * len(records)
         return {}
 

@@ -15,7 +15,7 @@ from runsleuth.algorithms.replay.buffer import NEXT
 from runsleuth.algorithms.replay.packing import BYTES, FLOATS, ObservationPacking
 from runsleuth.envs.spaces import OBSERVATIONS
 from runsleuth.models.actor_critic import ActorCritic
-from runsleuth.small_ops import Array, as_array
+from runsleuth.small_ops import Array, as_array, as_tensor
 from runsleuth.torch_private import copy_each, lerp_each
 
 
@@ -79,10 +79,10 @@ class ReplayModule(ActorCritic):
         current, later = batch[OBSERVATIONS], batch[NEXT + OBSERVATIONS]
         if self.encoder is None:
             return Features(current, later, later)
-        later = torch.as_tensor(later)
+        later = as_tensor(later)
         next_features = self.encode(later)
         with torch.enable_grad():
-            features = self.encode(torch.as_tensor(current))
+            features = self.encode(as_tensor(current))
         of_target = self.encode(later, self.target["encoder"])
         with_graph = features if features.requires_grad else None
         return Features(

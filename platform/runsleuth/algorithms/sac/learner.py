@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol, cast
 
-import torch
 from torch import Tensor, nn
 
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, RETURNS
@@ -13,7 +12,7 @@ from runsleuth.algorithms.sac.module import SACModule
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.learners.base import Batch
 from runsleuth.models.backprop import Backprop
-from runsleuth.small_ops import Array, as_array, library_of
+from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 # These name the optimizers beside the default one, which is the actor's.
 CRITICS = "critics"
@@ -100,7 +99,7 @@ class _SACUpdate:
     def _train_critics(self, features: Features, actions: Array, targets: Array) -> Array:
         """Take a step on `actions`, [rows, actions], and the TD targets, [rows]. Return the errors, [2, rows]."""
         errors = _q_values(self._critics, features.current, actions) - targets
-        adjoint = torch.as_tensor(errors[..., None] / self._rows)
+        adjoint = as_tensor(errors[..., None] / self._rows)
         input_gradient = self._critics.backward(adjoint, to_inputs=features.with_graph is not None)
         if input_gradient is not None:
             self._network.write_encoder_gradients(features, input_gradient[:, : -actions.shape[1]])
@@ -110,12 +109,12 @@ class _SACUpdate:
     def _train_actor(self, features: Array, sample: loss.Sample, temperature: Array) -> Array:
         """Take a step on [rows, features] and the actions sampled there. Return their soft values, [rows]."""
         q_values = _q_values(self._critics, features, sample.actions)
-        adjoint = torch.as_tensor(loss.q_value_adjoint(q_values)[..., None])
+        adjoint = as_tensor(loss.q_value_adjoint(q_values)[..., None])
         input_gradient = self._critics.backward(adjoint, to_weights=False, to_inputs=True)
         assert input_gradient is not None
         # Only the critics' gradient is clipped. The entropy bonus's is added afterwards.
         action_adjoint = self._clip_adjoint(as_array(input_gradient)[:, features.shape[1] :])
-        self._actor.backward(torch.as_tensor(loss.output_adjoint(sample, action_adjoint, temperature) / self._rows))
+        self._actor.backward(as_tensor(loss.output_adjoint(sample, action_adjoint, temperature) / self._rows))
         self._actor_optimizer.step()
         return loss.soft_values(q_values, sample.log_probabilities, temperature)
 
