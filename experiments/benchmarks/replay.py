@@ -4,7 +4,8 @@
 
 Every side has the same networks, batch, round and updates for each step, and one env. DQN's epsilon has its final
 value, as in most of a run. The sides take turns, on one thread and on all, and each is judged by its better number.
-Stable-Baselines3 has fused Adam, OpenMP's own spin, and no logging or checks of arguments.
+All are held to OpenMP's own spin, which runsleuth has on an idle machine and would shorten after another side's turn.
+Stable-Baselines3 has fused Adam, and no logging or checks of arguments.
 `recurrent` times PPO with an LSTM beside sb3-contrib in the same way, on 8 envs.
 """
 
@@ -23,6 +24,7 @@ from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -153,12 +155,11 @@ def measure(sides: Sequence[str], rounds: int, algorithm: str, keys: dict[str, A
     turns: Turns = {side: {threads: [] for threads in THREADS} for side in sides}
     with ExitStack() as stack:
         path = write_experiment(stack.enter_context(tempfile.TemporaryDirectory()), algorithm, **keys)
-        processes = {}
+        stack.enter_context(patch.dict(os.environ, GOMP_SPINCOUNT="300000"))
+        spawn = multiprocessing.get_context("spawn")
+        processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
         for side in sides:
-            first_import = "runsleuth" if side == OURS else "torch"  # It decides how long OpenMP's threads spin.
-            pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), import_module, (first_import,))
-            processes[side] = stack.enter_context(pool)
-            stack.callback(pool.submit, finish, side)
+            stack.callback(processes[side].submit, finish, side)
         for starting in [processes[side].submit(start, side, path) for side in sides]:
             starting.result()
         for _, threads, side in product(range(rounds), THREADS, sides):
