@@ -21,6 +21,7 @@ OBSERVATIONS = {
         flaps=spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiDiscrete([[2, 3]], start=[[4, -7]])]),
     ),
 }
+OBSERVATIONS["panel"] = spaces.Dict({key: part for key, part in OBSERVATIONS["cockpit"].items() if key != "camera"})
 ACTIONS = {
     "choice": spaces.Discrete(4, start=-2),
     "choices": spaces.MultiDiscrete([[2, 3], [4, 2]], np.int16, start=[[1, -5], [0, 9]]),

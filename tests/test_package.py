@@ -25,6 +25,17 @@ def test_importing_it_imports_nothing_heavy(module):
     assert not {"numpy", "torch", "ray", "pandas", "pyarrow", "gymnasium"} & modules_after(f"import {module}")
 
 
+@pytest.mark.slow
+def test_a_call_imports_only_what_it_needs(tmp_path):
+    experiment = {"env": {"id": "CartPole-v1"}, "stop": {"iterations": 1}, "evaluation": {"episodes": 1}}
+    run = str(tmp_path / "run")
+    assert "torch._dynamo" not in modules_after(f"import runsleuth; runsleuth.train({experiment}, {run!r})")
+    export = f"from runsleuth.launch.export import export_onnx; export_onnx({run!r}, {run + '.onnx'!r})"
+    played = modules_after(f"import runsleuth; runsleuth.evaluate({run!r}); {export}")
+    assert not {"torch", "ray", "pandas", "scipy"} & played
+    assert not {"torch", "ray.rllib"} & modules_after("import runsleuth.launch.sweep.tuner")
+
+
 def test_the_clip_imports_no_other_part():
     assert {name for name in modules_after("import runsleuth.adjoint") if "runsleuth" in name} == {
         "runsleuth",

@@ -99,6 +99,19 @@ def inputs_of(observations, masked):
             "observations action_mask state > actions next_state",
         ),
         (
+            {"actions": "choices", "masked": True},
+            {"hidden": [8, 8]},
+            True,
+            "observations action_mask > actions",
+        ),
+        (
+            {"observations": "panel", "actions": "mixed"},
+            {"hidden": [8], "activation": "relu"},
+            False,
+            "flaps/0 flaps/1 linear state > actions/open actions/rest/0 actions/rest/1 actions/rest/2",
+        ),
+        ({"actions": "bounded"}, {"hidden": [8]}, False, "observations > actions"),
+        (
             {"observations": "screen", "actions": "bounded"},
             {"hidden": [], "encoder": {"id": "nature_cnn", "config": {"features": 8}}},
             False,
@@ -129,7 +142,7 @@ def test_onnxruntime_picks_the_modules_actions_at_any_batch_size(tmp_path, capfd
     chosen = set()
     for rows in (1, 70):
         agents = [ModuleAgent(module, interface) for _ in range(rows)]
-        has_state = input_names[-1] == "state"
+        has_state = names.endswith("next_state")
         state = [np.zeros((rows, session.get_inputs()[-1].shape[1]), np.float32)] if has_state else []
         for _ in range(3):
             observations = [env.observe() for _ in range(rows)]

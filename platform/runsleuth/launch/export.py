@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runsleuth.agents.exported import ranks_slates, write_policy
 from runsleuth.agents.onnx.policy import GraphPolicy
 from runsleuth.agents.onnx.ports import Ports
+from runsleuth.agents.policy import Policy
 from runsleuth.agents.stored_module import network_name, stored_module
 from runsleuth.agents.trained import TrainedAgent, open_for_command
+from runsleuth.collector import collector_paused
 from runsleuth.envs.critic_only import policy_interface
 from runsleuth.envs.parts import blaming
 from runsleuth.errors import InputError, require_extra
@@ -22,16 +25,35 @@ from runsleuth.runs.storage import Location, mirrored
 ONNX_MODULES = ("onnx", "onnxruntime", "onnxscript")
 
 
+def _checked_graph(trained: TrainedAgent) -> bytes:
+    from runsleuth.agents.onnx.check import Sampler, check_graph
+    from runsleuth.agents.onnx.graph import dense_network, policy_graph
+
+    interface = policy_interface(trained.description)
+    has_encoder_or_memory = any(name.startswith(("encoder.", "policy_memory.")) for name in trained.weights)
+    module = stored_module(trained) if trained.needs_users_code or has_encoder_or_memory else None
+    ports = Ports(interface, has_state=module is not None and module.initial_state is not None)
+    sampler = Sampler(interface, ports, module.model_config.get("env_observation_space") if module else None)
+    with blaming(f"{network_name(trained.description)} cannot be exported to ONNX"):
+        if module is None:
+            graph = policy_graph(dense_network(interface, trained.weights), ports, interface)
+            check_graph(graph, partial(Policy, trained.description, trained.weights), ports, sampler)
+        else:
+            from runsleuth.agents.live import ModuleAgent
+            from runsleuth.agents.onnx.export import traced_network
+
+            graph = policy_graph(traced_network(module, interface), ports, interface)
+            check_graph(graph, partial(ModuleAgent, module, interface), ports, sampler)
+    return graph
+
+
 def _onnx_graph_of(trained: TrainedAgent, purpose: str) -> bytes:
     require_extra("onnx", purpose, *ONNX_MODULES)
     if trained.graph is not None:
         GraphPolicy(trained.description, trained.graph)  # This refuses a graph that we would not run ourselves.
         return trained.graph
-    from runsleuth.agents.onnx.export import onnx_graph
-
-    module = stored_module(trained)
-    with blaming(f"{network_name(trained.description)} cannot be exported to ONNX"):
-        return onnx_graph(module, policy_interface(trained.description))
+    with collector_paused():  # Nearly all of the time goes to imports.
+        return _checked_graph(trained)
 
 
 def _redacted_description(description: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,22 @@
-"""Compares an ONNX graph with the module that it was made from, on sampled observations."""
+"""Compares an ONNX graph with the policy that it was made from, on sampled observations."""
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
-from torch import Tensor
 
 from runsleuth.agents.onnx.policy import open_session, zero_state
 from runsleuth.agents.onnx.ports import STATE, Port, Ports
 from runsleuth.envs.actions import ActionAdapter, nested
-from runsleuth.envs.adapter import SpaceAdapter
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, choice_counts, unmasked
 from runsleuth.errors import InputError
-from runsleuth.models.base import PolicyModule
-from runsleuth.models.distributions import ILLEGAL_LOGIT
+
+if TYPE_CHECKING:
+    from runsleuth.agents.live import ModuleAgent
+    from runsleuth.agents.policy import Policy
 
 Array = NDArray[Any]
 
@@ -27,6 +26,7 @@ WIDEST_RANGE = 1e6  # A Box with wider bounds is sampled around 0, since they on
 # The two libraries add up in different orders. Outputs may differ by this share of the largest, or by this amount.
 RELATIVE_ERROR = 1e-3
 ABSOLUTE_ERROR = 1e-5
+MASKED_BELOW = -1e8  # A lower logit stands for an illegal action.
 
 
 def _leaf_space(port: Port, env_space: Space[Any] | None) -> Space[Any]:
@@ -80,7 +80,7 @@ def _is_greedy(port: Port, action: Array, outputs: Array) -> bool:
         action: the graph's action for one row, of `port.shape`.
         outputs: the module's logits, [sum of the choices' sizes], or its means and log deviations, [2 * action.size].
     """
-    if not np.isfinite(outputs[outputs > ILLEGAL_LOGIT]).all() or np.isnan(outputs).any():
+    if not np.isfinite(outputs[outputs > MASKED_BELOW]).all() or np.isnan(outputs).any():
         return True  # The network's output is not finite on this sampled observation, so any action passes.
     adapter = ActionAdapter(port.description)
     if port.description["kind"] == "box":
@@ -90,43 +90,25 @@ def _is_greedy(port: Port, action: Array, outputs: Array) -> bool:
     counts = np.ravel(port.description["n"])
     chosen = np.ravel(action) - np.ravel(port.description["start"])
     favoured = outputs.copy()
-    largest = np.abs(outputs[outputs > ILLEGAL_LOGIT]).max(initial=0)
+    largest = np.abs(outputs[outputs > MASKED_BELOW]).max(initial=0)
     favoured[counts.cumsum() - counts + chosen] += RELATIVE_ERROR * largest + ABSOLUTE_ERROR
     return np.array_equal(adapter.greedy(favoured), action)
 
 
-class _Reference:
-    """Follows one episode with the module itself, one observation at a time, as an evaluation does."""
-
-    def __init__(self, module: PolicyModule, interface: Mapping[str, Any], ports: Ports) -> None:
-        self._module = module
-        self._adapter = SpaceAdapter(interface)
-        self._ports = ports
-        self._state: Tensor | None = None if module.initial_state is None else module.initial_state[None]
-
-    @torch.no_grad()
-    def agrees(self, observation: Any, actions: list[Array]) -> bool:
-        """Take one step, and say whether these leaves make up the module's own action."""
-        seen = self._adapter.observations.for_network(observation)
-        mask = torch.tensor(seen[MASK][None]) if self._ports.masked else None
-        values = torch.tensor((seen[OBSERVATIONS] if self._ports.masked else seen)[None])
-        inputs, _, self._state = self._module.run(values, mask, self._state)
-        outputs = inputs[0].float().numpy()
-        for port, action in zip(self._ports.actions, actions, strict=True):
-            is_box = port.description["kind"] == "box"
-            width = 2 * action.size if is_box else int(np.sum(port.description["n"]))
-            if not _is_greedy(port, action, outputs[:width]):
-                return False
-            outputs = outputs[width:]
-        return True
+def _agrees(ports: Ports, actions: list[Array], outputs: Array) -> bool:
+    """Say whether these leaves make up the greedy action for the network's outputs, [input width]."""
+    parts = np.split(outputs, np.cumsum([port.network_outputs for port in ports.actions]))
+    return all(map(_is_greedy, ports.actions, actions, parts))
 
 
-def check_graph(graph: bytes, module: PolicyModule, interface: Mapping[str, Any], sampler: Sampler) -> None:
-    """Raise `InputError` unless onnxruntime picks the module's actions, in batches of several sizes."""
+def check_graph(graph: bytes, new_agent: Callable[[], "Policy | ModuleAgent"], ports: Ports, sampler: Sampler) -> None:
+    """Raise `InputError` unless onnxruntime picks the agent's actions, in batches of several sizes.
+
+    Each row is followed by an agent of its own, one observation at a time, as in an evaluation.
+    """
     session = open_session(graph)
-    ports = Ports(interface, has_state=module.initial_state is not None)
     for rows in BATCH_SIZES:
-        references = [_Reference(module, interface, ports) for _ in range(rows)]
+        references = [new_agent() for _ in range(rows)]
         state = zero_state(session, rows)
         for _ in range(STEPS):
             observations = sampler.draw(rows)
@@ -134,7 +116,7 @@ def check_graph(graph: bytes, module: PolicyModule, interface: Mapping[str, Any]
             if state:
                 state = {STATE: outputs.pop()}
             for row, reference in enumerate(references):
-                if not reference.agrees(observations[row], [batch[row] for batch in outputs]):
+                if not _agrees(ports, [batch[row] for batch in outputs], reference.outputs(observations[row])):
                     raise InputError(
                         f"in a batch of {rows}, its graph picks other actions than it does itself. In evaluation "
                         "mode it must draw no random numbers, keep no state of its own, and treat each row alone."

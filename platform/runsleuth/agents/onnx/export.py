@@ -1,7 +1,6 @@
-"""Turns a trained module into one ONNX graph, which is checked against the module before it is returned."""
+"""Turns a trained module into an ONNX graph, with torch's exporter."""
 
 import io
-import json
 import logging
 import sys
 import traceback
@@ -13,23 +12,45 @@ from unittest.mock import patch
 
 import onnx_ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from onnxscript import optimizer
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from runsleuth import __version__
-from runsleuth.agents.onnx.check import Sampler, check_graph
-from runsleuth.agents.onnx.greedy_actor import GreedyActor
-from runsleuth.agents.onnx.ports import GRAPH_VERSION, VERSION_KEY, Ports
+from runsleuth.agents.onnx.graph import OPSET
+from runsleuth.envs.spaces import choice_counts
 from runsleuth.errors import InputError, message_of, quoted_line
 from runsleuth.models.base import PolicyModule
 
-OPSET = 18  # the oldest that torch's exporter writes without converting
-BATCH_AXIS = "batch"
 EXAMPLE_ROWS = 3  # torch takes a size of 0 or 1 for a constant
-# The keys of a policy's description that go into the graph's metadata. The others name the user's files.
-PUBLISHED_KEYS = ("observation", "action", "masked", "feature_names", "action_names")
+
+
+class _Network(nn.Module):
+    """Runs a module with the inputs and outputs that `graph` describes.
+
+    The state is all zeros at an episode's start. Where the module's own first state is not, the state has one more
+    entry, which says whether the episode has begun.
+    """
+
+    def __init__(self, module: PolicyModule) -> None:
+        super().__init__()
+        self.module = module
+        initial_state = module.initial_state
+        self._marks_start = initial_state is not None and bool(initial_state.any())
+        self.state_width = 0 if initial_state is None else len(initial_state) + self._marks_start
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Map the entries, [rows, entries], and any mask, [rows, logits], and state, [rows, state_width]."""
+        mask = inputs[1].float() if self.module.masked else None
+        state = inputs[-1] if self.state_width else None
+        if state is not None and self._marks_start:
+            assert self.module.initial_state is not None
+            state = torch.where(state[:, -1:] != 0, state[:, :-1], self.module.initial_state)
+        outputs, _, next_state = self.module.run(inputs[0], mask, state)
+        if next_state is None:
+            return (outputs,)
+        if self._marks_start:
+            next_state = torch.cat([next_state, torch.ones_like(next_state[:, :1])], dim=1)
+        return outputs, next_state
 
 
 @contextmanager
@@ -65,8 +86,11 @@ def _symbolic_len(network: nn.Module) -> Iterator[None]:
         yield
 
 
-def _traced(actor: GreedyActor, sampler: Sampler) -> onnx_ir.Model:
-    example = [torch.from_numpy(batch) for batch in actor.ports.batch_of(sampler.draw(EXAMPLE_ROWS)).values()]
+def _traced(module: PolicyModule, interface: Mapping[str, Any]) -> onnx_ir.Model:
+    actor = _Network(module).eval()
+    example = [torch.zeros(EXAMPLE_ROWS, module.entries)]
+    if module.masked:
+        example.append(torch.ones(EXAMPLE_ROWS, sum(choice_counts(interface["action"]) or ()), dtype=torch.int8))
     if actor.state_width:
         example.append(torch.zeros(EXAMPLE_ROWS, actor.state_width))
     any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in example)
@@ -80,23 +104,6 @@ def _traced(actor: GreedyActor, sampler: Sampler) -> onnx_ir.Model:
     optimizer.fold_constants(model)
     optimizer.remove_unused_nodes(model)
     return model
-
-
-def _label(model: onnx_ir.Model, ports: Ports, interface: Mapping[str, Any]) -> None:
-    """Name the inputs and outputs, and put our metadata in place of the exporter's, which has stack traces."""
-    ClearMetadataAndDocStringPass()(model)
-    values = [*model.graph.inputs, *model.graph.outputs]
-    for value, name in zip(values, [*ports.input_names, *ports.output_names], strict=True):
-        assert value.shape is not None
-        value.name = name
-        value.shape = onnx_ir.Shape([BATCH_AXIS, *value.shape.dims[1:]])
-        value.metadata_props.clear()
-    NameFixPass()(model)  # An inner value may have the name of an observation's key.
-    model.producer_name = "runsleuth"
-    model.producer_version = __version__
-    model.metadata_props.clear()
-    model.metadata_props[VERSION_KEY] = str(GRAPH_VERSION)
-    model.metadata_props["description"] = json.dumps({key: interface[key] for key in PUBLISHED_KEYS})
 
 
 def _users_line(error: BaseException, network: nn.Module) -> str | None:
@@ -122,18 +129,12 @@ def _root_cause(error: BaseException, network: nn.Module) -> str:
     return f"{type(error).__name__}: {first_line:.300}"
 
 
-def onnx_graph(module: PolicyModule, interface: Mapping[str, Any]) -> bytes:
-    """Return the bytes of an ONNX file that picks the module's greedy actions, or raise `InputError`."""
-    actor = GreedyActor(module, interface).eval()
-    sampler = Sampler(interface, actor.ports, module.model_config.get("env_observation_space"))
+def traced_network(module: PolicyModule, interface: Mapping[str, Any]) -> onnx_ir.Model:
+    """Return the graph of a module's network, or raise `InputError`."""
     try:
         with _quiet():
-            model = _traced(actor, sampler)
-            _label(model, actor.ports, interface)
-            graph: bytes = onnx_ir.to_proto(model).SerializeToString()
-        check_graph(graph, module, interface, sampler)
+            return _traced(module, interface)
     except InputError:
         raise
     except Exception as error:
         raise InputError(_root_cause(error, module)) from error
-    return graph

@@ -41,6 +41,11 @@ class Port:
         dtype: np.dtype[Any] = np.dtype(self.description.get("dtype", "int64"))
         return dtype
 
+    @property
+    def network_outputs(self) -> int:
+        """How many of the network's outputs are for this leaf of an action: logits, or means and log deviations."""
+        return int(2 * np.prod(self.shape) if self.description["kind"] == "box" else np.sum(self.description["n"]))
+
     def part_of(self, value: Any) -> NDArray[Any]:
         """Return this leaf of one value of the whole space."""
         for key in self.path:
