@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 LoaderIterator = _BaseDataLoaderIter  # its `__next__` yields each batch of a DataLoader
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class EagerAdamW(torch.optim.AdamW):
@@ -55,7 +56,10 @@ def adamw_steps(
 
     This is the kernel of `AdamW(fused=True)`, whose `step` spends longer in Python than the kernel takes.
     """
-    torch._foreach_add_(steps, 1)
+    if steps[0].is_cpu:  # There, torch would make a tensor of the number for each step, which takes longer.
+        torch._foreach_add_(steps, _ONE, alpha=1)
+    else:
+        torch._foreach_add_(steps, 1)
     torch._fused_adamw_(
         weights,
         gradients,
