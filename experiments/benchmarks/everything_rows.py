@@ -185,7 +185,7 @@ COMMANDS = {
         command("train", EXPERIMENT, "--out", "{out}"),
     ),
     "sweep": whole(
-        "{} trials",
+        "a sweep of {}",
         2,
         plain_sweep,
         {f"Optuna over {SB3}": script("sweep")},
@@ -227,7 +227,7 @@ CALLS = {
         call(sides.train_call),
     ),
     "python-sweep": whole(
-        "{} trials",
+        "a sweep of {}",
         1,
         plain_sweep,
         {f"Optuna over {SB3}": call(plain_scripts.sweep)},
