@@ -4,6 +4,9 @@
 
 runsleuth and the peers have a process each, and take turns. runsleuth has its default threads. A peer is tried in each
 of its set-ups, with one thread and with all, and the quickest counts. The table begins with the worst speed-up.
+
+runsleuth would take the other side's turn for a busy machine. So both processes get OpenMP's own spin, which is what
+it chooses on an idle one. Commands get no such variable.
 """
 
 import argparse
@@ -27,7 +30,7 @@ from typing import NamedTuple
 import psutil
 
 from everything_rows import ROWS, Row
-from everything_sides import CORES, EXPERIMENT, Work
+from everything_sides import CORES, EXPERIMENT, SPIN_VARIABLE, Work
 from measuring import print_table, processor, spread
 
 OURS = "runsleuth"
@@ -52,11 +55,9 @@ def cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in (this, *this.children(recursive=True)))
 
 
-def open_process(library: str) -> None:
-    """Import a side's library before any other, since it may set up the threads, and keep its output off the table."""
+def discard_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    import_module(library)
 
 
 def start(name: str, side: str, folder: Path, size: int) -> None:
@@ -94,7 +95,7 @@ class Table:
 
     def _open_processes(self) -> None:
         spawn = multiprocessing.get_context("spawn")
-        self._ours, self._peers = (ProcessPoolExecutor(1, spawn, open_process, (name,)) for name in (OURS, "torch"))
+        self._ours, self._peers = (ProcessPoolExecutor(1, spawn, discard_output) for _ in range(2))
 
     def _call(self, side: str, function: Callable[..., float | None], *arguments: object) -> float | None:
         return (self._ours if side == OURS else self._peers).submit(function, *arguments).result()
@@ -150,6 +151,7 @@ def main() -> None:
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}. The rows are {', '.join(ROWS)}")
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A cluster that Ray started by itself would not keep to loopback.
+    os.environ[SPIN_VARIABLE] = "300000"
     table = Table(options.seconds, cpu_seconds if options.cpu else time.perf_counter)
     lines = []
     for name in options.rows or ROWS:

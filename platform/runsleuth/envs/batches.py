@@ -51,7 +51,7 @@ class AutoresetEnv:
 def each_action(envs: VectorEnv[Any, Any, Any], actions: Any) -> Iterable[Any]:
     """Split a batch of actions. A Discrete one is an int, as in evaluation: numpy's are slow to check and to pickle."""
     if isinstance(envs.single_action_space, spaces.Discrete):
-        return np.asarray(actions).tolist()
+        return list(np.asarray(actions).tolist())
     return iterate(envs.action_space, actions)
 
 
