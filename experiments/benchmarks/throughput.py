@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import sys
 import time
+import timeit
 from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -18,8 +19,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, product
 from statistics import median
-from unittest.mock import patch
 
+import numpy as np
 import torch
 
 import sides
@@ -33,8 +34,10 @@ FEW_CORES = min(CORES, 4)  # Networks of this size may do better without the res
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 TRIAL_ROUNDS = 3  # in which each side chooses its set-up, after one that builds and compiles
 ROUNDS = 7
-STOCK_OPENMP = {"GOMP_SPINCOUNT": "300000"}  # The others keep the spin that importing runsleuth shortens.
 TURN_SECONDS = 0.5
+# Untimed. A remote runner has sampled outside the turn, and runsleuth has taken the others' turns for a busy machine.
+LEAD_IN_SECONDS = 0.3
+SPIN_SECONDS = 0.2  # after which a library's idle threads have gone to sleep
 PEAK_SIDE = 1536  # of the square matrices whose product shows the processor's peak
 
 
@@ -71,14 +74,13 @@ def candidates(contest: Contest, side: str, device: str) -> list[Setup]:
         return [setup(contest.envs, threads, is_native=form) for threads in thread_counts for form in forms]
     setups = [setup(64, FEW_CORES), *(setup(256, threads) for threads in thread_counts)]
     if side == OURS:
-        setups.append(setup(256, max(min(CORES - 1, FEW_CORES), 1), runners=1))
+        setups += [setup(256, threads, runners=1) for threads in {max(min(CORES - 1, FEW_CORES), 1), FEW_CORES}]
     if side == STOCK:
         setups.append(setup(64, FEW_CORES, runners=FEW_CORES))
     return setups
 
 
 _trainings: dict[Setup, Progress] = {}  # in a side's process
-_steps: dict[Setup, int] = {}
 _cluster = ExitStack()
 
 
@@ -93,14 +95,13 @@ def take_turn(setup: Setup, env_id: str) -> float:
         _trainings[setup] = sides.train(setup, env_id, seed=0)
     sides.take_the_machine(setup)
     training = _trainings[setup]
-    overlaps = setup.side != STOCK and setup.runners
-    if overlaps:  # Its next batch was sampled outside its turn.
-        _steps[setup], _ = next(training)
-    before = _steps.get(setup, 0)
+    start = time.perf_counter()
+    while time.perf_counter() < start + LEAD_IN_SECONDS:
+        before, _ = next(training)
     start = time.perf_counter()
     while time.perf_counter() < start + TURN_SECONDS:
-        _steps[setup], _ = next(training)
-    return (_steps[setup] - before) / (time.perf_counter() - start)
+        steps, _ = next(training)
+    return (steps - before) / (time.perf_counter() - start)
 
 
 def end_side() -> None:
@@ -110,12 +111,14 @@ def end_side() -> None:
 
 
 def peak_operations_a_second() -> float:
+    """Return the speed of a large product in torch's library or in numpy's, whichever is faster."""
     torch.set_num_threads(CORES)
-    left, right, product = torch.randn(3, PEAK_SIDE, PEAK_SIDE)
-    start = time.perf_counter()
-    for _ in range(3):
-        torch.mm(left, right, out=product)
-    return 3 * 2 * PEAK_SIDE**3 / (time.perf_counter() - start)
+    tensors = torch.randn(3, PEAK_SIDE, PEAK_SIDE)
+    seconds = []
+    for multiply, (left, right, out) in ((torch.mm, tensors), (np.matmul, tensors.numpy())):
+        seconds += timeit.repeat(partial(multiply, left, right, out=out), number=1, repeat=2)
+        time.sleep(SPIN_SECONDS)
+    return 2 * PEAK_SIDE**3 / min(seconds)
 
 
 def measure(contest: Contest) -> tuple[list[dict[Setup, float]], float]:
@@ -126,8 +129,7 @@ def measure(contest: Contest) -> tuple[list[dict[Setup, float]], float]:
         processes = {}
         for side in contest.sides:
             pool = processes[side] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            with patch.dict(os.environ, {} if side == OURS else STOCK_OPENMP):
-                pool.submit(start_side, side).result()
+            pool.submit(start_side, side).result()
             stack.callback(pool.submit, end_side)
 
         def one_round(setups: Iterable[Setup]) -> dict[Setup, float]:
