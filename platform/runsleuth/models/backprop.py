@@ -22,7 +22,8 @@ FEW_FEATURES = 32  # Beyond this, transposing the inputs costs more than it save
 class Forward:
     """The pass for a fixed number of rows, through hidden layers and through heads that read the last of them.
 
-    `inputs` is [rows, features], and `outputs` has [..., rows, outputs] for each head.
+    `inputs` is [rows, features], and `outputs` has [..., rows, outputs] for each head. Stacked networks have stacked
+    heads, or else each has a head of its own.
     """
 
     def __init__(self, hidden: Sequence[Layer], heads: Sequence[Layer], activation: str, rows: int) -> None:
@@ -33,16 +34,15 @@ class Forward:
         self._activations = [self.inputs.mT.expand(*stack, -1, -1)]  # the inputs of each layer
         self._forward: Operations = []
 
-        def outputs_of(weight: Tensor, bias: Tensor, activation: str | None = None) -> Tensor:
+        def outputs_of(weight: Tensor, bias: Tensor, inputs: Tensor, activation: str | None = None) -> Tensor:
             outputs = new(*bias.shape, rows)
-            self._forward += self._kernels.layer(
-                weight.detach(), bias.detach(), self._activations[-1], outputs, activation
-            )
+            self._forward += self._kernels.layer(weight.detach(), bias.detach(), inputs, outputs, activation)
             return outputs
 
         for layer in hidden:
-            self._activations.append(outputs_of(*layer, activation))
-        self.outputs = [outputs_of(*head).mT for head in heads]
+            self._activations.append(outputs_of(*layer, self._activations[-1], activation))
+        last = _for_each(heads, self._activations[-1])
+        self.outputs = [outputs_of(*head, inputs).mT for head, inputs in zip(heads, last, strict=True)]
 
     @classmethod
     def of(cls, network: Dense, rows: int, other_heads: Sequence[nn.Linear] = (), **options: int) -> Self:
@@ -72,20 +72,22 @@ class Backprop(Forward):
         super().__init__(hidden, heads, activation, rows + further_rows)
         kernels, new = self._kernels, self.inputs.new_zeros
         self.adjoints = [new(*bias.shape, rows).mT for _, bias in heads]
-        layers = [(*head, adjoint.mT) for head, adjoint in zip(heads, self.adjoints, strict=True)]
+        layers, adjoints = heads, [adjoint.mT for adjoint in self.adjoints]
         self._backward: list[tuple[str, Operations]] = []  # each with what it leads to
         for depth in reversed(range(len(self._activations))):
             inputs = self._activations[depth][..., :rows]
             below = new(inputs.shape)
-            for index, (weight, bias, adjoint) in enumerate(layers):
+            parts = zip(layers, adjoints, _for_each(layers, inputs), _for_each(layers, below), strict=True)
+            for index, ((weight, bias), adjoint, own_inputs, own_below) in enumerate(parts):
                 if weight.grad is not None:
                     self._backward.append(("weights", kernels.sum_rows(adjoint, cast(Tensor, bias.grad))))
-                    self._backward.append(("weights", kernels.product(adjoint, inputs.mT, weight.grad)))
-                to_below = kernels.product(weight.detach().mT, adjoint, below, adds=index > 0)
+                    self._backward.append(("weights", kernels.product(adjoint, own_inputs.mT, weight.grad)))
+                adds = index > 0 and own_below is below
+                to_below = kernels.product(weight.detach().mT, adjoint, own_below, adds)
                 self._backward.append(("hidden" if depth else "inputs", to_below))
             if depth:
                 self._backward.append(("hidden", kernels.activation_adjoint(below, inputs, activation)))
-                layers = [(*hidden[depth - 1], below)]
+                layers, adjoints = [hidden[depth - 1]], [below]
         self._input_adjoints = below.mT.unbind() if below.ndim > 2 else [below.mT]
 
     def backward(self, *adjoints: Tensor, to_weights: bool = True, to_inputs: bool = False) -> Tensor | None:
@@ -101,3 +103,9 @@ class Backprop(Forward):
         is_wanted = {"weights": to_weights, "inputs": to_inputs, "hidden": True}
         self._kernels.run([each for target, operations in self._backward if is_wanted[target] for each in operations])
         return reduce(torch.add, self._input_adjoints) if to_inputs else None
+
+
+def _for_each(layers: Sequence[Layer], activations: Tensor) -> Sequence[Tensor]:
+    """Return the part of [..., units, rows] that each layer reads."""
+    weight, _ = layers[0]
+    return activations.unbind() if weight.ndim < activations.ndim else [activations] * len(layers)

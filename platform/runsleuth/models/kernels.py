@@ -64,6 +64,8 @@ class TorchKernels(Kernels):
             left, right, out = right.mT, left.mT, out.mT
         if adds:
             return [partial(out.addmm_ if out.ndim == 2 else out.baddbmm_, left, right)]
+        if left.shape[-1] == 1:  # An outer product takes less than half the time like this.
+            return [partial(torch.mul, left, right, out=out)]
         return [partial(torch.mm if out.ndim == 2 else torch.bmm, left, right, out=out)]
 
     def sum_rows(self, adjoint: Tensor, out: Tensor) -> Operations:

@@ -13,15 +13,15 @@ from runsleuth.models.backprop import Backprop, Layer
 from runsleuth.models.dense import Dense
 from runsleuth.small_ops import Array, as_array
 
-# The value's head is padded with zeros to the policy's size. Beyond this, that would cost more than stacking saves.
-MAX_PADDED_OUTPUTS = 64
+# Up to this many outputs, the value's head is padded with zeros to the policy's size, and the two are stacked too.
+MAX_PADDED_OUTPUTS = 16
 
 
 class _Passes(NamedTuple):
     """The passes for one number of rows, with views of their buffers."""
 
-    stacks: list[Backprop]
-    inputs: list[Array]  # [rows, features], for each stack
+    backprop: Backprop
+    inputs: Array  # [rows, features]
     outputs: tuple[Array, Array]  # the policy's, [outputs, rows], and the values, [rows]
     adjoints: tuple[Array, Array]  # of those
 
@@ -36,18 +36,19 @@ class StackedNetworks:
 
     def __init__(self, policy: Dense, value: Dense, log_std: Tensor | None) -> None:
         self._activation = policy.activation
-        self._depth = len(policy.linears)
-        stacks = [[policy, value]] if policy.linears[-1].out_features <= MAX_PADDED_OUTPUTS else [[policy], [value]]
+        self._depth = len(policy.linears) - 1
+        groups = [list(pair) for pair in zip(policy.linears, value.linears, strict=True)]
+        if self._depth and policy.linears[-1].out_features > MAX_PADDED_OUTPUTS:
+            groups += [[head] for head in groups.pop()]
         self._stacked: list[list[Tensor]] = []  # the parameters that share each part of the flat weights
         self._shapes: list[tuple[int, ...]] = []
-        for networks in stacks:
-            for *layers, widest in zip(*(network.linears for network in (*networks, value)), strict=True):
-                shape = (len(layers), layers[0].out_features)
-                self._stacked += [[layer.weight for layer in layers], [layer.bias for layer in layers]]
-                self._shapes += [(*shape, widest.in_features), shape]
+        for layers in groups:
+            shape = (2, layers[0].out_features) if len(layers) > 1 else (layers[0].out_features,)
+            self._stacked += [[layer.weight for layer in layers], [layer.bias for layer in layers]]
+            self._shapes += [(*shape, layers[-1].in_features), shape]
         if log_std is not None:
             self._stacked.append([log_std])
-            self._shapes.append((1, len(log_std)))
+            self._shapes.append(log_std.shape)
         self.parameters = [parameter for stacked in self._stacked for parameter in stacked]
 
         self.weights = self.parameters[0].new_zeros(sum(map(math.prod, self._shapes)))
@@ -55,8 +56,8 @@ class StackedNetworks:
         parts, gradients = self._parts(self.weights), self._parts(self.gradient)
         for part, gradient in zip(parts, gradients, strict=True):
             part.grad = gradient
-        self.log_std = None if log_std is None else as_array(parts.pop().T)  # [dimensions, 1]
-        self.log_std_gradient = None if log_std is None else as_array(gradients[-1][0])  # [dimensions]
+        self.log_std = None if log_std is None else as_array(parts.pop()[:, None])  # [dimensions, 1]
+        self.log_std_gradient = None if log_std is None else as_array(gradients[-1])  # [dimensions]
         self._layers: list[Layer] = list(zip(parts[::2], parts[1::2], strict=True))
         self._unread_gradient = gradients[0][0, :, policy.linears[0].in_features :]
         hidden_units = 2 * sum(layer.out_features for layer in policy.linears[:-1])
@@ -73,7 +74,7 @@ class StackedNetworks:
         return [
             padded[tuple(map(slice, parameter.shape))]
             for part, stacked in zip(self._parts(flat), self._stacked, strict=True)
-            for padded, parameter in zip(part, stacked, strict=True)
+            for padded, parameter in zip(part if len(stacked) > 1 else [part], stacked, strict=True)
         ]
 
     def forward(self, features: Array) -> tuple[Array, Array]:
@@ -89,9 +90,8 @@ class StackedNetworks:
             self._passes = {size: kept for size, kept in self._passes.items() if abs(size - rows) == 1}
             self._passes[rows] = self._new_passes(rows)
         passes = self._passes[rows]
-        for stack, inputs in zip(passes.stacks, passes.inputs, strict=True):
-            inputs[...] = features
-            stack.forward()
+        passes.inputs[...] = features
+        passes.backprop.forward()
         return passes.outputs
 
     def backward(self, policy_adjoint: Array, value_adjoint: Array) -> None:
@@ -105,25 +105,16 @@ class StackedNetworks:
         passes = self._passes[rows]
         passes.adjoints[0][...] = policy_adjoint / rows
         passes.adjoints[1][...] = value_adjoint / rows
-        for stack in passes.stacks:
-            stack.backward()
+        passes.backprop.backward()
         if self._unread_gradient.numel():
             self._unread_gradient.zero_()
 
     def _new_passes(self, rows: int) -> _Passes:
-        heads = range(self._depth - 1, len(self._layers), self._depth)
-        stacks = [
-            Backprop(self._layers[head + 1 - self._depth : head], [self._layers[head]], self._activation, rows)
-            for head in heads
-        ]
-        return _Passes(
-            stacks,
-            inputs=[as_array(stack.inputs) for stack in stacks],
-            outputs=_policy_and_value([stack.outputs[0] for stack in stacks]),
-            adjoints=_policy_and_value([stack.adjoints[0] for stack in stacks]),
-        )
+        passes = Backprop(self._layers[: self._depth], self._layers[self._depth :], self._activation, rows)
+        return _Passes(passes, as_array(passes.inputs), *map(_policy_and_value, (passes.outputs, passes.adjoints)))
 
 
 def _policy_and_value(heads: list[Tensor]) -> tuple[Array, Array]:
-    """Return views of [outputs, rows] and [rows], from each stack's head, [networks, rows, outputs]."""
-    return as_array(heads[0][0].T), as_array(heads[-1][-1, :, 0])
+    """Return views of [outputs, rows] and [rows], from two heads of [rows, outputs] or one stack of them."""
+    policy, value = heads if len(heads) > 1 else heads[0]
+    return as_array(policy.T), as_array(value[:, 0])
