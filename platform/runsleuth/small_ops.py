@@ -2,28 +2,9 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-
-Array = Any  # what `as_array` returns. Code that takes one keeps to what numpy and torch have in common.
-
-
-def as_array(tensor: Tensor) -> Array:
-    """Return a numpy view of a CPU's tensor, as numpy's calls cost a third of torch's, or else the tensor."""
-    return tensor.numpy() if tensor.is_cpu else tensor
-
-
-def as_tensor(array: Array) -> Tensor:
-    """Undo `as_array`."""
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-
-
-def library_of(array: Array) -> Any:
-    """Return the module, numpy or torch, whose functions take this array."""
-    return np if isinstance(array, np.ndarray) else torch
 
 
 @lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from runsleuth.envs.arrays import as_dtype, is_tensor, library_of
+from runsleuth.arrays import as_dtype, is_tensor, library_of
 from runsleuth.envs.spaces import STRETCH, Description
 
 Array = NDArray[Any]

@@ -1,26 +1,12 @@
-"""The few operations that differ between numpy arrays and torch tensors. It never imports torch itself."""
+"""Copies and splits what an env gives, which may be numpy arrays or torch tensors. It never imports torch itself."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-
-def is_tensor(value: object) -> bool:
-    """Say whether the value is a torch tensor."""
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def library_of(array: object) -> Any:
-    """Return the module `torch` for a tensor, and else `numpy`."""
-    return sys.modules["torch"] if is_tensor(array) else np
-
-
-def as_dtype(array: Any, dtype: str) -> Any:
-    """Convert an array or tensor to the dtype of this name, with no copy if it has it. A tensor keeps its graph."""
-    return array.to(getattr(sys.modules["torch"], dtype)) if is_tensor(array) else np.asarray(array, dtype)
+from runsleuth.arrays import is_tensor
 
 
 def numpy_copy(value: Any) -> Any:

@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorWrapper
 
-from runsleuth.envs.arrays import is_tensor, map_leaves, numpy_copy, share_of_env
+from runsleuth.arrays import is_tensor
+from runsleuth.envs.arrays import map_leaves, numpy_copy, share_of_env
 from runsleuth.envs.vector_contract import FINAL_OBSERVATIONS, CheckedVectorEnv, Info
 
 

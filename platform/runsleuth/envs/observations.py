@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
-from runsleuth.envs.arrays import as_dtype, library_of
+from runsleuth.arrays import as_dtype, library_of
 from runsleuth.envs.spaces import MASK, OBSERVATIONS, Description, beside_mask, flat_mask, with_mask
 from runsleuth.errors import InputError
 

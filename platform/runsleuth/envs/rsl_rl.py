@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict
 from gymnasium.vector import AutoresetMode
 
-from runsleuth.envs.arrays import library_of
+from runsleuth.arrays import library_of
 from runsleuth.envs.critic_only import CRITIC_ONLY
 from runsleuth.envs.vector_contract import AUTORESET_MODE, FINAL_OBSERVATIONS
 from runsleuth.errors import WorkError

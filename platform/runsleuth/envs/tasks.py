@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from gymnasium.vector import VectorWrapper
 
-from runsleuth.envs.arrays import library_of
+from runsleuth.arrays import library_of
 from runsleuth.envs.rewards import set_reward_weights
 from runsleuth.envs.vector_contract import VectorEnv, resets_on_same_step
 from runsleuth.variables import with_variables

@@ -10,7 +10,8 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from runsleuth.envs.arrays import as_dtype, is_tensor, library_of, map_leaves
+from runsleuth.arrays import as_dtype, is_tensor, library_of
+from runsleuth.envs.arrays import map_leaves
 from runsleuth.envs.layers import vector_layers_of
 from runsleuth.errors import InputError, WorkError
 

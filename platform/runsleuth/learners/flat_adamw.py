@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from runsleuth.small_ops import Array, as_array, as_tensor
+from runsleuth.arrays import Array, as_array, as_tensor
 from runsleuth.torch_private import adamw_settings, adamw_steps
 
 NORM_FLOOR = 1e-6  # what `torch.nn.utils.clip_grad_norm_` adds to the norm

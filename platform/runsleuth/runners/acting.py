@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runsleuth.arrays import library_of
 from runsleuth.envs.spaces import MASK, OBSERVATIONS
 from runsleuth.models import distributions
 from runsleuth.models.base import PolicyModule, PolicyOutput
-from runsleuth.small_ops import library_of, scalar
+from runsleuth.small_ops import scalar
 
 Array = NDArray[Any]
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from runsleuth.adjoint import clip_unpadded_rows
 from runsleuth.algorithms.ppo.loss import PPOCoefficients
 from runsleuth.algorithms.ppo.loss_gradients import categorical_adjoint, gaussian_adjoint
+from runsleuth.arrays import Array, as_array, as_tensor
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import ArrayOnlyLearner, Batch, module_inputs
 from runsleuth.learners.flat_adamw import FlatAdamW
@@ -24,7 +25,6 @@ from runsleuth.models.distributions import logits_per_choice, masked, mean_devia
 from runsleuth.models.imitation import TEACHER_ACTIONS, TEACHER_WEIGHTS, imitation_loss
 from runsleuth.models.statistics import Moments
 from runsleuth.runners.transport import Table
-from runsleuth.small_ops import Array, as_array, as_tensor
 
 NO_BONUS = PPOCoefficients(ratio_clip=0, value_clip=0, value=0, entropy=0)
 

@@ -6,10 +6,10 @@ from runsleuth.algorithms.dqn import loss
 from runsleuth.algorithms.dqn.module import DQNModule
 from runsleuth.algorithms.replay.buffer import ACTIONS, DISCOUNTS, NEXT, RETURNS
 from runsleuth.algorithms.replay.learner import Arrays, Metrics, ReplayLearner, Update
+from runsleuth.arrays import Array, as_array, as_tensor, library_of
 from runsleuth.envs.spaces import MASK
 from runsleuth.learners.base import Batch
 from runsleuth.models.backprop import Forward
-from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 
 class DQNLearner(ReplayLearner):

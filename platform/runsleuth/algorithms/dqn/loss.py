@@ -5,7 +5,7 @@ Mnih et al. (2015), "Human-level Control through Deep Reinforcement Learning".
 
 import math
 
-from runsleuth.small_ops import Array, library_of
+from runsleuth.arrays import Array, library_of
 
 
 def dueling_q_values(advantages: Array, state_values: Array) -> Array:

@@ -19,11 +19,11 @@ from runsleuth.adjoint import AdjointStats, clip_unpadded_rows
 from runsleuth.algorithms.ppo import loss_gradients
 from runsleuth.algorithms.ppo.loss import EpochRecord, PolicyTerms, PPOCoefficients, mean_losses, row_losses
 from runsleuth.algorithms.ppo.stacked_networks import StackedNetworks
+from runsleuth.arrays import Array, as_array, as_tensor, library_of
 from runsleuth.learners.cuda_graphs import CudaGraphs, Step
 from runsleuth.learners.flat_adamw import adam_state, take_step
 from runsleuth.models.dense import Dense
 from runsleuth.models.statistics import standardized
-from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 from runsleuth.torch_private import adamw_settings, copy_each
 
 Batch = dict[str, Array]

@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from runsleuth.algorithms.ppo.loss import PolicyTerms, PPOCoefficients
+from runsleuth.arrays import Array, library_of
 from runsleuth.models.distributions import ILLEGAL_LOGIT
 from runsleuth.models.imitation import TARGET_DEVIATION, TEACHER_ACTIONS, TEACHER_WEIGHTS
-from runsleuth.small_ops import Array, library_of
 
 Batch = Mapping[str, Array]
 

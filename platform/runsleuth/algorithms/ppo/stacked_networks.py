@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from runsleuth.arrays import Array, as_array
 from runsleuth.models.backprop import Backprop, Layer
 from runsleuth.models.dense import Dense
-from runsleuth.small_ops import Array, as_array
 
 # Up to this many outputs, the value's head is padded with zeros to the policy's size, and the two are stacked too.
 MAX_PADDED_OUTPUTS = 16

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from runsleuth.adjoint import clip_unpadded_rows
 from runsleuth.algorithms.replay.module import ReplayModule
+from runsleuth.arrays import Array, as_array, as_tensor, library_of
 from runsleuth.learners.base import ArrayOnlyLearner, Batch
 from runsleuth.learners.flat_adamw import FlatAdamW
 from runsleuth.models.architecture import has_user_network
 from runsleuth.runners.transport import row_count
-from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 Metrics = dict[str, Tensor]
 Arrays = dict[str, Array]

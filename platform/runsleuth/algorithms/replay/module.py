@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from runsleuth.algorithms.replay.buffer import NEXT
 from runsleuth.algorithms.replay.packing import BYTES, FLOATS, ObservationPacking
+from runsleuth.arrays import Array, as_array, as_tensor
 from runsleuth.envs.spaces import OBSERVATIONS
 from runsleuth.models.actor_critic import ActorCritic
-from runsleuth.small_ops import Array, as_array, as_tensor
 from runsleuth.torch_private import copy_each, lerp_each
 
 

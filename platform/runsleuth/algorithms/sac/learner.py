@@ -10,9 +10,9 @@ from runsleuth.algorithms.replay.module import Features
 from runsleuth.algorithms.sac import loss
 from runsleuth.algorithms.sac.module import SACModule
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
+from runsleuth.arrays import Array, as_array, as_tensor, library_of
 from runsleuth.learners.base import Batch
 from runsleuth.models.backprop import Backprop
-from runsleuth.small_ops import Array, as_array, as_tensor, library_of
 
 # These name the optimizers beside the default one, which is the actor's.
 CRITICS = "critics"

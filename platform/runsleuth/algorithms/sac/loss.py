@@ -9,8 +9,7 @@ scalar. An adjoint here is that of one row's loss, so it is `rows` times that of
 import math
 from typing import NamedTuple
 
-from runsleuth.envs.arrays import as_dtype
-from runsleuth.small_ops import Array, library_of
+from runsleuth.arrays import Array, as_dtype, library_of
 
 LOG_STD_RANGE = (-20.0, 2.0)  # Beyond it, the deviation would vanish or push every action to a bound.
 LOG_NORMAL_PEAK = -0.5 * math.log(2 * math.pi)
