@@ -1,0 +1,49 @@
+"""The passes of two stacked networks in torch and in numpy, beside the library that runsleuth chooses here.
+
+python experiments/benchmarks/kernels.py
+"""
+
+import timeit
+from functools import partial
+from itertools import product
+from statistics import median
+from unittest.mock import patch
+
+import torch
+
+from measuring import print_table, processor
+from runsleuth.algorithms.sac.twin_critics import TwinCritics
+from runsleuth.models import backprop
+from runsleuth.models.kernels import OneThreadNumpyKernels, TorchKernels, kernels_for
+
+SHAPES = [(32, 64, "relu"), (64, 64, "tanh"), (512, 128, "tanh"), (256, 256, "relu")]  # rows, units and activation
+ROUNDS = 9
+
+
+def both_passes(passes: backprop.Backprop) -> None:
+    passes.forward()
+    passes.backward()
+
+
+@torch.no_grad()
+def row(threads: int, rows: int, units: int, activation: str) -> list[object]:
+    torch.set_num_threads(threads)
+    networks = TwinCritics([8, units, units], activation, orthogonal=True)
+    for weight in networks.parameters():
+        weight.grad = torch.zeros_like(weight)
+    timers = []
+    for kernels in (TorchKernels(), OneThreadNumpyKernels()):
+        with patch.object(backprop, "kernels_for", return_value=kernels):
+            passes = networks.backprop(rows)
+        for buffer in (passes.inputs, *passes.adjoints):
+            buffer.normal_()
+        timers.append(timeit.Timer(partial(both_passes, passes)))
+    rounds = [[timer.timeit(10) / 10 * 1e6 for timer in timers] for _ in range(ROUNDS)]
+    chosen = "torch" if isinstance(kernels_for(torch.device("cpu"), rows * units**2), TorchKernels) else "numpy"
+    microseconds = [f"{median(times):,.0f}" for times in zip(*rounds, strict=True)]
+    return [f"{rows} rows, 2x{units} {activation}", threads, *microseconds, chosen]
+
+
+if __name__ == "__main__":
+    cases = product(SHAPES, sorted({1, min(2, torch.get_num_threads()), torch.get_num_threads()}))
+    print_table([processor(), "threads", "torch, µs", "numpy, µs", "chosen"], [row(n, *shape) for shape, n in cases])
