@@ -36,7 +36,7 @@ def _keep_torch_settings(restore: ExitStack) -> None:
     restore.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     for flag in ("deterministic", "benchmark"):
         restore.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
-    fills = torch.utils.deterministic.fill_uninitialized_memory
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     restore.callback(setattr, torch.utils.deterministic, "fill_uninitialized_memory", fills)
     restore.callback(torch.set_num_threads, torch.get_num_threads())
 

@@ -226,7 +226,8 @@ def seed_without_compiler() -> None:
     def set_torch_seed(seed: int | None = None) -> None:
         torch.manual_seed(seed)
         torch.set_deterministic_debug_mode("error")
-        torch.utils.deterministic.fill_uninitialized_memory = False  # or each new tensor is first filled with NaN
+        # Otherwise that mode first fills each new tensor with NaN.
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     if torch.version.cuda is None:
         deterministic.set_torch_seed = set_torch_seed
