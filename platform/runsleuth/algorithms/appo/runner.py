@@ -29,13 +29,14 @@ class TrajectoryRunner(ArrayEnvRunner):
             Columns.REWARDS: steps.rewards.float().flatten().numpy(),
         }
 
-    def sample(self, **options: Any) -> Fragment:  # type: ignore[override]
+    def sample(self, *, num_timesteps: int | None = None, **options: Any) -> Fragment:  # type: ignore[override]
         """Return a fragment in which every trajectory ends as if its episode had terminated.
 
         Where it has not, as at a time limit or the rollout's end, the last reward includes the discounted value of
         what follows. The runner's weights give that value.
         """
-        fragment = super().sample(**options)
+        envs = self.config.num_envs_per_env_runner  # `num_envs` is 0 when the driver first stands in for dead runners.
+        fragment = super().sample(num_timesteps=num_timesteps or self.config.get_rollout_fragment_length() * envs)
         table = cast(Table, fragment.columns)
         order = table[PLACE].argsort()
         rows = {name: column[order] for name, column in table.items()}
