@@ -175,9 +175,9 @@ def print_speeds(cases: dict[str, Turns]) -> None:
             speeds = [[speed for speed, _ in each] for each in by_threads.values()]
             best[side] = max(speeds, key=median)
             ratios = (own / theirs for own, theirs in zip(best[OURS], cycle(best[side])))
-            rows.append([name, side, f"{by_threads[1][0][1]:.2g}", *map(spread, speeds), spread(ratios, ".2f")])
+            rows.append([name, side, *map(spread, speeds), spread(ratios, ".2f")])
     columns = [f"env steps a second, threads: {threads}" for threads in THREADS]
-    print_table(["", "", "updates a step", *columns, "our best over its best"], rows)
+    print_table(["", "", *columns, "our best over its best"], rows)
 
 
 def speed() -> None:
@@ -186,6 +186,7 @@ def speed() -> None:
     for algorithm, env_id in ENVS.items():
         turns = measure([OURS, SB3], ROUNDS, algorithm, {}) | measure([STOCK], 1, algorithm, {})
         cases[f"{algorithm.upper()}, {env_id}"] = turns
+        print(f"{algorithm}, updates for each step:", {side: round(each[1][0][1], 2) for side, each in turns.items()})
     print_speeds(cases)
 
 
