@@ -3,7 +3,7 @@
 # It needs the packages ale-py and opencv-python-headless.
 env:
   id: ale_py:ALE/Pong-v5
-  config: {frameskip: 1, repeat_action_probability: 0}   # the wrapper skips frames
+  config: {frameskip: 1, repeat_action_probability: 0, obs_type: grayscale}   # the wrapper skips frames, and needs no colour
   wrappers:
     - gymnasium.wrappers:AtariPreprocessing
     - {id: "gymnasium.wrappers:ClipReward", config: {min_reward: -1, max_reward: 1}}

@@ -1,40 +1,48 @@
-"""PPO on Pong beside Stable-Baselines3, with the same envs, wrappers, network and settings.
+"""PPO on Pong beside Stable-Baselines3, with the same envs, wrappers, network and settings, for each CPU-second.
 
-python experiments/benchmarks/atari.py
+    python experiments/benchmarks/atari.py [ROUNDS]
+
+Each side has its own process and one thread, and steps its envs in turn, since that takes the least processor time.
 """
 
+import multiprocessing
+import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
+import yaml
 
-from measuring import alone, print_table, spread
+from measuring import ROOT, print_table, processor, spread
 from runsleuth.experiment import build_config
 from runsleuth.experiment.loader import load_experiment
 
-PONG = Path(__file__).parents[1] / "pong.yaml"
-ROUNDS = 3
-ITERATIONS = 3  # after one that warms up
+PONG = ROOT / "experiments/pong.yaml"
+ROUNDS = 7  # of one iteration each, after one that warms up
 
 
-def runsleuth() -> Iterator[int]:
-    """Train one iteration for each `next`, and yield the env steps so far."""
-    algorithm = build_config(PONG).build_algo()
-    try:
-        while True:
-            yield int(algorithm.train()["num_env_steps_sampled_lifetime"])
-    finally:
-        algorithm.stop()
+@cache
+def runsleuth() -> Callable[[], object]:
+    """Return a function that trains one iteration."""
+    keys = yaml.safe_load(PONG.read_text())
+    keys["env"]["vectorization"] = "sync"
+    keys["workers"] |= {"env_runners": 0, "gpus_per_learner": 0}
+    with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
+        Path(file.name).write_text(yaml.safe_dump(keys))
+        return build_config(file.name).build_algo().train
 
 
-def stable_baselines3() -> Iterator[int]:
-    """Do the same with `CnnPolicy`, on the vector env that the Zoo uses."""
+@cache
+def stable_baselines3() -> Callable[[], object]:
+    """Do the same with `CnnPolicy`, fused Adam and no argument checks."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv
 
+    torch.distributions.Distribution.set_default_validate_args(False)
     experiment = load_experiment(PONG)
     training = experiment.training
     envs = experiment.workers.envs_per_runner
@@ -48,44 +56,33 @@ def stable_baselines3() -> Iterator[int]:
         clip_range=training.clip_param[0][1],
         ent_coef=training.entropy_coeff,
         max_grad_norm=training.grad_clip,
+        policy_kwargs={"optimizer_kwargs": {"eps": training.adam_epsilon, "fused": True}},
         device="cpu",
     )
-    while True:
-        yield model.learn(training.train_batch_size_per_learner, reset_num_timesteps=False).num_timesteps
+    return lambda: model.learn(training.train_batch_size_per_learner, reset_num_timesteps=False)
 
 
 SIDES = {"runsleuth": runsleuth, "Stable-Baselines3": stable_baselines3}
 
 
-def cpu_seconds() -> float:
-    """Return the processor time of this process and of all that it has started."""
-    this = psutil.Process()
-    times = [process.cpu_times() for process in (this, *this.children(recursive=True))]
-    return sum(used.user + used.system for used in times)
+def cpu_seconds_of_iteration(side: str) -> float:
+    torch.set_num_threads(1)
+    train = SIDES[side]()
+    start = time.process_time()
+    train()
+    return time.process_time() - start
 
 
-def rates(side: str, threads: int) -> tuple[float, float]:
-    """Return env steps for each CPU-second, and for each second."""
-    torch.set_num_threads(threads)
-    progress = SIDES[side]()
-    steps_before = next(progress)
-    cpu_before = cpu_seconds()
-    started = time.perf_counter()
-    *_, steps_after = islice(progress, ITERATIONS)
-    steps = steps_after - steps_before
-    return steps / (cpu_seconds() - cpu_before), steps / (time.perf_counter() - started)
-
-
-def main() -> None:
-    rows = []
-    for threads in (1, 2):
-        rounds = [{side: alone(rates, side, threads) for side in SIDES} for _ in range(ROUNDS)]
-        for place, unit in enumerate(("CPU-second", "second")):
-            ours, theirs = ([measured[side][place] for measured in rounds] for side in SIDES)
-            ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-            rows.append([threads, unit, spread(ours), spread(theirs), spread(ratios, ".2f")])
-    print_table(["threads", "env steps for each", *SIDES, "ratio"], rows)
+def main(rounds: int = ROUNDS) -> None:
+    steps = load_experiment(PONG).training.train_batch_size_per_learner
+    pools = {side: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for side in SIDES}
+    _, *rates = [
+        [steps / pool.submit(cpu_seconds_of_iteration, side).result() for side, pool in pools.items()]
+        for _ in range(1 + rounds)
+    ]
+    row = [*map(spread, zip(*rates, strict=True)), spread((ours / theirs for ours, theirs in rates), ".2f")]
+    print_table([processor(), *SIDES, "speed-up"], [["env steps for each CPU-second", *row]])
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))
