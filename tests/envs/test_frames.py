@@ -20,6 +20,7 @@ from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.launch.export import export, export_onnx
 from runsleuth.models import architecture
+from runsleuth.models.encoders import ImageEncoder
 
 CAMERA = "ecosystem_envs:Camera"
 
@@ -59,6 +60,20 @@ def test_each_colour_of_each_frame_is_a_channel(tmp_path):
     frames = torch.randint(256, (5, 2, 9, 11, 3))
     planes = torch.stack([frames[:, frame, :, :, colour] for frame in range(2) for colour in range(3)], dim=1)
     torch.testing.assert_close(encoder(frames.flatten(1), None), torch.nn.Sequential(*encoder)(planes / 255))
+
+
+@pytest.mark.parametrize("named", [None, {"config": {"features": 8}}])
+@pytest.mark.parametrize(("shape", "start"), [((4, 36, 40), 0), ((4, 36, 40), 1), ((3, 36, 39), 0), ((36, 44), 4)])
+def test_bytes_give_the_features_and_gradients_of_the_plain_layers(shape, start, named):
+    torch.manual_seed(0)
+    [image] = images_in({"kind": "box", "shape": shape, "dtype": "uint8"})
+    encoder = ImageEncoder(architecture.cnn_for(image, named), orthogonal=False)
+    entries = torch.randint(256, (start + 3 * image.entries.stop,), dtype=torch.uint8)[start:].view(3, -1)
+    ours = encoder(entries, None)
+    plain = torch.nn.Sequential(*encoder)(entries.view(3, -1, *image.sides) / 255)
+    torch.testing.assert_close(ours, plain)
+    [found], [expected] = (torch.autograd.grad(each.square().sum(), encoder[0].weight) for each in (ours, plain))
+    assert (found - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize(

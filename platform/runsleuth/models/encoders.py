@@ -6,12 +6,13 @@ run normalises observations. It returns [rows, features].
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.nn.functional import conv2d
 
 from runsleuth.envs.layout import between
 from runsleuth.envs.observations import flat_width
@@ -22,6 +23,7 @@ from runsleuth.models.architecture import CNN
 from runsleuth.models.dense import HIDDEN_GAIN, initialized
 
 TRIAL_ROWS = (3, 1)  # Evaluation passes a single row, whose batch axis a careless `squeeze` would remove.
+INTEGERS = {2: torch.int16, 4: torch.int32}  # by their bytes, for each stride of a first convolution
 
 
 class ImageEncoder(nn.Sequential):
@@ -47,11 +49,41 @@ class ImageEncoder(nn.Sequential):
         image = self.image
         entries = (raw if standardized is None else standardized)[:, image.entries]
         pixels = entries.unflatten(1, image.four_axes).movedim(1, 3).flatten(3).movedim(3, 1)
+        first, *others = self
+        weight, (_, stride) = first.weight, cast(nn.Conv2d, first).stride
+        if image.has_byte_pixels and standardized is None:
+            weight = weight / 255
+        strides = (stride, stride)
+        if _can_fold(pixels, stride):
+            pixels, weight = _folded(pixels, weight, stride)
+            strides = (stride, 1)
         # Convolutions are fastest with the channels last in memory, and bytes are the cheapest to rearrange.
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
-        pixels = pixels.float().div_(255) if image.has_byte_pixels and standardized is None else pixels.float()
-        features: Tensor = super().forward(pixels)
+        features = conv2d(pixels.contiguous(memory_format=torch.channels_last).float(), weight, first.bias, strides)
+        for layer in others:
+            features = layer(features)
         return features
+
+
+def _can_fold(pixels: Tensor, stride: int) -> bool:
+    """Say whether `pixels`, [rows, channels, height, width], can be read as integers of `stride` bytes along a line."""
+    if pixels.dtype != torch.uint8 or not pixels.is_cpu or torch.compiler.is_compiling():
+        return False
+    return pixels.is_contiguous() and pixels.shape[3] % stride == pixels.storage_offset() % stride == 0
+
+
+def _folded(pixels: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Rewrite a convolution so that the `stride` neighbours along a line are further channels of one pixel.
+
+    They can then be moved to the channels-last order as one integer, which is `stride` times as fast.
+
+    Args:
+        pixels: [rows, channels, height, width], which becomes [rows, channels * stride, height, width / stride].
+        weight: [filters, channels, side, side], which changes likewise.
+    """
+    rows, channels, height, width = pixels.shape
+    integers = pixels.flatten().view(INTEGERS[stride]).view(rows, channels, height * width // stride)
+    moved = integers.mT.contiguous().flatten().view(torch.uint8).view(rows, height, width // stride, channels * stride)
+    return moved.movedim(3, 1), weight.unflatten(3, (-1, stride)).movedim(4, 2).flatten(1, 2)
 
 
 class PartsEncoder(nn.Module):
