@@ -3,7 +3,6 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from ray.rllib.algorithms.appo.torch.default_appo_torch_rl_module import DefaultAPPOTorchRLModule
-from ray.rllib.core.learner.training_data import TrainingData
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from commands import config_of, toy, write_experiment
@@ -34,11 +33,12 @@ def test_on_the_policys_own_samples_vtrace_gives_the_bootstrapped_returns(tmp_pa
         runner = TrajectoryRunner(config=config)
         stack.callback(runner.stop)
         uncut = config.copy().env_runners(rollout_fragment_length=256)  # RLlib also bootstraps after so many rows.
-        learner = uncut.build_learner(spaces=runner.get_spaces())
-        stack.callback(learner.shutdown)
-        learner.module["default_policy"].set_state(runner.module.get_state())
+        learners = uncut.build_learner_group(spaces=runner.get_spaces())
+        stack.callback(learners.shutdown)
+        learners.set_weights({"default_policy": runner.module.get_state()})
         fragments = [runner.sample(), runner.sample()]
-        results = learner.update(TrainingData(episodes=fragments), timesteps={})["default_policy"]
+        [reply] = learners.update(episodes=fragments, timesteps={}, async_update=True)  # It answers all the same.
+    results = reply["default_policy"]
     advantages = np.concatenate([fragment.columns["advantages"] for fragment in fragments])  # GAE's, at a lambda of 1
     assert results["policy_loss"].peek() == pytest.approx(-advantages.mean(), rel=1e-4)
     assert results["vf_loss"].peek() == pytest.approx(np.mean(advantages**2) / 2, rel=1e-4)

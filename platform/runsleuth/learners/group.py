@@ -36,8 +36,12 @@ class CachingLearnerGroup(LearnerGroup):
             self._spin.adapt(max(sampling_threads, torch.get_num_threads()))
             yield
 
-    def update(self, **options: Any) -> Any:
-        """Update the learners."""
+    def update(self, *, async_update: bool = False, **options: Any) -> Any:
+        """Update the learners, and wait for them even if APPO asks not to.
+
+        RLlib drops a batch for each learner that is behind. One that did get its share would then wait for the others'
+        gradients, and a checkpoint for that learner.
+        """
         with self.updating():
             return super().update(**options)
 
