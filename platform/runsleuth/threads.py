@@ -1,58 +1,77 @@
-"""Keeps torch's threads from slowing a run to a crawl on a busy machine.
-
-GNU OpenMP's threads wait for one another by spinning, 300,000 times before they sleep. Where other work has taken a
-core, each small operation then costs a whole time slice. A shorter spin mends that, and unlike a change in the number
-of threads it leaves a seeded run's results as they were.
-"""
+"""Limits torch's threads, and chooses how long they wait for one another, which changes no result."""
 
 import os
-import sys
-import threading
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-SPIN_VARIABLE = "GOMP_SPINCOUNT"
-SPINS = 1000  # With 100, an idle machine trains a fifth slower.
+import psutil
+import torch
 
-_is_users_choice = SPIN_VARIABLE in os.environ or "OMP_WAIT_POLICY" in os.environ
-_spins_long = "torch" in sys.modules and not _is_users_choice  # OpenMP reads its variables once, as torch is imported.
-
-
-def shorten_spins() -> None:
-    """Set the spin for a torch that is yet to be imported, here and in child processes."""
-    if not _is_users_choice:
-        os.environ[SPIN_VARIABLE] = str(SPINS)
+LOAD_SECONDS = 0.25  # The kernel counts processor time in hundredths of a second.
+SPARE_CORES = 0.5  # that other processes may take from torch's threads before the machine counts as busy
 
 
 @contextmanager
-def short_spins() -> Iterator[None]:
-    """Shorten the spin inside the block, if torch was imported before runsleuth.
-
-    OpenMP spins only 100 times while it has more threads than there are cores. So a team of that size is kept asleep.
-    """
-    if not _spins_long:
+def at_most_threads(limit: int | None) -> Iterator[None]:
+    """Limit torch's threads inside the block."""
+    threads = torch.get_num_threads()
+    if limit is None or limit >= threads:
         yield
         return
-    import torch
-
-    threads = torch.get_num_threads()
-    has_team = threading.Event()
-    is_over = threading.Event()
-
-    def keep_a_team() -> None:
-        try:
-            torch.set_num_threads((os.cpu_count() or 1) + 1)
-            torch.ones(2**20)  # large enough to be shared among threads
-        finally:
-            has_team.set()
-        is_over.wait()
-
-    keeper = threading.Thread(target=keep_a_team, daemon=True)
-    keeper.start()
+    torch.set_num_threads(limit)
     try:
-        has_team.wait()
-        torch.set_num_threads(threads)
         yield
     finally:
-        is_over.set()
-        keeper.join()
+        torch.set_num_threads(threads)
+
+
+def _our_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0))
+
+
+def _seconds_of_others() -> float:
+    """Return the processor time that other processes have had on our cores, up to a constant."""
+    cores = _our_cores()
+    times = psutil.cpu_times(percpu=True)
+    own_times = times if len(times) <= max(cores) else [times[core] for core in cores]  # A container may renumber them.
+    return sum(used.user + used.nice + used.system for used in own_times) - time.process_time()
+
+
+def _start_oversized_team() -> None:
+    torch.set_num_threads((os.cpu_count() or 1) + 1)
+    torch.ones(2**20)  # large enough to be shared among threads
+
+
+class AdaptiveSpin:
+    """Makes torch's waiting threads sleep soon, for as long as other processes need their cores.
+
+    GNU OpenMP's threads spin 300,000 times before they sleep, which is quickest on an idle machine. Where other work
+    has taken a core, each small operation then costs a whole time slice. OpenMP spins only 100 times while it has more
+    threads than there are cores, so on a busy machine a team of that size is kept asleep.
+    """
+
+    def __init__(self) -> None:
+        self._keeper: ThreadPoolExecutor | None = None  # Its one thread owns the team, which ends with it.
+        self._reading: tuple[float, float] | None = None  # the time, and `_seconds_of_others` then
+
+    def adapt(self, threads: int) -> None:
+        """Set the spin for so many threads, by the load since the last reading. The machine counts as busy at first."""
+        if threads == 1 or not psutil.LINUX or os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
+            return
+        last = self._reading
+        if last and time.monotonic() < last[0] + LOAD_SECONDS:
+            return
+        now, others = self._reading = time.monotonic(), _seconds_of_others()
+        if last and (others - last[1]) / (now - last[0]) < len(_our_cores()) - threads + SPARE_CORES:
+            self.release()
+        elif self._keeper is None:
+            own_threads = torch.get_num_threads()
+            self._keeper = ThreadPoolExecutor(1, "runsleuth-spin")
+            self._keeper.submit(_start_oversized_team).result()
+            torch.set_num_threads(own_threads)  # New threads take the latest number that any thread has set.
+
+    def release(self) -> None:
+        """Return to OpenMP's own spin."""
+        self._keeper = None  # An executor's thread ends once nothing refers to the executor.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from commands import running, toy, wait_for
-from runsleuth.learners import threads
+from runsleuth import threads
 from runsleuth.learners.base import BaseLearner
 
 MANY = 16

@@ -9,7 +9,8 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from runsleuth.envs.watchdog import uninterrupted
-from runsleuth.learners.threads import AdaptiveSpin, at_most_threads, useful_threads
+from runsleuth.learners.threads import useful_threads
+from runsleuth.threads import AdaptiveSpin, at_most_threads
 
 
 class CachingLearnerGroup(LearnerGroup):

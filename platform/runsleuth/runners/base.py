@@ -2,13 +2,11 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, NotRequired, Protocol, TypedDict, TypeVar
 
 import numpy as np
 import ray
-import torch
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils import metrics as metric_names
 
@@ -27,6 +25,7 @@ from runsleuth.envs.spaces import Description
 from runsleuth.envs.subprocess_vector import SubprocessVectorEnv
 from runsleuth.envs.vector import LoopedEnvs, VectorEnv, native_vector_env
 from runsleuth.envs.vector_only import make_vector_env
+from runsleuth.threads import at_most_threads
 
 Sample = TypeVar("Sample")
 MAX_CONSECUTIVE_HANGS = 3  # with no sample between them, after which the runner raises
@@ -207,19 +206,6 @@ class BaseRunner(SingleAgentEnvRunner):
         finally:
             self.env.unwrapped.closed = True  # Otherwise a failed close is tried again by the garbage collector.
 
-    @contextmanager
-    def _limiting_torch_threads(self) -> Iterator[None]:
-        """Limit torch to one thread while envs run in subprocesses. Its idle threads would spin on the envs' cores."""
-        threads = torch.get_num_threads()
-        if threads == 1 or runner_options(self.config)["vectorization"] != "async":
-            yield
-            return
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
-
     def watched(self, sample: Callable[[], Sample]) -> Sample:
         """Return `sample()`. If an env hangs or its process dies, replace all the envs and try again."""
         limit = runner_options(self.config)["hang_seconds"]
@@ -233,7 +219,8 @@ class BaseRunner(SingleAgentEnvRunner):
                 with watching_env(self.config.env, limit, last_resort):
                     if not self._open or self.env.unwrapped.closed:  # Subprocess envs close when interrupted.
                         self.make_env()
-                    with self._limiting_torch_threads():
+                    # Torch's idle threads would spin on the cores of envs in subprocesses.
+                    with at_most_threads(1 if isinstance(self.env.unwrapped, SubprocessVectorEnv) else None):
                         return sample()
             except EnvHungError as hang:
                 try_to_close(self.config.env, self.stop)
