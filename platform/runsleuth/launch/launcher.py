@@ -1,10 +1,12 @@
 """Starts or joins Ray for one run, and trains it to its end."""
 
 from contextlib import ExitStack
+from typing import cast
 
 import torch
 
 from runsleuth.agents.evaluation import Scores
+from runsleuth.algorithms.fault_tolerance import FaultTolerantAlgorithm
 from runsleuth.cluster.ray_private import local_cpus, loopback_only
 from runsleuth.cluster.session import joins_cluster, ray_session, user_is_connected
 from runsleuth.experiment.env_survey import facts_for_resume
@@ -75,7 +77,7 @@ def launch(experiment: Experiment, facts: EnvFacts, mirror: Mirror, address: str
         experiment = resolve_workers(experiment, facts, resources)
         trained_facts = facts_for_resume(facts, checkpoint.policy) if checkpoint else facts
         config = algorithm_config(experiment, trained_facts, resources)
-        if config.algo_class.needs_ray(config):
+        if cast(type[FaultTolerantAlgorithm], config.algo_class).needs_ray(config):
             stack.enter_context(ray_session(address, experiment.ray_runtime_env()))
         stack.enter_context(terminating_as_interrupt())
         if joins:

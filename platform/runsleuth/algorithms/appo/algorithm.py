@@ -48,7 +48,7 @@ class ClippedAPPOConfig(CheckedConfig, APPOConfig):
     def validate(self) -> None:
         """Change to RLlib's own runner if a setting or the module needs it, and then check the settings."""
         if self.env_runner_cls is TrajectoryRunner and self._needs_episodes():
-            self.env_runner_cls = StockEnvRunner
+            self.env_runners(env_runner_cls=StockEnvRunner)
         super().validate()
 
     def _needs_episodes(self) -> bool:
