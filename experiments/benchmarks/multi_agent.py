@@ -48,11 +48,11 @@ def teams_in(env: Any) -> list[str]:
     return sorted(set(map(team_of, env.possible_agents)))
 
 
-def runsleuth(env_name: str, seed: int, processes: int) -> Progress:
+def runsleuth(env_name: str, seed: int, processes: int, vectorization: str = "sync") -> Progress:
     """Each team has a policy, whose critic sees the env's state."""
     from runsleuth.cluster.session import ray_session
 
-    keys = {"id": f"mpe2:{env_name}", "vectorization": "sync"}
+    keys = {"id": f"mpe2:{env_name}", "vectorization": vectorization}
     workers = {"env_runners": processes, "envs_per_runner": ENVS // max(processes, 1), "gpus_per_learner": 0}
     config = runsleuth_config(keys["id"], seed, REGIME, env=keys, workers=workers)
     teams = teams_in(make(env_name))
@@ -194,9 +194,9 @@ def _rates(counts: Iterator[int]) -> list[float]:
     return rates
 
 
-def steps_a_second(side: str, env_name: str, processes: int) -> list[float]:
+def steps_a_second(side: str, env_name: str, processes: int, *options: str) -> list[float]:
     torch.set_num_threads(1)  # These networks gain nothing from a second.
-    with closing(SIDES[side](env_name, 0, processes)) as training:
+    with closing(SIDES[side](env_name, 0, processes, *options)) as training:
         return _rates(steps for steps, _ in training)
 
 
@@ -216,6 +216,8 @@ def env_steps_a_second(env_name: str) -> list[float]:
 def speed_rows(envs: list[str], sides: list[str]) -> Iterator[list[object]]:
     for env_name in envs:
         yield [env_name, "the env alone", 1, spread(alone(env_steps_a_second, env_name))]
+        if OURS in sides:
+            yield [env_name, OURS, "the default", spread(alone(steps_a_second, OURS, env_name, 0, "auto"))]
         for processes, side in product((0, CORES), [side for side in sides if side in SIDES]):
             yield [env_name, side, processes or 1, spread(alone(steps_a_second, side, env_name, processes))]
 

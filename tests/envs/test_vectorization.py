@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -20,6 +21,7 @@ from runsleuth.errors import InputError, WorkError
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.workers import Resources, resolve_workers
+from runsleuth.runners import base
 from runsleuth.runs.checkpoint import checkpoints_in, load_checkpoint
 from runsleuth.runs.folder import RunFolder
 
@@ -70,7 +72,9 @@ def test_sync_and_async_train_alike_and_a_resume_may_change_between_them(tmp_pat
 @pytest.mark.parametrize(
     ("name", "config"), [("Masked", {}), ("Shapes", {"observations": "record", "actions": "bounded"})]
 )
-def test_envs_that_step_in_groups_give_the_fragments_of_envs_that_step_in_turn(tmp_path, name, config):
+def test_envs_that_step_in_groups_give_the_fragments_of_envs_that_step_in_turn(tmp_path, monkeypatch, name, config):
+    monkeypatch.setattr(base, "local_cpus", lambda: 2)
+
     def fragments(vectorization):
         env = {"id": toy(name), "config": config, "vectorization": vectorization}
         keys = {"env": env, "workers": {"envs_per_runner": 9}, "model": {"memory": "gru", "memory_size": 3}}
@@ -79,7 +83,8 @@ def test_envs_that_step_in_groups_give_the_fragments_of_envs_that_step_in_turn(t
             assert vectorization == "sync" or runner.env.unwrapped.groups == [slice(0, 4), slice(4, 9)]
             return [runner.sample(num_timesteps=rows).columns for rows in (50, 1, 70)]
 
-    torch.testing.assert_close(fragments("async"), fragments("sync"), atol=1e-5, rtol=0)
+    in_turn = fragments("sync")
+    torch.testing.assert_close([fragments("async"), fragments("pooled")], [in_turn, in_turn], atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow
@@ -136,6 +141,17 @@ def test_an_env_that_waits_side_by_side_gets_more_copies(tmp_path, wait, vectori
     assert resolved.workers.envs_per_runner == envs
 
 
+@pytest.mark.parametrize(
+    ("wall", "cpu", "cores", "expected"),
+    [(4e-4, 4e-4, 2, "pooled"), (4e-4, 4e-4, 1, "sync"), (0.01, 0.01, 2, "async"), (1e-3, 0, 2, "async")],
+)
+def test_quick_envs_that_compute_share_a_process_for_each_core(tmp_path, wall, cpu, cores, expected):
+    experiment = load_experiment(write(tmp_path, "Chores", {}, "auto", workers={"envs_per_runner": 16}))
+    facts = replace(preflight(experiment), slow_step=StepTime(wall, cpu), process_bytes=1)
+    resolved = resolve_workers(experiment, facts, Resources(cpus=cores, gpus=0, can_grow=False))
+    assert resolved.env.vectorization == expected
+
+
 def test_computing_needs_cores_and_waiting_does_not():
     assert StepTime(wall=0.005, cpu=0.005).speedup(envs=16, cores=1) < 1
     assert StepTime(wall=0.005, cpu=0.005).speedup(envs=16, cores=4) == pytest.approx(80 / 21.6)
@@ -168,10 +184,11 @@ def test_what_cannot_be_honoured_is_refused(tmp_path, overrides, message):
         train(write(tmp_path, "Chores"), tmp_path / "run", *overrides)
 
 
-def test_copies_draw_from_different_global_streams_which_the_seed_decides():
+@pytest.mark.parametrize("processes", [None, 2])
+def test_copies_draw_from_different_global_streams_which_the_seed_decides(processes):
     draws = []
     for seed in (1, 1, 2):
-        with closing(SubprocessVectorEnv(EnvFactory(f"{LIGHT}:Dice", {}), range(3), seed)) as envs:
+        with closing(SubprocessVectorEnv(EnvFactory(f"{LIGHT}:Dice", {}), range(3), seed, processes=processes)) as envs:
             draws.append(envs.reset()[0])
     assert len(np.unique(draws[1:])) == 18
     np.testing.assert_array_equal(draws[0], draws[1])

@@ -1,6 +1,6 @@
 """The code that runs in the envs' subprocesses. `subprocess_vector` is the runner's end.
 
-    runner ─► launcher ─► supervisor ─► one process for each env ─► whatever the envs start
+    runner ─► launcher ─► supervisor ─► a process for each share of the envs ─► whatever the envs start
 
 The launcher is a new interpreter, so the envs inherit no thread, lock, port or GPU context, and the user's script is
 not run again. It forks before it imports any of the user's code, which saves importing numpy and Gymnasium each time.
@@ -61,13 +61,12 @@ def _can_be_sent(value: object) -> bool:
     return True
 
 
-def _pickled_step(step: Step) -> bytes:
+def _pickled_steps(steps: list[Step]) -> bytes:
     """Leave out the entries of `info` that cannot leave the process, such as a socket."""
     try:
-        return pickle.dumps(step)
+        return pickle.dumps(steps)
     except Exception:
-        info = {key: value for key, value in step[4].items() if _can_be_sent((key, value))}
-        return pickle.dumps((*step[:4], info))
+        return pickle.dumps([(*rest, dict(filter(_can_be_sent, info.items()))) for *rest, info in steps])
 
 
 def _failure(error: BaseException) -> Failure:
@@ -83,7 +82,7 @@ def _failure(error: BaseException) -> Failure:
 
 
 class _Server:
-    """Answers a runner's requests about one env. Each request is the name of a method, with its arguments."""
+    """Answers a runner's requests about one env. Each request names a method."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
@@ -147,19 +146,19 @@ def _report_location(questions: Connection) -> None:
 
 
 def _serve(requests: Connection, questions: Connection) -> None:
-    """Answer requests until the env is closed, fails or is abandoned."""
+    """Answer requests until the envs are closed, fail or are abandoned. A request has arguments for each env."""
     signal.signal(signal.SIGTERM, _abandon)
     threading.Thread(target=_report_location, args=[questions], daemon=True).start()
-    server = None
+    servers: list[_Server] = []
     try:
         give_assignment = requests.recv()
         assignment: Assignment = give_assignment()
-        server = _Server(assignment)
         with refusing_exit(assignment.factory.env_id):
             while True:
-                method, *arguments = pickle.loads(requests.recv_bytes())
-                answer = getattr(server, method)(*arguments)
-                requests.send_bytes(_pickled_step(answer) if method in ("step", "reset") else pickle.dumps(answer))
+                method, arguments = pickle.loads(requests.recv_bytes())
+                servers = servers or [_Server(assignment) for _ in arguments]
+                answers = [getattr(server, method)(*own) for server, own in zip(servers, arguments, strict=True)]
+                requests.send_bytes(_pickled_steps(answers) if method in ("step", "reset") else pickle.dumps(answers))
     except _Abandoned:
         pass
     except BaseException as error:
@@ -167,12 +166,12 @@ def _serve(requests: Connection, questions: Connection) -> None:
             requests.send(_failure(error))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if server:
+        for server in servers:
             server.close()
 
 
 def _fork_env(channel: tuple[int, int], all_descriptors: set[int]) -> int:
-    """Start the process of one env, and return its id."""
+    """Start the process of one share of the envs, and return its id."""
     pid = os.fork()
     if pid:
         return pid
@@ -201,7 +200,7 @@ def _end_all(envs: Sequence[psutil.Process]) -> None:
 
 
 def main(channels: Sequence[tuple[int, int]]) -> None:
-    """Start an env's process for each pair of file descriptors, and supervise them."""
+    """Start a process for each pair of file descriptors, and supervise them."""
     descriptors = {descriptor for pair in channels for descriptor in pair}
     is_launcher = bool(os.fork())
     envs = [] if is_launcher else [psutil.Process(_fork_env(pair, descriptors)) for pair in channels]

@@ -1,4 +1,4 @@
-"""A vector env that steps each env in its own subprocess. `env_process` is the other end.
+"""A vector env that steps its envs in subprocesses. `env_process` is the other end.
 
 Gymnasium's AsyncVectorEnv does not serve here. It opens one more env in the parent, and either forks a process that
 has Ray's and torch's threads or runs the user's script again. Its processes outlive a killed parent if they are stuck.
@@ -9,8 +9,9 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
@@ -38,8 +39,6 @@ MAIN = "__main__"
 MIN_GROUP_SIZE = 4
 MAX_GROUPS = 8
 
-Request = tuple[Any, ...]  # the name of a method of the env's server, and then its arguments
-
 
 def _assignment(factory: EnvFactory, seed: int | None) -> bytes:
     """Pickle the factory, and by value whatever a new interpreter could not import."""
@@ -53,19 +52,26 @@ def _assignment(factory: EnvFactory, seed: int | None) -> bytes:
     return pickle.dumps(CloudpickleWrapper(lambda: assignment))  # type: ignore[arg-type, return-value]
 
 
-def _groups(envs: int) -> list[slice]:
-    """Divide the envs into groups that are as equal as can be."""
-    count = min(max(envs // MIN_GROUP_SIZE, 1), MAX_GROUPS)
-    return [slice(envs * number // count, envs * (number + 1) // count) for number in range(count)]
+def _equal_slices(length: int, count: int) -> list[slice]:
+    """Divide a sequence into parts that are as equal as can be."""
+    return [slice(length * number // count, length * (number + 1) // count) for number in range(count)]
 
 
 class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     """Returns the same steps as `LoopedEnvs`, computed in parallel. Any failure or interruption closes it.
 
-    `seed` is for the global random streams of the processes, which all differ.
+    `seed` is for the global random streams of the processes, which all differ. Without a number of `processes`, each
+    env has its own. Envs that share one are stepped in turn, for one message.
     """
 
-    def __init__(self, factory: EnvFactory, env_indices: range, seed: int | None, list_infos: bool = False) -> None:
+    def __init__(
+        self,
+        factory: EnvFactory,
+        env_indices: range,
+        seed: int | None,
+        list_infos: bool = False,
+        processes: int | None = None,
+    ) -> None:
         self.num_envs = len(env_indices)
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
         self._env_id = factory.env_id
@@ -73,8 +79,11 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._requests: list[Connection] = []
         self._questions: list[Connection] = []  # These are answered even while the env is stuck.
         self._latest: list[Any] = [None] * self.num_envs  # each env's step, while they are stepped in groups
-        self.groups = _groups(self.num_envs)
-        self._awaited = 0  # the env whose answer comes next
+        self._shares = _equal_slices(self.num_envs, min(processes or self.num_envs, self.num_envs))  # by process
+        count = min(max(self.num_envs // MIN_GROUP_SIZE, 1), MAX_GROUPS, len(self._shares))
+        in_groups = [self._shares[members] for members in _equal_slices(len(self._shares), count)]
+        self.groups = [slice(shares[0].start, shares[-1].stop) for shares in in_groups]
+        self._awaited = 0  # the process whose answer comes next
         assignment = _assignment(factory, seed)
         self._launcher = self._launch()
         try:
@@ -88,7 +97,7 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def _launch(self) -> subprocess.Popen[bytes]:
         with ExitStack() as far_ends:
             channels = []
-            for _ in range(self.num_envs):
+            for _ in self._shares:
                 descriptors = []
                 for near_ends in (self._requests, self._questions):
                     near, far = Pipe()
@@ -109,12 +118,13 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         with starting_processes(), self.exchanging():
             for connection in self._requests:
                 self._send(connection, assignment)
-            self._ask_all(("load",))
+            self._ask_all("load")
         with self.exchanging():
             spaces = []
-            for number, env_index in enumerate(env_indices):
-                self._send(self._requests[number], pickle.dumps(("make", env_index, number)))
-                spaces.append(self._answer(number))
+            arguments = [(env_index, number) for number, env_index in enumerate(env_indices)]
+            for share in self._shares:
+                self._request(share, "make", arguments[share])
+                spaces += self._answers(share)
         if any(pair != spaces[0] for pair in spaces):
             raise InputError(f'the copies of env "{self._env_id}" do not all have the same spaces')
         self.single_observation_space, self.single_action_space = spaces[0]
@@ -146,15 +156,28 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
             raise answer.error
         return answer
 
-    def _ask(self, requests: Iterable[Request]) -> list[Any]:
+    def _processes_of(self, envs: slice) -> list[int]:
+        start, stop, _ = envs.indices(self.num_envs)
+        return [number for number, share in enumerate(self._shares) if start <= share.start < stop]
+
+    def _request(self, envs: slice, method: str, arguments: Sequence[tuple[Any, ...]]) -> None:
+        """Call a method of these envs' servers, with each one's own arguments. `envs` is made of whole shares."""
+        remaining = iter(arguments)
+        for number in self._processes_of(envs):
+            own = list(islice(remaining, self._shares[number].stop - self._shares[number].start))
+            self._send(self._requests[number], pickle.dumps((method, own)))
+
+    def _answers(self, envs: slice) -> list[Any]:
+        return [answer for number in self._processes_of(envs) for answer in self._answer(number)]
+
+    def _ask(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Send each env its request, and only then wait for the answers."""
         with self.exchanging():
-            for connection, request in zip(self._requests, requests, strict=True):
-                self._send(connection, pickle.dumps(request))
-            return [self._answer(number) for number in range(self.num_envs)]
+            self._request(slice(0, self.num_envs), method, arguments)
+            return self._answers(slice(0, self.num_envs))
 
-    def _ask_all(self, request: Request) -> list[Any]:
-        return self._ask([request] * self.num_envs)
+    def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return self._ask(method, [arguments] * self.num_envs)
 
     def _locate(self) -> str:
         """Return the line that the awaited env is executing. The watchdog's thread calls this."""
@@ -167,23 +190,22 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> Any:
         """Reset every env."""
-        steps = self._ask(("reset", env_seed, options) for env_seed in seed_for_each(seed, self.num_envs))
+        steps = self._ask("reset", [(env_seed, options) for env_seed in seed_for_each(seed, self.num_envs)])
         observations, *_, infos = joined(self.single_observation_space, steps, self._list_infos)
         return observations, infos
 
     def step(self, actions: Any) -> Any:
         """Step every env, or reset it if its episode has just ended."""
-        steps = self._ask(("step", action) for action in each_action(self, actions))
+        steps = self._ask("step", [(action,) for action in each_action(self, actions)])
         return joined(self.single_observation_space, steps, self._list_infos)
 
     def send_actions(self, group: slice, actions: Any) -> None:
         """Start a group's step, with `actions` [group, ...]. Alternate with `await_observations` in `exchanging`."""
-        for connection, action in zip(self._requests[group], each_action(self, actions), strict=True):
-            self._send(connection, pickle.dumps(("step", action)))
+        self._request(group, "step", [(action,) for action in each_action(self, actions)])
 
     def await_observations(self, group: slice) -> Any:
         """Wait for a group's step, and return its observations, [group, ...]."""
-        self._latest[group] = [self._answer(number) for number in range(self.num_envs)[group]]
+        self._latest[group] = self._answers(group)
         return stacked(self.single_observation_space, [step[0] for step in self._latest[group]])
 
     def latest_step(self) -> Any:
@@ -192,11 +214,11 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
     def call(self, name: str, *arguments: Any, **options: Any) -> Sequence[Any]:
         """Call a method of each env, or read an attribute. A result that cannot be pickled comes back as None."""
-        return tuple(self._ask_all(("call", name, arguments, options)))
+        return tuple(self._ask_all("call", name, arguments, options))
 
     def bytes_each(self) -> int:
         """Return the largest private memory of any env's process, in bytes."""
-        return int(max(self._ask_all(("private_bytes",))))
+        return int(max(self._ask_all("private_bytes")))
 
     def _abandon(self) -> None:
         """Tell the supervisor to end the processes, without waiting for it."""
@@ -211,7 +233,7 @@ class SubprocessVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """Close the envs, and wait until their processes are gone."""
         try:
             if not self.closed:
-                self._ask_all(("close",))
+                self._ask_all("close")
         finally:
             self._abandon()
             self._launcher.wait()

@@ -101,9 +101,10 @@ def _check_weights(experiment: Experiment, layers: list[Any]) -> None:
 def _try_a_process(experiment: Experiment, env_index: int) -> int | None:
     """Return the bytes that the env takes in a subprocess. If it fails there, return None for `auto`, else raise."""
     env_keys = experiment.env
+    problem = "fails in a process of its own"
     try:
         with (
-            blaming(f'env.vectorization cannot be async, since env "{env_keys.id}" fails in a process of its own'),
+            blaming(f'env.vectorization cannot be {env_keys.vectorization}, since env "{env_keys.id}" {problem}'),
             watching_env(env_keys.id, experiment.workers.hang_seconds),
         ):
             factory = EnvFactory(env_keys.id, env_keys.config, env_keys.named_wrappers)
@@ -142,7 +143,7 @@ def _check_offer(experiment: Experiment, env: Env) -> None:
 def _native_form(experiment: Experiment) -> VectorEnv | None:
     """Return the env's native vector env, or None if it has none or the experiment cannot use it."""
     env_keys = experiment.env
-    if env_keys.vectorization in ("sync", "async"):
+    if env_keys.vectorization in ("sync", "pooled", "async"):
         return None
     reason = "env.wrappers go around single envs"
     if not env_keys.wrappers:
@@ -221,7 +222,7 @@ def survey_env(experiment: Experiment, evaluation_base: EvaluationBase, env_inde
     if vector_facts:
         return replace(facts, **vector_facts)
     native_metadata, native_problem = _native_metadata(experiment, offers_mask)
-    may_be_async = slow_step is not None or experiment.env.vectorization == "async"
+    may_be_async = slow_step is not None or experiment.env.vectorization in ("pooled", "async")
     return replace(
         facts,
         has_native_vector_env=native_metadata is not None,

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from runsleuth.agents.baselines import random_agent
+from runsleuth.algorithms.spec import MAX_LOOPED_ENVS
 from runsleuth.envs.adapter import SpaceAdapter, describe_interface
 from runsleuth.envs.batches import AutoresetEnv
 from runsleuth.envs.copies import NetworkView
@@ -68,8 +69,9 @@ def try_steps(experiment: Experiment, env: Env) -> FirstSteps:
         with watching_env(env_keys.id, experiment.workers.hang_seconds):
             view = PlainSteps(env) if is_multi_agent(env) else NetworkView(env, adds_mask=True)
             player = _RandomPlayer(view, experiment.seed)
-            if env_keys.vectorization in (AUTO, "async") and experiment.workers.envs_per_runner != 1:
-                slow_step = time_slow_step(player.timed_step)
+            envs = experiment.workers.envs_per_runner
+            if env_keys.vectorization in (AUTO, "async") and envs != 1:
+                slow_step = time_slow_step(player.timed_step, MAX_LOOPED_ENVS if envs == AUTO else int(envs))
             else:
                 player.timed_step()
             offers_mask = bool(view.offered_mask and view.offered_mask.was_given)

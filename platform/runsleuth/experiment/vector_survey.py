@@ -41,7 +41,7 @@ def _refuse_settings_for_single_envs(experiment: Experiment) -> None:
     subject = f'env "{experiment.env.id}" is a vector env'
     if experiment.env.wrappers:
         raise InputError(f"env.wrappers go around single envs, and {subject}. Wrap it in the function that makes it.")
-    if experiment.env.vectorization in ("sync", "async"):
+    if experiment.env.vectorization in ("sync", "pooled", "async"):
         raise InputError(f"env.vectorization cannot be {experiment.env.vectorization}: {subject}. Use auto or native.")
 
 

@@ -1,4 +1,4 @@
-"""Chooses how a runner steps its envs: as a native vector env, in a loop (sync), or in subprocesses (async)."""
+"""Chooses how a runner steps its envs: as a native vector env, in a loop (sync), or in processes (pooled, async)."""
 
 from runsleuth.algorithms.registry import algorithm_of
 from runsleuth.errors import InputError
@@ -7,6 +7,7 @@ from runsleuth.schema.env import Vectorization
 from runsleuth.schema.experiment import Experiment
 
 LEAST_SPEEDUP = 1.5  # of stepping, below which subprocesses are not worth their memory and start-up time
+LEAST_GAIN_OF_POOL = 1.1  # over a process for each env, which copes better with steps of unequal length
 
 
 def _why_not_native(experiment: Experiment, facts: EnvFacts) -> str | None:
@@ -42,5 +43,8 @@ def choose_vectorization(experiment: Experiment, facts: EnvFacts, cores: float) 
         return asked
     if facts.slow_step is None or facts.process_bytes is None or _callbacks_may_read_envs(experiment, facts):
         return "sync"
-    speedup = facts.slow_step.speedup(experiment.workers.envs_per_runner, cores)
-    return "async" if speedup >= LEAST_SPEEDUP else "sync"
+    envs = experiment.workers.envs_per_runner
+    apart, pooled = facts.slow_step.speedup(envs, cores), facts.slow_step.pooled_speedup(envs, cores)
+    if pooled >= max(LEAST_SPEEDUP, LEAST_GAIN_OF_POOL * apart):
+        return "pooled"
+    return "async" if apart >= LEAST_SPEEDUP else "sync"

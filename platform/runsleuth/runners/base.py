@@ -12,7 +12,7 @@ from ray.rllib.utils import metrics as metric_names
 
 from runsleuth.callbacks.state import send_totals
 from runsleuth.callbacks.totals import EpisodeTotals
-from runsleuth.cluster.ray_private import adopt_env
+from runsleuth.cluster.ray_private import adopt_env, local_cpus
 from runsleuth.envs import watchdog
 from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.hangs import EnvCrashedError, EnvHungError, try_to_close, watching_env
@@ -129,7 +129,7 @@ class BaseRunner(SingleAgentEnvRunner):
         """Return the env's native vector implementation, or None if the config rules it out or it is not usable."""
         config = self.config
         options = runner_options(config)
-        if options["wrappers"] or options["vectorization"] in ("sync", "async"):
+        if options["wrappers"] or options["vectorization"] in ("sync", "pooled", "async"):
             return None
         if is_vector_only(config.env):
             count = config.num_envs_per_env_runner
@@ -151,6 +151,9 @@ class BaseRunner(SingleAgentEnvRunner):
         factory = EnvFactory(self.config.env, settings, options["wrappers"], wrap, adds_mask, reward, policies)
         if options["vectorization"] == "async":
             return SubprocessVectorEnv(factory, self.env_indices(), self._env_seed(), list_infos)
+        if options["vectorization"] == "pooled":
+            cores = max(local_cpus() // max(self.config.num_env_runners, 1), 1)
+            return SubprocessVectorEnv(factory, self.env_indices(), self._env_seed(), list_infos, cores)
         return LoopedEnvs(factory, self.env_indices(), list_infos)
 
     def env_indices(self) -> range:

@@ -9,7 +9,7 @@ from runsleuth.envs.parts import NamedPart
 from runsleuth.envs.rewards import UNATTRIBUTED
 from runsleuth.schema.fields import PartList, Section, Settings, Weights
 
-Vectorization = Literal["auto", "native", "sync", "async"]
+Vectorization = Literal["auto", "native", "sync", "pooled", "async"]
 
 
 def _checked_component_keys(value: object) -> object:
