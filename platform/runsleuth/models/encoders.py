@@ -6,7 +6,7 @@ run normalises observations. It returns [rows, features].
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,7 +50,9 @@ class ImageEncoder(nn.Sequential):
         entries = (raw if standardized is None else standardized)[:, image.entries]
         pixels = entries.unflatten(1, image.four_axes).movedim(1, 3).flatten(3).movedim(3, 1)
         first, *others = self
-        weight, (_, stride) = first.weight, cast(nn.Conv2d, first).stride
+        assert isinstance(first, nn.Conv2d)
+        weight: Tensor = first.weight
+        stride, _ = first.stride
         if image.has_byte_pixels and standardized is None:
             weight = weight / 255
         strides = (stride, stride)
