@@ -39,7 +39,7 @@ class _SamplingPolicy:
         sample = sample_from(module, module.run(observed.observations, observed.mask, self.state), draw)
         self.samples.append(sample)
         self.state = sample.next_state
-        return sample.actions
+        return cast(Tensor, sample.actions)
 
 
 class TensorPPOLearner(TensorEnvLearner, ArrayPPOLearner):
