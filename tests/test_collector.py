@@ -1,6 +1,7 @@
 """Start-up and exit skip the garbage collector, and lose nothing by it."""
 
 import gc
+import gzip
 import subprocess
 import sys
 import weakref
@@ -55,3 +56,17 @@ def test_garbage_of_a_paused_import_is_still_collected(monkeypatch):
     assert gc.isenabled()
     gc.collect()
     assert garbage() is None
+
+
+LOGGING_ENV = """import gzip
+from gymnasium.envs.classic_control import CartPoleEnv
+LOG = gzip.open("log.gz", "wt")
+LOG.write("all")
+"""
+
+
+def test_a_compressed_file_that_an_envs_module_leaves_open_is_finished(tmp_path):
+    (tmp_path / "logs.py").write_text(LOGGING_ENV)
+    command = ["runsleuth", "evaluate", "random", "--episodes", "1", "--set", "env.id=./logs.py:CartPoleEnv"]
+    subprocess.run([sys.executable, "-m", *command], cwd=tmp_path, capture_output=True, check=True)
+    assert gzip.decompress((tmp_path / "log.gz").read_bytes()) == b"all"

@@ -3,6 +3,7 @@
 python experiments/benchmarks/kernels.py
 """
 
+import argparse
 import timeit
 from functools import partial
 from itertools import product
@@ -45,5 +46,6 @@ def row(threads: int, rows: int, units: int, activation: str) -> list[object]:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     cases = product(SHAPES, sorted({1, min(2, torch.get_num_threads()), torch.get_num_threads()}))
     print_table([processor(), "threads", "torch, µs", "numpy, µs", "chosen"], [row(n, *shape) for shape, n in cases])

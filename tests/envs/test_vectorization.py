@@ -18,6 +18,7 @@ from runsleuth.envs.copies import EnvFactory
 from runsleuth.envs.subprocess_vector import SubprocessVectorEnv
 from runsleuth.envs.timing import StepTime, time_slow_step
 from runsleuth.errors import InputError, WorkError
+from runsleuth.experiment import first_steps
 from runsleuth.experiment.loader import load_experiment
 from runsleuth.experiment.preflight import preflight
 from runsleuth.experiment.workers import Resources, resolve_workers
@@ -149,6 +150,16 @@ def test_quick_envs_that_compute_share_a_process_for_each_core(tmp_path, wall, c
     experiment = load_experiment(write(tmp_path, "Chores", {}, "auto", workers={"envs_per_runner": 16}))
     facts = replace(preflight(experiment), slow_step=StepTime(wall, cpu), process_bytes=1)
     resolved = resolve_workers(experiment, facts, Resources(cpus=cores, gpus=0, can_grow=False))
+    assert resolved.env.vectorization == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "wall", "expected"), [("Chores", 4e-4, "pooled"), ("Dice", 4e-4, "sync"), ("Dice", 6e-4, "async")]
+)
+def test_an_env_that_draws_from_a_shared_stream_is_not_pooled(tmp_path, monkeypatch, name, wall, expected):
+    monkeypatch.setattr(first_steps, "time_slow_step", lambda *_: StepTime(wall, wall))
+    experiment = load_experiment(write(tmp_path, name, {}, "auto", workers={"envs_per_runner": 16}))
+    resolved = resolve_workers(experiment, preflight(experiment), Resources(cpus=8, gpus=0, can_grow=False))
     assert resolved.env.vectorization == expected
 
 

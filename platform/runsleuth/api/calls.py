@@ -14,7 +14,6 @@ from runsleuth.api.process_state import preserving_process_state
 from runsleuth.cli.progress import SweepReport, TrainingReport
 from runsleuth.cli.sweep import print_standings
 from runsleuth.cli.train import print_evaluation
-from runsleuth.collector import exit_without_collecting
 from runsleuth.envs.offer import Agent
 from runsleuth.errors import InputError, WorkError
 from runsleuth.launch import run
@@ -38,7 +37,6 @@ _given_agent: ContextVar[Agent] = ContextVar("given_agent")
 @contextmanager
 def _as_a_function(*libraries: str) -> Iterator[None]:
     """Preserve the caller's process state, and replace command-line flags in errors by the arguments' names."""
-    exit_without_collecting()
     try:
         with preserving_process_state(*libraries):
             yield

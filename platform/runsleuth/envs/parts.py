@@ -76,6 +76,8 @@ def _import_file(path: Path) -> Any:
                 with suppress(OSError):  # Python would reuse stale bytecode after a quick edit of the same size.
                     os.unlink(importlib.util.cache_from_source(path))
                 raise
+            # As `import` does. At exit, its globals are then finalised while the modules that they use still work.
+            sys.modules[name] = sys.modules.pop(name)
     return sys.modules[name]
 
 

@@ -1,6 +1,7 @@
 """Seeds the global random streams that copies of an env share, and restores them after an evaluation."""
 
 import copy
+import pickle
 import random
 import sys
 from collections.abc import Iterator, Sequence
@@ -83,6 +84,15 @@ class SpaceSeeder:
             for value in vars(self._layers[-1]).values():
                 if isinstance(value, Space) and getattr(value, GENERATOR, None) is None:
                     _give_stream(value, self._stream)
+
+
+def state_of_shared_streams(env_id: str) -> bytes:
+    """Return bytes that change with each draw from a global random stream, or from one of the env's module or class."""
+    kinds = np.random.Generator | np.random.RandomState | random.Random
+    own = [value for value in _shared_values(env_class(env_id)) if isinstance(value, kinds)]
+    torchs = sys.modules["torch"].get_rng_state().numpy() if "torch" in sys.modules else None
+    seeded = [stream for stream in own if not isinstance(stream, random.SystemRandom)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), torchs, seeded])
 
 
 def separate_streams(env_id: str, seed: int | None, keys: tuple[int, ...]) -> None:

@@ -20,6 +20,7 @@ class StepTime(NamedTuple):
 
     wall: float
     cpu: float
+    shares_streams: bool = False  # whether the env has drawn from a random stream that its copies share
 
     @property
     def mostly_waits(self) -> bool:

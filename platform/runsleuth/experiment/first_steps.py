@@ -15,10 +15,11 @@ from runsleuth.envs.mask_order import mask_order_problem
 from runsleuth.envs.masks import MaskError
 from runsleuth.envs.parallel_view import is_multi_agent
 from runsleuth.envs.parts import blaming
+from runsleuth.envs.random_state import state_of_shared_streams
 from runsleuth.envs.resolver import Env, make_env
 from runsleuth.envs.spaces import is_masked
 from runsleuth.envs.steps import PlainSteps
-from runsleuth.envs.timing import StepTime, time_slow_step
+from runsleuth.envs.timing import FAST_SECONDS, StepTime, time_slow_step
 from runsleuth.envs.wrappers import blaming_layer
 from runsleuth.errors import InputError
 from runsleuth.schema.experiment import Experiment
@@ -68,10 +69,13 @@ def try_steps(experiment: Experiment, env: Env) -> FirstSteps:
     try:
         with watching_env(env_keys.id, experiment.workers.hang_seconds):
             view = PlainSteps(env) if is_multi_agent(env) else NetworkView(env, adds_mask=True)
+            streams = state_of_shared_streams(env_keys.id)
             player = _RandomPlayer(view, experiment.seed)
             envs = experiment.workers.envs_per_runner
             if env_keys.vectorization in (AUTO, "async") and envs != 1:
                 slow_step = time_slow_step(player.timed_step, MAX_LOOPED_ENVS if envs == AUTO else int(envs))
+                if slow_step and state_of_shared_streams(env_keys.id) != streams:
+                    slow_step = slow_step._replace(shares_streams=True) if slow_step.wall >= FAST_SECONDS else None
             else:
                 player.timed_step()
             offers_mask = bool(view.offered_mask and view.offered_mask.was_given)

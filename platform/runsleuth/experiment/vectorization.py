@@ -45,6 +45,7 @@ def choose_vectorization(experiment: Experiment, facts: EnvFacts, cores: float) 
         return "sync"
     envs = experiment.workers.envs_per_runner
     apart, pooled = facts.slow_step.speedup(envs, cores), facts.slow_step.pooled_speedup(envs, cores)
-    if pooled >= max(LEAST_SPEEDUP, LEAST_GAIN_OF_POOL * apart):
+    # Which copies share a stream decides what each draws, and that should not hang on a tenth of a millisecond.
+    if pooled >= max(LEAST_SPEEDUP, LEAST_GAIN_OF_POOL * apart) and not facts.slow_step.shares_streams:
         return "pooled"
     return "async" if apart >= LEAST_SPEEDUP else "sync"
