@@ -58,6 +58,7 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
             yield ended_episode(offer, played, last, last[COMPONENTS_KEY])
         return
     env = PlainSteps(env, adds_mask=getattr(agent, "takes_action_mask", False))
+    action_space = env.action_space  # Each wrapper asks the one inside it.
     for number, options in enumerate(_reset_options(offer, episodes)):
         observation, info = env.reset(seed=seed if number == 0 else None, options=options)
         reset_agent(agent)
@@ -65,7 +66,7 @@ def play(agent: Agent, env: Env, episodes: int | None = None, seed: int = 0) -> 
         components: dict[str, float] = defaultdict(float)
         ended = False
         while not ended and len(rewards) < MAX_EPISODE_STEPS:
-            action = checked_action(agent, observation, env.action_space)
+            action = checked_action(agent, observation, action_space)
             observation, reward, terminated, truncated, info = env.step(action)
             rewards.append(float(reward))
             for name, term in info.get(COMPONENTS_KEY, {}).items():

@@ -109,7 +109,7 @@ class PlainSteps(gymnasium.Wrapper[Any, Any, Any, Any]):
         return observation
 
     def _check_mask(self, observation: Any) -> None:
-        if self._counts is None:
+        if self._counts is None or (self.offered_mask and not self.offered_mask.was_given):
             return
         mask = flat_mask(observation[MASK])
         if mask.shape != (sum(self._counts),):

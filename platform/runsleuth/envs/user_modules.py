@@ -21,11 +21,12 @@ from types import ModuleType
 import gymnasium
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 LASTING_NAMES = {"__main__", "__mp_main__", "runsleuth"}
 
 
 def _is_installed(file: str) -> bool:
-    return file.startswith(sysconfig.get_path("stdlib")) or not LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))
+    return file.startswith(STANDARD_LIBRARY) or not LIBRARY_FOLDERS.isdisjoint(file.split(os.sep))
 
 
 def _stamp(file: Path) -> tuple[int, int, int] | None:
