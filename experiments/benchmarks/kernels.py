@@ -1,4 +1,4 @@
-"""The passes of two stacked networks in torch and in numpy, beside the library that runsleuth chooses here.
+"""The passes of two stacked networks in each library, beside the one that runsleuth chooses here.
 
 python experiments/benchmarks/kernels.py
 """
@@ -15,9 +15,11 @@ import torch
 from measuring import print_table, processor
 from runsleuth.algorithms.sac.twin_critics import TwinCritics
 from runsleuth.models import backprop
-from runsleuth.models.kernels import OneThreadNumpyKernels, TorchKernels, kernels_for
+from runsleuth.models.kernels import NumpyKernels, OneDnnKernels, OneThreadNumpyKernels, TorchKernels, kernels_for
 
-SHAPES = [(32, 64, "relu"), (64, 64, "tanh"), (512, 128, "tanh"), (256, 256, "relu")]  # rows, units and activation
+# rows, units and activation
+SHAPES = [(32, 64, "relu"), (64, 64, "tanh"), (512, 64, "tanh"), (512, 128, "tanh"), (256, 256, "relu")]
+LIBRARIES = {TorchKernels: "MKL", OneDnnKernels: "oneDNN", OneThreadNumpyKernels: "OpenBLAS"}
 ROUNDS = 9
 
 
@@ -33,14 +35,14 @@ def row(threads: int, rows: int, units: int, activation: str) -> list[object]:
     for weight in networks.parameters():
         weight.grad = torch.zeros_like(weight)
     timers = []
-    for kernels in (TorchKernels(), OneThreadNumpyKernels()):
-        with patch.object(backprop, "kernels_for", return_value=kernels):
+    for kernels in LIBRARIES:
+        with patch.object(backprop, "kernels_for", return_value=kernels()):
             passes = networks.backprop(rows)
         for buffer in (passes.inputs, *passes.adjoints):
             buffer.normal_()
         timers.append(timeit.Timer(partial(both_passes, passes)))
     rounds = [[timer.timeit(10) / 10 * 1e6 for timer in timers] for _ in range(ROUNDS)]
-    chosen = "torch" if isinstance(kernels_for(torch.device("cpu"), rows * units**2), TorchKernels) else "numpy"
+    chosen = (LIBRARIES | {NumpyKernels: "OpenBLAS"})[type(kernels_for(torch.device("cpu"), rows * units**2))]
     microseconds = [f"{median(times):,.0f}" for times in zip(*rounds, strict=True)]
     return [f"{rows} rows, 2x{units} {activation}", threads, *microseconds, chosen]
 
@@ -48,4 +50,5 @@ def row(threads: int, rows: int, units: int, activation: str) -> list[object]:
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
     cases = product(SHAPES, sorted({1, min(2, torch.get_num_threads()), torch.get_num_threads()}))
-    print_table([processor(), "threads", "torch, µs", "numpy, µs", "chosen"], [row(n, *shape) for shape, n in cases])
+    heading = [processor(), "threads", *(f"{name}, µs" for name in LIBRARIES.values()), "chosen"]
+    print_table(heading, [row(threads, *shape) for shape, threads in cases])

@@ -36,6 +36,13 @@ def activation_adjoint(adjoint: Tensor, outputs: Tensor, activation: str) -> Non
         torch.ops.aten.threshold_backward.grad_input(adjoint, outputs, 0, grad_input=adjoint)
 
 
+def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` of two float32 matrices on a CPU, from oneDNN, which `torch.mm` would leave to MKL."""
+    weight = right.mT if right.is_contiguous() else right.mT.contiguous()  # With gaps, oneDNN has only a slow kernel.
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, weight, None, "none", [], "")
+    return product
+
+
 def adamw_settings(optimizer: torch.optim.AdamW) -> dict[str, float]:
     """Return the present settings of an optimizer with one group, for `adamw_steps`. A restored one has tensors."""
     (group,) = optimizer.param_groups

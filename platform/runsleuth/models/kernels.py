@@ -1,4 +1,4 @@
-"""The arithmetic of dense layers, in torch or in numpy, and the rule that chooses between them.
+"""The arithmetic of dense layers, in MKL, oneDNN or OpenBLAS, and the rule that chooses among them.
 
 Each method binds its tensors, and returns operations to run later. Binding once saves making views and buffers in each
 pass, which takes as long as a small product. Activations are [..., units, rows], and a leading axis stacks networks.
@@ -16,10 +16,12 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from runsleuth.models.dense import tanh_of_half_
-from runsleuth.torch_private import activation_adjoint
+from runsleuth.torch_private import activation_adjoint, onednn_product
 
 Operations = list[Callable[[], object]]
 SMALL_PRODUCT = 2**18  # multiplications. Up to here the call outweighs the arithmetic, and OpenBLAS wakes no thread.
+LARGE_PRODUCT = 2**23  # From here, oneDNN on several threads repays its slower calls and its copies.
+NARROW_SIDE = 32  # A product with a side shorter than this spends its time on memory, in any library.
 PROCESSORS = Path("/proc/cpuinfo")
 ZEN_5 = 26  # its processor family
 AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")  # OpenBLAS's names for them
@@ -54,9 +56,7 @@ class TorchKernels(Kernels):
         scale = 2 if activation == "tanh" else 1
         add_product = torch.addmm if out.ndim == 2 else torch.baddbmm
         affine = partial(add_product, bias[..., None], weight, inputs, beta=scale, alpha=scale, out=out)
-        if activation is None:
-            return [affine]
-        return [affine, partial(tanh_of_half_, out) if activation == "tanh" else out.relu_]
+        return [affine, *_activation(out, activation)]
 
     def product(self, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Operations:
         """See `Kernels`."""
@@ -75,6 +75,48 @@ class TorchKernels(Kernels):
     def activation_adjoint(self, adjoint: Tensor, outputs: Tensor, activation: str) -> Operations:
         """See `Kernels`."""
         return [partial(activation_adjoint, adjoint, outputs, activation)]
+
+
+class OneDnnKernels(TorchKernels):
+    """Runs on a CPU, on torch's threads. Its wide products are oneDNN's, which come in new memory."""
+
+    def layer(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, activation: str | None) -> Operations:
+        """See `Kernels`."""
+        if _is_narrow(weight, inputs):
+            return super().layer(weight, bias, inputs, out, activation)
+
+        def affine(weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor) -> None:
+            product = onednn_product(weight, inputs)
+            if activation == "tanh":
+                torch.add(bias + bias, product, alpha=2, out=out)
+            else:
+                torch.add(bias, product, out=out)
+
+        return _for_each_network(affine, weight, bias[..., None], inputs, out) + _activation(out, activation)
+
+    def product(self, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Operations:
+        """See `Kernels`."""
+        if _is_narrow(left, right):
+            return super().product(left, right, out, adds)
+        write = Tensor.add_ if adds else Tensor.copy_
+        return _for_each_network(lambda left, right, out: write(out, onednn_product(left, right)), left, right, out)
+
+
+def _activation(out: Tensor, activation: str | None) -> Operations:
+    """Bind torch's activation of `out`, in place. For tanh, `out` must hold twice the layer's result."""
+    if activation is None:
+        return []
+    return [partial(tanh_of_half_, out) if activation == "tanh" else out.relu_]
+
+
+def _is_narrow(left: Tensor, right: Tensor) -> bool:
+    return min(*left.shape[-2:], right.shape[-1]) < NARROW_SIDE
+
+
+def _for_each_network(operation: Callable[..., object], *tensors: Tensor) -> Operations:
+    """Bind an operation on matrices to `tensors`, which are all matrices or all stacks of them."""
+    networks = zip(*tensors, strict=True) if tensors[0].ndim > 2 else [tensors]
+    return [partial(operation, *matrices) for matrices in networks]
 
 
 class NumpyKernels(Kernels):
@@ -116,7 +158,7 @@ class NumpyKernels(Kernels):
 
 
 class OneThreadNumpyKernels(NumpyKernels):
-    """Also keeps OpenBLAS to one thread. Its threads and torch's both spin, and together they are five times slower."""
+    """Also keeps OpenBLAS to one thread. Its threads always spin: beside torch's or other work, many times slower."""
 
     def run(self, operations: Iterable[Callable[[], object]]) -> None:
         """See `Kernels`. The rest of the program keeps its threads."""
@@ -131,7 +173,7 @@ class OneThreadNumpyKernels(NumpyKernels):
 
 
 def kernels_for(device: torch.device, multiplications: int) -> Kernels:
-    """Return the faster kernels for a network whose largest product takes so many multiplications.
+    """Return the fastest kernels for a network whose largest product takes so many multiplications.
 
     The choice is a rule and not a race, so a seeded run repeats on one machine however busy it is.
     """
@@ -139,7 +181,12 @@ def kernels_for(device: torch.device, multiplications: int) -> Kernels:
         return TorchKernels()
     if multiplications <= SMALL_PRODUCT:
         return NumpyKernels()
-    return OneThreadNumpyKernels() if torch.get_num_threads() <= 2 and _openblas_is_twice_mkl() else TorchKernels()
+    if not _mkl_is_at_half_speed():
+        return TorchKernels()
+    has_avx512 = any(library.architecture in AVX512_KERNELS for library in _openblas())
+    if has_avx512 and (torch.get_num_threads() == 1 or multiplications < LARGE_PRODUCT):
+        return OneThreadNumpyKernels()
+    return OneDnnKernels() if multiplications >= LARGE_PRODUCT else TorchKernels()
 
 
 @cache
@@ -148,10 +195,9 @@ def _openblas() -> list[Any]:
 
 
 @cache
-def _openblas_is_twice_mkl() -> bool:
+def _mkl_is_at_half_speed() -> bool:
     """On AMD's processors MKL keeps to AVX2, and since Zen 5 they run AVX-512 at twice that speed."""
     if not PROCESSORS.exists() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     family = re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", PROCESSORS.read_text())
-    is_zen_5 = family is not None and int(family[1]) >= ZEN_5
-    return is_zen_5 and any(library.architecture in AVX512_KERNELS for library in _openblas())
+    return family is not None and int(family[1]) >= ZEN_5 and torch.backends.mkldnn.is_available()
