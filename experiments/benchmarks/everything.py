@@ -4,9 +4,6 @@
 
 runsleuth and the peers have a process each, and take turns. runsleuth has its default threads. A peer is tried in each
 of its set-ups, with one thread and with all, and the quickest counts. The table begins with the worst speed-up.
-
-runsleuth would take the other side's turn for a busy machine. So both processes get OpenMP's own spin, which is what
-it chooses on an idle one. Commands get no such variable.
 """
 
 import argparse
@@ -30,7 +27,7 @@ from typing import NamedTuple
 import psutil
 
 from everything_rows import ROWS, Row
-from everything_sides import CORES, EXPERIMENT, SPIN_VARIABLE, Work
+from everything_sides import CORES, EXPERIMENT, Work
 from measuring import print_table, processor, spread
 
 OURS = "runsleuth"
@@ -151,7 +148,6 @@ def main() -> None:
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}. The rows are {', '.join(ROWS)}")
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # A cluster that Ray started by itself would not keep to loopback.
-    os.environ[SPIN_VARIABLE] = "300000"
     table = Table(options.seconds, cpu_seconds if options.cpu else time.perf_counter)
     lines = []
     for name in options.rows or ROWS:

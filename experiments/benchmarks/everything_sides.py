@@ -25,7 +25,6 @@ from measuring import ROOT
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
 EXPERIMENT, LOGS = "experiment.yaml", "logs.parquet"
-SPIN_VARIABLE = "GOMP_SPINCOUNT"
 LOGGED_ROWS, CANDIDATES, RUN_ITERATIONS = 50_000, 8, 200
 
 Work = Generator[int, None, None]
@@ -46,11 +45,10 @@ def process(*arguments: str) -> Side:
     """Run Python afresh each time. An argument may hold `{size}`, or `{out}` for a new name."""
 
     def side(folder: Path, size: int) -> Work:
-        variables = {name: value for name, value in os.environ.items() if name != SPIN_VARIABLE}
         for runs in count():
             yield runs
             filled = [argument.format(size=size, out=f"out-{runs}") for argument in arguments]
-            ended = subprocess.run([sys.executable, *filled], cwd=folder, env=variables, capture_output=True, text=True)
+            ended = subprocess.run([sys.executable, *filled], cwd=folder, capture_output=True, text=True)
             if ended.returncode:
                 raise RuntimeError(f"{' '.join(filled)} failed:\n{ended.stderr}")
 

@@ -4,7 +4,6 @@
 
 Every side has the same networks, batch, round and updates for each step, and one env. DQN's epsilon has its final
 value, as in most of a run. The sides take turns, on one thread and on all, and each is judged by its better number.
-All are held to OpenMP's own spin, which runsleuth has on an idle machine and would shorten after another side's turn.
 Stable-Baselines3 has fused Adam, and no logging or checks of arguments.
 `recurrent` times PPO with an LSTM beside sb3-contrib in the same way, on 8 envs.
 """
@@ -24,7 +23,6 @@ from itertools import cycle, product
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 
@@ -155,7 +153,6 @@ def measure(sides: Sequence[str], rounds: int, algorithm: str, keys: dict[str, A
     turns: Turns = {side: {threads: [] for threads in THREADS} for side in sides}
     with ExitStack() as stack:
         path = write_experiment(stack.enter_context(tempfile.TemporaryDirectory()), algorithm, **keys)
-        stack.enter_context(patch.dict(os.environ, GOMP_SPINCOUNT="300000"))
         spawn = multiprocessing.get_context("spawn")
         processes = {side: stack.enter_context(ProcessPoolExecutor(1, spawn)) for side in sides}
         for side in sides:

@@ -35,8 +35,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 TRIAL_ROUNDS = 3  # in which each side chooses its set-up, after one that builds and compiles
 ROUNDS = 7
 TURN_SECONDS = 0.5
-# Untimed. A remote runner has sampled outside the turn, and runsleuth has taken the others' turns for a busy machine.
-LEAD_IN_SECONDS = 0.3
+LEAD_IN_SECONDS = 0.3  # untimed, since a remote runner has sampled outside the turn
 SPIN_SECONDS = 0.2  # after which a library's idle threads have gone to sleep
 PEAK_SIDE = 1536  # of the square matrices whose product shows the processor's peak
 

@@ -39,6 +39,10 @@ def _seconds_of_others() -> float:
     return sum(used.user + used.nice + used.system for used in own_times) - time.process_time()
 
 
+def _can_adapt(threads: int) -> bool:
+    return threads > 1 and psutil.LINUX and not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+
+
 def _start_oversized_team() -> None:
     torch.set_num_threads((os.cpu_count() or 1) + 1)
     torch.ones(2**20)  # large enough to be shared among threads
@@ -54,19 +58,32 @@ class AdaptiveSpin:
 
     def __init__(self) -> None:
         self._keeper: ThreadPoolExecutor | None = None  # Its one thread owns the team, which ends with it.
-        self._reading: tuple[float, float] | None = None  # the time, and `_seconds_of_others` then
+        self._seconds = self._others = 0.0  # of the updates since the last verdict, and of other processes in those
 
-    def adapt(self, threads: int) -> None:
-        """Set the spin for so many threads, by the load since the last reading. The machine counts as busy at first."""
-        if threads == 1 or not psutil.LINUX or os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}:
-            return
-        last = self._reading
-        if last and time.monotonic() < last[0] + LOAD_SECONDS:
-            return
-        now, others = self._reading = time.monotonic(), _seconds_of_others()
-        if last and (others - last[1]) / (now - last[0]) < len(_our_cores()) - threads + SPARE_CORES:
+    @contextmanager
+    def adapting(self, threads: int) -> Iterator[None]:
+        """Wrap an update on so many threads, and set the spin by the load during updates.
+
+        The load between them does not count, since it may be the run's own runners and envs.
+        """
+        if not _can_adapt(threads):
             self.release()
-        elif self._keeper is None:
+            yield
+            return
+        start, others = time.monotonic(), _seconds_of_others()
+        yield
+        self._seconds += time.monotonic() - start
+        self._others += _seconds_of_others() - others
+        if self._seconds >= LOAD_SECONDS:
+            if self._others / self._seconds < len(_our_cores()) - threads + SPARE_CORES:
+                self.release()
+            else:
+                self.shorten(threads)
+            self._seconds = self._others = 0.0
+
+    def shorten(self, threads: int) -> None:
+        """Take the machine for a busy one, until the updates show otherwise."""
+        if self._keeper is None and _can_adapt(threads):
             own_threads = torch.get_num_threads()
             self._keeper = ThreadPoolExecutor(1, "runsleuth-spin")
             self._keeper.submit(_start_oversized_team).result()
@@ -75,3 +92,6 @@ class AdaptiveSpin:
     def release(self) -> None:
         """Return to OpenMP's own spin."""
         self._keeper = None  # An executor's thread ends once nothing refers to the executor.
+
+
+SPIN = AdaptiveSpin()  # OpenMP has one spin for the whole process, so all its algorithms share this.

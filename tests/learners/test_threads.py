@@ -1,6 +1,7 @@
 """An update gets the threads that its size is worth, and they spin long only on an idle machine."""
 
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -62,18 +63,38 @@ def test_a_team_larger_than_the_machine_sleeps_while_other_processes_take_the_co
     )
     spin = threads.AdaptiveSpin()
 
-    def started_after_a_second(own, others):
+    def pass_a_second(own, others):
         clock.now, clock.own, clock.each_core = clock.now + 1, clock.own + own, clock.each_core + (own + others) / 2
+
+    def started_by_an_update(own, others, count=2):
         before = set(os.listdir("/proc/self/task"))
-        spin.adapt(threads=2)
+        with spin.adapting(threads=count):
+            pass_a_second(own, others)
         return set(os.listdir("/proc/self/task")) - before
 
-    for _ in range(2):
-        team = started_after_a_second(own=1, others=1)
+    pass_a_second(own=0, others=2)  # The run's own runners sample between its updates.
+    assert len(started_by_an_update(own=2, others=0)) < os.cpu_count()
+    for calm in ({"own": 1.8, "others": 0.2}, {"own": 1, "others": 1, "count": 1}):
+        team = started_by_an_update(own=1, others=1)
         assert len(team) > os.cpu_count()
         assert torch.get_num_threads() == 1
-        started_after_a_second(own=1, others=1)
+        started_by_an_update(own=1, others=1)
         time.sleep(0.01)
         assert len(team & set(os.listdir("/proc/self/task"))) > os.cpu_count()
-        started_after_a_second(own=1.8, others=0.2)
+        started_by_an_update(**calm)
         wait_for(lambda team=team: len(team - set(os.listdir("/proc/self/task"))) > os.cpu_count(), seconds=30)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="the spin is GNU OpenMP's")
+def test_an_idle_algorithm_does_not_keep_the_short_spin_for_one_that_trains(tmp_path, monkeypatch):
+    def keepers():
+        return [thread for thread in threading.enumerate() if thread.name.startswith("runsleuth-spin")]
+
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(threads, "_seconds_of_others", lambda: 0.0)
+    monkeypatch.setattr(threads, "LOAD_SECONDS", 0.0)
+    with running(tmp_path, "CartPole-v1", **WIDE), running(tmp_path, "CartPole-v1", **WIDE) as training:
+        assert keepers()
+        training.train()
+        wait_for(lambda: not keepers(), seconds=30)

@@ -10,7 +10,7 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 
 from runsleuth.envs.watchdog import uninterrupted
 from runsleuth.learners.threads import useful_threads
-from runsleuth.threads import AdaptiveSpin, at_most_threads
+from runsleuth.threads import SPIN, at_most_threads
 
 
 class CachingLearnerGroup(LearnerGroup):
@@ -20,8 +20,7 @@ class CachingLearnerGroup(LearnerGroup):
 
     def __init__(self, *, update_rows: int | None, **options: Any) -> None:
         """`update_rows` is the number of rows in one optimizer step, if that is fixed."""
-        self._spin = AdaptiveSpin()
-        self._spin.adapt(torch.get_num_threads())
+        SPIN.shorten(torch.get_num_threads())
         super().__init__(**options)
         self._threads = None  # A remote learner has the threads that Ray gives it.
         if self.is_local:
@@ -33,8 +32,11 @@ class CachingLearnerGroup(LearnerGroup):
         """Wrap an update, and give it its threads. No deadline or hang guard may interrupt an optimizer's step."""
         self.known_weights = None
         sampling_threads = 1 if self.config.num_env_runners else torch.get_num_threads()
-        with uninterrupted(), at_most_threads(self._threads):
-            self._spin.adapt(max(sampling_threads, torch.get_num_threads()))
+        with (
+            uninterrupted(),
+            at_most_threads(self._threads),
+            SPIN.adapting(max(sampling_threads, torch.get_num_threads())),
+        ):
             yield
 
     def update(self, *, async_update: bool = False, **options: Any) -> Any:
@@ -48,7 +50,7 @@ class CachingLearnerGroup(LearnerGroup):
 
     def shutdown(self) -> None:
         """End the learners."""
-        self._spin.release()
+        SPIN.release()
         super().shutdown()
 
     def set_state(self, state: dict[str, Any]) -> None:
