@@ -70,6 +70,18 @@ def test_sync_and_async_train_alike_and_a_resume_may_change_between_them(tmp_pat
     np.testing.assert_equal(ours, theirs)
 
 
+def test_dense_networks_round_alike_whether_or_not_the_envs_step_in_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(base, "local_cpus", lambda: 2)
+
+    def fragment(vectorization):
+        keys = {"env": {"id": "Pendulum-v1", "vectorization": vectorization}, "model": {"hidden": [128, 128]}}
+        with built(config_of(write_experiment(tmp_path, None, workers={"envs_per_runner": 17}, **keys))) as algorithm:
+            assert vectorization == "sync" or len(algorithm.env_runner.env.unwrapped.groups) == 2
+            return algorithm.env_runner.sample(num_timesteps=200).columns
+
+    np.testing.assert_equal(fragment("pooled"), fragment("sync"))
+
+
 @pytest.mark.parametrize(
     ("name", "config"), [("Masked", {}), ("Shapes", {"observations": "record", "actions": "bounded"})]
 )

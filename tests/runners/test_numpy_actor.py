@@ -30,7 +30,7 @@ def test_it_chooses_what_torch_does_from_the_same_draws(activation, normalizes, 
     mask = (torch.rand(ROWS, 5).argsort() < 3).numpy() if seen is MASKED else None
     batch = ObservationBatch(torch.randn(ROWS, 2, 3).numpy(), mask, nonfinite=np.zeros(ROWS, bool))
 
-    found = NumpyActor.of(module).sample(batch, np.random.default_rng(0))
+    found = NumpyActor.of(module, len(batch.observations)).sample(batch, slice(None), np.random.default_rng(0))
     torch.testing.assert_close(
         found, sample_actions(module, batch, None, np.random.default_rng(0)), atol=1e-5, rtol=1e-5
     )

@@ -20,7 +20,8 @@ class CachingLearnerGroup(LearnerGroup):
 
     def __init__(self, *, update_rows: int | None, **options: Any) -> None:
         """`update_rows` is the number of rows in one optimizer step, if that is fixed."""
-        SPIN.shorten(torch.get_num_threads())
+        self._spin = SPIN  # At exit, RLlib calls `shutdown` after this module's names are gone.
+        self._spin.shorten(torch.get_num_threads())
         super().__init__(**options)
         self._threads = None  # A remote learner has the threads that Ray gives it.
         if self.is_local:
@@ -35,7 +36,7 @@ class CachingLearnerGroup(LearnerGroup):
         with (
             uninterrupted(),
             at_most_threads(self._threads),
-            SPIN.adapting(max(sampling_threads, torch.get_num_threads())),
+            self._spin.adapting(max(sampling_threads, torch.get_num_threads())),
         ):
             yield
 
@@ -50,7 +51,7 @@ class CachingLearnerGroup(LearnerGroup):
 
     def shutdown(self) -> None:
         """End the learners."""
-        SPIN.release()
+        self._spin.release()
         super().shutdown()
 
     def set_state(self, state: dict[str, Any]) -> None:

@@ -137,17 +137,17 @@ class RolloutRecorder:
         """Sample actions for the current observation, append them to `rollout`, and return them as [envs, ...]."""
         if self._state is None and self.module.initial_state is not None:
             self._state = self.module.initial_state.expand(self.num_envs, -1)
-        sample = self._sample_actions(rollout, self._observation_batch, self._state)
+        sample = self._sample_actions(rollout, self._observation_batch, slice(None))
         self._record_actions(rollout, sample)
         return rollout.actions[-1]
 
-    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
-        """Sample actions for all the envs or one group of them. `state` is [envs, state width]."""
+    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, group: slice) -> ActionSample:
+        """Sample actions for a group of the envs, whose observations are `batch`."""
         if not rollout.actions:  # The weights may have changed since the last rollout.
-            self._numpy_actor = NumpyActor.of(self.module)
+            self._numpy_actor = NumpyActor.of(self.module, self.num_envs)
         if self._numpy_actor is None:
-            return sample_actions(self.module, batch, state, self._rng)
-        return self._numpy_actor.sample(batch, self._rng)
+            return sample_actions(self.module, batch, None if self._state is None else self._state[group], self._rng)
+        return self._numpy_actor.sample(batch, group, self._rng)
 
     def _record_actions(self, rollout: Rollout, sample: ActionSample) -> None:
         """Append the actions for the current observation, and advance the recurrent state."""
@@ -294,8 +294,7 @@ class ArrayEnvRunner(RolloutRecorder, BaseRunner):
                 for group in envs.groups:
                     observations = envs.await_observations(group)
                     if wanted > 0:
-                        state = None if self._state is None else self._state[group]
-                        samples.append(self._sample_actions(rollout, ObservationBatch.of(observations), state))
+                        samples.append(self._sample_actions(rollout, ObservationBatch.of(observations), group))
                         envs.send_actions(group, to_envs(samples[-1].actions))
                 self._record_step(rollout, envs.latest_step())
                 if samples:

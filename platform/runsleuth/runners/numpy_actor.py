@@ -13,28 +13,29 @@ from runsleuth.runners.acting import ActionSample, Array, ObservationBatch
 
 
 class NumpyDense:
-    """Runs a `Dense` network, which must be on the CPU, on numpy arrays. It shares the network's weights."""
+    """Runs a `Dense` network, which must be on the CPU, on numpy arrays. It shares the network's weights.
 
-    def __init__(self, network: Dense) -> None:
-        self._network = network
-        self._passes: dict[int, tuple[Array, Forward, Array]] = {}  # with their inputs and outputs, by their rows
+    Each pass covers all the envs, since a product's rounding depends on its shape. So a seeded run is the same whether
+    or not its envs are stepped in groups.
+    """
 
-    def __call__(self, features: Array) -> Array:
-        """Return [rows, outputs], from [rows, features]. It is laid out by output, for quick sums over the actions."""
-        if len(features) not in self._passes:
-            new = Forward.of(self._network, len(features))
-            self._passes[len(features)] = new.inputs.numpy(), new, new.outputs[0].numpy()
-        inputs, passes, outputs = self._passes[len(features)]
-        inputs[...] = features
-        passes.forward()
-        return outputs.copy(order="K")
+    def __init__(self, network: Dense, num_envs: int) -> None:
+        self._passes = Forward.of(network, num_envs)
+        self._inputs: Array = self._passes.inputs.zero_().numpy()
+        self._outputs: Array = self._passes.outputs[0].numpy()
+
+    def __call__(self, features: Array, group: slice) -> Array:
+        """Map a group's [rows, features] to [rows, outputs], laid out by output for quick sums over the actions."""
+        self._inputs[group] = features
+        self._passes.forward()
+        return self._outputs[group].copy(order="F")
 
 
 class NumpyActor:
     """Samples like `acting.sample_actions`, from the same random draws. Make a new one when the weights change."""
 
-    def __init__(self, module: ActorCritic) -> None:
-        self._policy = NumpyDense(module.policy)
+    def __init__(self, module: ActorCritic, num_envs: int) -> None:
+        self._policy = NumpyDense(module.policy, num_envs)
         self._log_std = None if module.log_std is None else module.log_std.detach().numpy()
         split = module.split
         self._order = np.r_[*split.policy_entries, *split.critic_entries] if split.critic else None
@@ -47,19 +48,21 @@ class NumpyActor:
             self._scale = torch.cat([side.variance + VARIANCE_FLOOR for side in sides]).rsqrt().float().numpy()
 
     @staticmethod
-    def of(module: PolicyModule) -> "NumpyActor | None":
+    def of(module: PolicyModule, num_envs: int) -> "NumpyActor | None":
         """Return the actor, or None if the module needs torch."""
-        return NumpyActor(module) if type(module) is ActorCritic and module.is_dense and not module.counts else None
+        if type(module) is ActorCritic and module.is_dense and not module.counts:
+            return NumpyActor(module, num_envs)
+        return None
 
-    def sample(self, batch: ObservationBatch, rng: np.random.Generator) -> ActionSample:
-        """Sample an action for each env."""
+    def sample(self, batch: ObservationBatch, group: slice, rng: np.random.Generator) -> ActionSample:
+        """Sample an action for each env of a group."""
         rows = len(batch.observations)
         features = batch.observations.reshape(rows, -1).astype(np.float32, copy=False)
         if self._order is not None:
             features = features[:, self._order]
         if self._mean is not None:
             features = ((features - self._mean) * self._scale).clip(-NORMALIZED_LIMIT, NORMALIZED_LIMIT)
-        inputs = self._policy(features[:, : self._policy_width])
+        inputs = self._policy(features[:, : self._policy_width], group)
 
         if self._log_std is not None:
             actions = np.exp(self._log_std) * rng.standard_normal(inputs.shape, np.float32)

@@ -84,18 +84,18 @@ class ReplayRunner(ArrayEnvRunner):
         self._latest_name = None
         self._noise = self.module.exploration_noise(count, self._random_share, self._rng)
         is_dense = self.module.encoder is None and not self.module.split.critic
-        self._numpy_policy = NumpyDense(self.module.policy) if is_dense else None
+        self._numpy_policy = NumpyDense(self.module.policy, self.num_envs) if is_dense else None
         return follows, self._collect(count)
 
-    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, state: torch.Tensor | None) -> ActionSample:
-        """Return exploratory actions for all the envs or one group of them. There is no recurrent `state`."""
+    def _sample_actions(self, rollout: Rollout, batch: ObservationBatch, group: slice) -> ActionSample:
+        """Return exploratory actions for a group of the envs, whose observations are `batch`."""
         envs = len(batch.observations)
         if len(self._noise) < envs:  # A step that only resets its env takes noise too.
             more = self.module.exploration_noise(envs - len(self._noise), self._random_share, self._rng)
             self._noise = np.concatenate([self._noise, more])
         noise, self._noise = self._noise[:envs], self._noise[envs:]
         if self._numpy_policy:
-            outputs = self._numpy_policy(batch.observations.reshape(envs, -1))
+            outputs = self._numpy_policy(batch.observations.reshape(envs, -1), group)
         else:
             features = self.module.encode(torch.from_numpy(batch.observations))
             outputs = self.module.policy(self.module.for_policy(features)).numpy()
