@@ -16,6 +16,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from runsleuth.models.dense import tanh_of_half_
+from runsleuth.small_ops import scalar
 from runsleuth.torch_private import activation_adjoint, onednn_product
 
 Operations = list[Callable[[], object]]
@@ -53,10 +54,15 @@ class TorchKernels(Kernels):
 
     def layer(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, activation: str | None) -> Operations:
         """See `Kernels`."""
-        scale = 2 if activation == "tanh" else 1
+        affine = self._affine(weight, bias[..., None], inputs, out, scale=2 if activation == "tanh" else 1)
+        if activation is None:
+            return affine
+        return [*affine, partial(tanh_of_half_, out) if activation == "tanh" else out.relu_]
+
+    def _affine(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, scale: int) -> Operations:
+        """Bind `out = scale * (weight @ inputs + bias)`. `bias` is [..., units, 1]."""
         add_product = torch.addmm if out.ndim == 2 else torch.baddbmm
-        affine = partial(add_product, bias[..., None], weight, inputs, beta=scale, alpha=scale, out=out)
-        return [affine, *_activation(out, activation)]
+        return [partial(add_product, bias, weight, inputs, beta=scale, alpha=scale, out=out)]
 
     def product(self, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Operations:
         """See `Kernels`."""
@@ -80,19 +86,15 @@ class TorchKernels(Kernels):
 class OneDnnKernels(TorchKernels):
     """Runs on a CPU, on torch's threads. Its wide products are oneDNN's, which come in new memory."""
 
-    def layer(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, activation: str | None) -> Operations:
-        """See `Kernels`."""
+    def _affine(self, weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor, scale: int) -> Operations:
         if _is_narrow(weight, inputs):
-            return super().layer(weight, bias, inputs, out, activation)
+            return super()._affine(weight, bias, inputs, out, scale)
 
         def affine(weight: Tensor, bias: Tensor, inputs: Tensor, out: Tensor) -> None:
-            product = onednn_product(weight, inputs)
-            if activation == "tanh":
-                torch.add(bias + bias, product, alpha=2, out=out)
-            else:
-                torch.add(bias, product, out=out)
+            scaled_bias = bias if scale == 1 else bias * scalar(scale)
+            torch.add(scaled_bias, onednn_product(weight, inputs), alpha=scale, out=out)
 
-        return _for_each_network(affine, weight, bias[..., None], inputs, out) + _activation(out, activation)
+        return _for_each_network(affine, weight, bias, inputs, out)
 
     def product(self, left: Tensor, right: Tensor, out: Tensor, adds: bool = False) -> Operations:
         """See `Kernels`."""
@@ -100,13 +102,6 @@ class OneDnnKernels(TorchKernels):
             return super().product(left, right, out, adds)
         write = Tensor.add_ if adds else Tensor.copy_
         return _for_each_network(lambda left, right, out: write(out, onednn_product(left, right)), left, right, out)
-
-
-def _activation(out: Tensor, activation: str | None) -> Operations:
-    """Bind torch's activation of `out`, in place. For tanh, `out` must hold twice the layer's result."""
-    if activation is None:
-        return []
-    return [partial(tanh_of_half_, out) if activation == "tanh" else out.relu_]
 
 
 def _is_narrow(left: Tensor, right: Tensor) -> bool:
